@@ -1,0 +1,43 @@
+"""Small helpers that all the array code shares."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from farfield.errors import InputError
+
+Array = NDArray[Any]
+
+
+def spans(total: int, size: int) -> Iterator[slice]:
+    """Consecutive slices of at most `size` that cover `range(total)`."""
+    for start in range(0, total, size):
+        yield slice(start, min(start + size, total))
+
+
+def require_finite(rows: Array, what: str, first_row: int = 0) -> None:
+    """Raise `InputError` that names the first row with a NaN or an infinity."""
+    finite = np.isfinite(rows)
+    if not finite.all():
+        row, column = np.argwhere(~finite.reshape(len(rows), -1))[0]
+        value = "NaN" if np.isnan(rows.reshape(len(rows), -1)[row, column]) else "an infinite value"
+        raise InputError(f"{what} has {value} in row {first_row + row}, column {column} (counted from 0).")
+
+
+def as_rows(values: ArrayLike, what: str = "X") -> Array:
+    """`values` as a finite, non-empty (N, d) array of float32 or float64."""
+    rows = np.asarray(values)
+    if rows.ndim != 2 or 0 in rows.shape:
+        raise InputError(f"{what} must have the shape (rows, width) and not be empty, but has {rows.shape}.")
+    if rows.dtype != np.float32:
+        rows = rows.astype(np.float64, copy=False)
+    require_finite(rows, what)
+    return rows
+
+
+def squared_norms(rows: Array) -> Array:
+    """Each row's squared length, summed in float64."""
+    squares: Array = np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
+    return squares

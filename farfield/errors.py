@@ -1,0 +1,79 @@
+"""The errors that farfield raises on purpose. Each says what happened and what to change."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+class FarfieldError(Exception):
+    """The base of every error that farfield raises on purpose."""
+
+
+class InputError(FarfieldError, ValueError):
+    """A study, a data set, a checkpoint or an argument is wrong."""
+
+
+class UnknownNameError(InputError, KeyError):
+    """A model, data set, detector or run was asked for that does not exist."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put the message in quotes
+
+
+class StoreError(FarfieldError):
+    """The store cannot be read or written."""
+
+
+class DamagedArtifactError(StoreError):
+    """A stored file is missing or fails its checksum."""
+
+
+class NotComputedError(FarfieldError):
+    """A result was asked for that no run has produced."""
+
+
+class TransientError(FarfieldError):
+    """A fault that may pass, such as a dropped connection. Steps that meet one are retried."""
+
+
+class ClusterLostError(FarfieldError):
+    """No worker is left to do the work."""
+
+
+class RunFailedError(FarfieldError):
+    """Some steps failed. The others were published, and `record` says which are which."""
+
+    def __init__(self, message: str, record: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.record = record or {}
+
+
+def some(items: Sequence[object], most: int = 8, separator: str = ", ") -> str:
+    """The first few items, and a count of the rest."""
+    shown = separator.join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown}{separator}and {len(items) - most:,} more"
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 file`, `1,200 files`."""
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that points to the nearest known name, or else lists them."""
+    by_lower_case = {choice.lower(): choice for choice in known}
+    if close := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[close[0]]!r}?"
+    return f"Choose from: {some(list(by_lower_case.values()), 20)}." if by_lower_case else "There are none."
+
+
+def require_known(kind: str, name: str, known: Iterable[str]) -> None:
+    """Raise `UnknownNameError`, with a suggestion, unless `name` is known."""
+    choices = list(known)
+    if name not in choices:
+        raise UnknownNameError(f"There is no {kind} named {name!r}. {suggestion(str(name), choices)}")
+
+
+def explain(error: BaseException) -> str:
+    """An error as one message. Foreign errors keep their type, which is often half their meaning."""
+    return str(error) if isinstance(error, FarfieldError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,50 @@
+"""The six operations that the store needs of a disk or a bucket."""
+
+import functools
+from typing import NamedTuple, Protocol
+
+from farfield.errors import InputError
+
+SCRATCH = ".scratch"
+
+
+class Stored(NamedTuple):
+    """One object in a listing. `modified` is in seconds, by the storage's own clock."""
+
+    path: str
+    size: int
+    modified: float
+
+
+class Backend(Protocol):
+    """Objects under `/`-separated paths. A reader sees an object whole or not at all."""
+
+    def read(self, path: str) -> bytes | None:
+        """The object's content, or None if there is no such object."""
+
+    def exists(self, path: str) -> bool: ...
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Write durably unless the object exists. Of racing writers, exactly one gets True."""
+
+    def replace(self, path: str, data: bytes) -> None:
+        """Write over whatever is there. Only leases and scratch files are written this way."""
+
+    def delete(self, path: str) -> None: ...
+
+    def list(self, folder: str) -> list[Stored]:
+        """Every object below `folder`, at any depth."""
+
+
+@functools.cache
+def open_backend(location: str) -> Backend:
+    """The backend for a local folder or an `s3://` address."""
+    if location.startswith("s3://"):
+        from farfield.storage.s3 import S3Backend
+
+        return S3Backend(location)
+    if "://" in location:
+        raise InputError(f"A store is a folder or an s3:// address, not {location.split('://')[0]}://.")
+    from farfield.storage.local import LocalBackend
+
+    return LocalBackend(location)

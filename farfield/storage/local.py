@@ -1,0 +1,119 @@
+"""A store on a file system.
+
+obstore and zarr both have local stores, but neither syncs to disk, and a manifest must never outlive
+the data that it names.
+"""
+
+import contextlib
+import errno
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from farfield.errors import StoreError, TransientError
+from farfield.storage.backend import SCRATCH, Stored
+
+_REMEDIES = {
+    errno.ENOSPC: "The disk is full. Free some space and run again: finished work is kept.",
+    errno.EDQUOT: "The disk quota is used up. Free some space and run again: finished work is kept.",
+    errno.EFBIG: "The limit on file sizes was reached. Raise it and run again: finished work is kept.",
+    errno.EROFS: "The store is read-only. Queries work on it, but runs and upkeep need write access.",
+    errno.EACCES: "Permission was denied. Queries need read access, and runs need write access too.",
+    errno.EPERM: "The operation is not permitted. A store must be writable and support hard links.",
+    errno.ENOTSUP: "This file system has no hard links, which a store needs. Put the store elsewhere.",
+    errno.ENOTDIR: "Part of that path is a file, not a folder.",
+}
+
+
+class LocalBackend:
+    def __init__(self, root: str) -> None:
+        self.root = Path(root)
+
+    def read(self, path: str) -> bytes | None:
+        with self._explained("read", path), contextlib.suppress(FileNotFoundError):
+            return (self.root / path).read_bytes()
+        return None
+
+    def exists(self, path: str) -> bool:
+        with self._explained("read", path):
+            return (self.root / path).exists()
+
+    def create(self, path: str, data: bytes) -> bool:
+        target = self.root / path
+        with self._explained("write", path), self._staged(data, durable=True) as staged:
+            _make_folder(target.parent)
+            try:
+                os.link(staged, target)  # unlike a rename, a link fails if the name is taken
+            except FileExistsError:
+                return False
+            _sync_folder(target.parent)
+        return True
+
+    def replace(self, path: str, data: bytes) -> None:
+        target = self.root / path
+        with self._explained("write", path), self._staged(data, durable=False) as staged:
+            _make_folder(target.parent)
+            staged.replace(target)
+
+    def delete(self, path: str) -> None:
+        target = self.root / path
+        with self._explained("delete", path), contextlib.suppress(FileNotFoundError):
+            target.unlink()
+            if path.startswith("manifests/"):
+                _sync_folder(target.parent)  # after a power cut it must not come back without its data
+        with contextlib.suppress(OSError):  # ends at the first folder that is not empty
+            for folder in Path(path).parents[:-2]:
+                (self.root / folder).rmdir()
+
+    def list(self, folder: str) -> list[Stored]:
+        found = []
+        with self._explained("list", folder), contextlib.suppress(FileNotFoundError):
+            for entry in list(os.scandir(self.root / folder)):
+                path = f"{folder}/{entry.name}"
+                if entry.is_dir():
+                    found += self.list(path)
+                    continue
+                with contextlib.suppress(FileNotFoundError):
+                    status = entry.stat()
+                    found.append(Stored(path, status.st_size, status.st_mtime))
+        return found
+
+    @contextlib.contextmanager
+    def _staged(self, data: bytes, *, durable: bool) -> Iterator[Path]:
+        staged = self.root / SCRATCH / uuid.uuid4().hex
+        _make_folder(staged.parent)
+        try:
+            with staged.open("wb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            yield staged
+        finally:
+            staged.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _explained(self, verb: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            message = f"Cannot {verb} {path} in the store {self.root}."
+            if error.errno in _REMEDIES:
+                raise StoreError(f"{message} {_REMEDIES[error.errno]}") from error
+            raise TransientError(f"{message} {error.strerror or error}.") from error
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.exists():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

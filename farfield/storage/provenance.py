@@ -1,0 +1,28 @@
+"""What made an artifact or a run. None of it enters a key."""
+
+import functools
+import importlib.metadata
+import platform
+from datetime import UTC, datetime
+
+_PACKAGES = ("farfield", "numpy", "scipy", "zarr", "torch", "timm", "pillow")
+
+
+def now() -> str:
+    """The time in UTC, in a form that sorts and is safe in file names."""
+    return datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+
+
+def parse_time(stamp: str) -> datetime:
+    return datetime.fromisoformat(stamp)
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            found[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return found

@@ -1,0 +1,71 @@
+"""Recipes and manifests, and the checksummed JSON that they are stored as."""
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import google_crc32c
+
+from farfield.errors import DamagedArtifactError
+from farfield.hashing import digest_json
+
+REPAIR = "Run `farfield store verify --repair` on the store, then `farfield run` to compute it again."
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides an artifact's content. `parents` maps each input's role to its key."""
+
+    step: str
+    version: int
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    parents: Mapping[str, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def key(self) -> str:
+        return digest_json([self.step, self.version, self.settings, self.parents])
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The proof that an artifact is complete. `files` maps each name to its CRC32C."""
+
+    recipe: Recipe
+    attempt: str
+    files: Mapping[str, int]
+    record: Mapping[str, Any]
+    made: Mapping[str, Any]
+
+    def encode(self) -> bytes:
+        recipe = {name: getattr(self.recipe, name) for name in ("step", "version", "settings", "parents")}
+        return seal({**vars(self), "recipe": recipe})
+
+    @classmethod
+    def decode(cls, data: bytes, key: str) -> "Manifest":
+        fields = unseal(data, f"The manifest of artifact {key}")
+        manifest = cls(**{**fields, "recipe": Recipe(**fields["recipe"])})
+        if manifest.recipe.key != key:
+            raise DamagedArtifactError(f"The manifest of artifact {key} describes another one. {REPAIR}")
+        return manifest
+
+
+def checksum(data: bytes) -> int:
+    return int(google_crc32c.value(data))
+
+
+def seal(fields: Mapping[str, Any]) -> bytes:
+    """A JSON object with a digest of itself."""
+    return json.dumps({**fields, "checksum": digest_json(fields)}, allow_nan=False).encode()
+
+
+def unseal(data: bytes, what: str) -> dict[str, Any]:
+    """The fields that `seal` was given, or `DamagedArtifactError`."""
+    try:
+        fields: dict[str, Any] = json.loads(data)
+        if fields.pop("checksum") == digest_json(fields):
+            return fields
+    except (ValueError, KeyError, AttributeError, TypeError):
+        pass
+    raise DamagedArtifactError(f"{what} is damaged. {REPAIR}")

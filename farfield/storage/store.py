@@ -1,0 +1,186 @@
+"""Reading and writing whole artifacts."""
+
+import io
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from farfield.arrays import Array
+from farfield.errors import DamagedArtifactError, InputError, NotComputedError, StoreError
+from farfield.storage import provenance
+from farfield.storage.backend import SCRATCH, Backend, open_backend
+from farfield.storage.records import REPAIR, Manifest, Recipe, checksum
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from farfield.storage.zarrs import StoredArray
+
+FORMAT = 1
+GROUP = "arrays.zarr"
+SHARED = "shared"  # the attempt that all writers of a resumable artifact have in common
+_MARKER = "farfield-store.json"
+_FOLDERS = ("artifacts", "manifests", "runs", "extractors", "leases", "set-aside")
+
+Named = tuple[tuple[str, ...], Array]
+"""An array with the names of its dimensions."""
+
+
+def manifest_path(key: str) -> str:
+    return f"manifests/{key}.json"
+
+
+def attempt_folder(key: str, attempt: str) -> str:
+    return f"artifacts/{key}/{attempt}"
+
+
+@dataclass(frozen=True)
+class Store:
+    """A store, by its absolute path or `s3://` address. It holds no state, so it travels to workers."""
+
+    location: str
+
+    @property
+    def backend(self) -> Backend:
+        return open_backend(self.location)
+
+    def exists(self) -> bool:
+        """Whether there is a store here. One of a newer format is refused."""
+        marker = self.backend.read(_MARKER)
+        if marker is None:
+            return False
+        try:
+            found = int(json.loads(marker)["format"])
+        except (ValueError, KeyError, TypeError):
+            raise StoreError(
+                f'{self.location}/{_MARKER} is damaged. It should hold {{"format": {FORMAT}}}.'
+            ) from None
+        if found > FORMAT:
+            raise InputError(
+                f"The store {self.location} has format version {found}, and this farfield reads up to "
+                f"version {FORMAT}. Upgrade farfield."
+            )
+        return True
+
+    def initialise(self) -> None:
+        """Make the store if need be, and check that it is writable and honours create-if-absent."""
+        backend = self.backend
+        if not self.exists():
+            taken = [folder for folder in _FOLDERS if backend.list(folder)]
+            if taken and not self.exists():  # asked again, since another run may have just made it
+                raise InputError(
+                    f"{self.location} is not a farfield store, yet has a folder {taken[0]!r}, which upkeep "
+                    "would delete from. Choose another `store:`."
+                )
+            backend.create(_MARKER, json.dumps({"format": FORMAT}).encode())
+        probe = f"{SCRATCH}/probe-{uuid.uuid4().hex}"
+        backend.create(probe, b"first")
+        backend.create(probe, b"second")
+        kept = backend.read(probe)
+        backend.delete(probe)
+        if kept == b"second":
+            raise StoreError(
+                f"The service behind {self.location} ignores conditional writes (If-None-Match), so racing "
+                "runs could overwrite each other. Use a service or a version that honours them."
+            )
+
+    def keys(self) -> set[str]:
+        """The keys of all complete artifacts."""
+        paths = (item.path for item in self.backend.list("manifests"))
+        return {
+            path.removeprefix("manifests/").removesuffix(".json") for path in paths if path.endswith(".json")
+        }
+
+    def has(self, key: str) -> bool:
+        return self.backend.exists(manifest_path(key))
+
+    def open(self, key: str) -> "Artifact":
+        data = self.backend.read(manifest_path(key))
+        if data is None:
+            raise NotComputedError(f"Artifact {key} is not in {self.location}. `farfield run` computes it.")
+        return Artifact(self, Manifest.decode(data, key))
+
+    def save(
+        self,
+        recipe: Recipe,
+        *,
+        record: Mapping[str, Any] | None = None,
+        arrays: Mapping[str, Named] | None = None,
+        tables: Mapping[str, "pd.DataFrame"] | None = None,
+        files: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """Write an artifact under an attempt of its own, and then its manifest."""
+        contents = dict(files or {})
+        for name, table in (tables or {}).items():
+            contents[f"{name}.parquet"] = table.to_parquet(index=False)
+        if arrays:
+            from farfield.storage.zarrs import encode_group
+
+            contents |= {f"{GROUP}/{name}": data for name, data in encode_group(arrays).items()}
+        attempt = uuid.uuid4().hex[:12]
+        for name, data in contents.items():
+            self.backend.create(f"{attempt_folder(recipe.key, attempt)}/{name}", data)
+        self.publish(recipe, attempt, {name: checksum(data) for name, data in contents.items()}, record or {})
+
+    def publish(
+        self, recipe: Recipe, attempt: str, files: Mapping[str, int], record: Mapping[str, Any]
+    ) -> None:
+        """Make an artifact exist. If another attempt got there first, that one stands."""
+        made = {"time": provenance.now(), "versions": provenance.versions()}
+        self.backend.create(
+            manifest_path(recipe.key), Manifest(recipe, attempt, files, record, made).encode()
+        )
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A complete artifact. Every read is checked."""
+
+    store: Store
+    manifest: Manifest
+
+    @property
+    def key(self) -> str:
+        return self.manifest.recipe.key
+
+    @property
+    def record(self) -> Mapping[str, Any]:
+        return self.manifest.record
+
+    @property
+    def folder(self) -> str:
+        return attempt_folder(self.key, self.manifest.attempt)
+
+    def read(self, name: str) -> bytes:
+        """A file's content. Files that the manifest does not list are chunks, which end in their checksum."""
+        what = f"Artifact {self.key} ({self.manifest.recipe.step})"
+        return read_checked(self.store, f"{self.folder}/{name}", self.manifest.files.get(name), what)
+
+    def table(self, name: str) -> "pd.DataFrame":
+        import pyarrow.parquet as pq
+
+        return pq.ParquetFile(io.BytesIO(self.read(f"{name}.parquet"))).read(use_threads=False).to_pandas()
+
+    def has_array(self, name: str) -> bool:
+        return f"{GROUP}/{name}/zarr.json" in self.manifest.files
+
+    def array(self, name: str) -> "StoredArray":
+        """An array that reads its chunks when it is indexed."""
+        from farfield.storage.zarrs import StoredArray
+
+        return StoredArray(self.read, f"{GROUP}/{name}")
+
+
+def read_checked(store: Store, path: str, expected: int | None, what: str) -> bytes:
+    """An object that must exist and match `expected`, or else the CRC32C in its own last four bytes."""
+    data = store.backend.read(path)
+    if data is None:
+        raise DamagedArtifactError(f"{what} is damaged: {path} is missing from {store.location}. {REPAIR}")
+    # Any message followed by its own CRC32C has this CRC32C, so the check needs no copy of the data.
+    if checksum(data) != (0x48674BC7 if expected is None else expected):
+        raise DamagedArtifactError(
+            f"{what} is damaged: {path} in {store.location} fails its checksum. {REPAIR}"
+        )
+    return data

@@ -1,0 +1,98 @@
+"""Checking every stored byte, and setting aside what fails."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from farfield.errors import DamagedArtifactError, NotComputedError
+from farfield.progress import tracking
+from farfield.storage import provenance
+from farfield.storage.blocks import HEADER, Blocks
+from farfield.storage.catalog import list_runs, read_catalog
+from farfield.storage.checkpoints import list_checkpoints
+from farfield.storage.leases import collector_lock
+from farfield.storage.store import SHARED, Store, attempt_folder, manifest_path, read_checked
+
+
+@dataclass(frozen=True)
+class Damage:
+    """A file that is missing or fails its checksum. `key` is None for a catalog."""
+
+    key: str | None
+    path: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    artifacts: int
+    damage: list[Damage]
+
+
+def verify(store: Store, *, repair: bool = False) -> Verdict:
+    """Read every catalog and every artifact, finished or partial.
+
+    A repair moves each damaged artifact's manifest, and then its damaged files, to `set-aside/`. The next
+    run then computes that artifact again; for an embedding, only the blocks that were set aside.
+    """
+    with collector_lock(store) if repair else contextlib.nullcontext() as lock:
+        paths = (item.path.split("/") for item in store.backend.list("artifacts"))
+        keys = sorted(store.keys() | {parts[1] for parts in paths if parts[2:3] == [SHARED]})
+        damage = [Damage(None, run.path) for run in list_runs(store) if not _reads(read_catalog, store, run)]
+        with ThreadPoolExecutor(4) as pool, tracking("verify", len(keys), "artifacts") as advance:
+            for done, found in enumerate(pool.map(lambda key: set(_damaged_paths(store, key)), keys)):
+                damage += [Damage(keys[done], path) for path in sorted(found)]
+                advance(1)
+        if lock:
+            shelf = f"set-aside/{provenance.now()}"
+            manifests = [manifest_path(item.key) for item in damage if item.key]
+            for path in dict.fromkeys([*manifests, *(item.path for item in damage)]):
+                lock.check()
+                if (data := store.backend.read(path)) is not None:
+                    store.backend.create(f"{shelf}/{path}", data)
+                    store.backend.delete(path)
+    return Verdict(len(keys), damage)
+
+
+def _reads(read: Callable[..., object], *arguments: object) -> bool:
+    try:
+        read(*arguments)
+    except DamagedArtifactError:
+        return False
+    except NotComputedError:  # collected since it was listed
+        pass
+    return True
+
+
+def _damaged_paths(store: Store, key: str) -> Iterator[str]:
+    artifact = None
+    if not _reads(store.open, key):
+        yield manifest_path(key)
+    elif store.has(key):
+        artifact = store.open(key)
+    if artifact and artifact.manifest.attempt != SHARED:
+        yield from (f"{artifact.folder}/{n}" for n in artifact.manifest.files if not _reads(artifact.read, n))
+        return
+
+    yield from (
+        path for path in list_checkpoints(store, key) if not _reads(read_checked, store, path, None, key)
+    )
+    header = f"{attempt_folder(key, SHARED)}/{HEADER}"
+    blocks = Blocks.find(store, key) if _reads(Blocks.find, store, key) else None
+    if blocks is None:
+        if artifact or store.backend.exists(header):
+            yield header
+            # Without a header the chunks can still vouch for themselves; the rest is written anew.
+            for item in store.backend.list(attempt_folder(key, SHARED)):
+                if not _reads(read_checked, store, item.path, None, key):
+                    yield item.path
+        return
+    expected = set(range(blocks.layout.blocks)) - set(() if artifact else blocks.missing())
+    yield from (
+        f"{blocks.folder}/{name}"
+        for block in expected
+        for name in blocks.chunk_names(block)
+        if not _reads(blocks.read, name)
+    )
+    if broken := [f"{blocks.folder}/{name}" for name in blocks.files if not _reads(blocks.read, name)]:
+        yield from (*broken, header)  # the header goes too, since it holds their checksums
