@@ -1,0 +1,128 @@
+"""The Mahalanobis detectors as a scikit-learn estimator."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from farfield.arrays import Array, require_finite, spans
+from farfield.detectors.gaussians import (
+    Gaussians,
+    Shrinkage,
+    fit_gaussians,
+    relative_cut,
+    shrinkage_intensity,
+)
+from farfield.detectors.scoring import Distances, Scorer
+from farfield.errors import require_known
+from farfield.geometry.moments import class_codes
+from farfield.geometry.spectra import CUT
+from farfield.geometry.sweep import MomentSweep
+from farfield.names import VARIANTS
+
+
+class RowsEstimator(BaseEstimator):  # type: ignore[misc]
+    """An estimator whose errors name the row at fault."""
+
+    def _rows(self, X: ArrayLike, *, fitting: bool) -> Array:
+        if not fitting:
+            check_is_fitted(self)
+        rows: Array = validate_data(
+            self, X, reset=fitting, dtype=[np.float64, np.float32], ensure_all_finite=False
+        )
+        require_finite(rows, "X")
+        return rows
+
+
+class Mahalanobis(RowsEstimator):
+    """Scores rows by their Mahalanobis distance after the radial map z / |z|^beta.
+
+    Parameters
+    ----------
+    variant
+        `"md"` for the distance to the nearest class, `"mmd"` for the distance to the overall mean, and
+        `"rmd"` for the first less the second.
+    beta
+        0 gives the plain distance, and 1 gives Mahalanobis++.
+    shrinkage
+        `"auto"` applies Ledoit-Wolf shrinkage when N - K < 4d. Also `"none"`, or an intensity from 0 to 1.
+    whiten_first
+        Centre and whiten the rows before the radial map.
+    cut
+        Eigenvalues under this share of the largest are dropped. `"sklearn"` means d times float64's epsilon.
+
+    Attributes
+    ----------
+    classes_, rank_, shrinkage_
+        The distinct labels, the rank of Sw that was kept, and the intensity that was applied.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X = np.random.default_rng(0).normal(5, 1, (200, 4))
+    >>> near, far = Mahalanobis(beta=0.5).fit(X).score_samples([[5, 5, 5, 5], [5, -5, 5, -5]])
+    >>> bool(near > far)
+    True
+    """
+
+    def __init__(
+        self,
+        variant: str = "md",
+        beta: float = 0.0,
+        *,
+        shrinkage: Shrinkage = "auto",
+        whiten_first: bool = False,
+        cut: float | str = CUT,
+    ) -> None:
+        self.variant = variant
+        self.beta = beta
+        self.shrinkage = shrinkage
+        self.whiten_first = whiten_first
+        self.cut = cut
+
+    def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
+        """Fit to rows of shape (N, d). Without labels there is one class."""
+        require_known("variant", self.variant, VARIANTS)
+        rows = self._rows(X, fitting=True)
+        self.classes_, codes = class_codes(y, len(rows))
+        self.whitening_ = self._fit_at(0.0, rows, codes) if self.whiten_first else None
+        self.gaussians_ = self._fit_at(float(self.beta), self._prepared(rows), codes)
+        self.rank_, self.shrinkage_ = self.gaussians_.within_rank, self.gaussians_.shrinkage
+        return self
+
+    def score_samples(self, X: ArrayLike) -> Array:
+        """One score for each row. Higher means more in-distribution."""
+        scores: Array = self._distances(X).scores()[VARIANTS.index(self.variant)]
+        return scores
+
+    def nearest_class(self, X: ArrayLike) -> Array:
+        """The label of each row's nearest class."""
+        nearest = self._distances(X).nearest
+        labels: Array = self.classes_[nearest]
+        return labels
+
+    def _distances(self, X: ArrayLike) -> Distances:
+        rows = self._prepared(self._rows(X, fitting=False))
+        return Scorer(self.gaussians_)(rows)
+
+    def _prepared(self, rows: Array) -> Array:
+        rows = self.whitening_.whiten(rows) if self.whitening_ else rows
+        if self.beta and not (nonzero := rows.any(1)).all():
+            warnings.warn(
+                f"Row {nonzero.argmin()} is zero, so the radial map leaves it at zero.", stacklevel=3
+            )
+        return rows
+
+    def _fit_at(self, beta: float, rows: Array, codes: Array) -> Gaussians:
+        def blocks() -> Any:
+            return ((rows[span], codes[span]) for span in spans(len(rows), 1 << 16))
+
+        sweep = MomentSweep([beta], len(self.classes_))
+        for block in blocks():
+            sweep.add(*block)
+        (moments,) = sweep.results()
+        intensity = shrinkage_intensity(self.shrinkage, moments, beta, blocks)
+        return fit_gaussians(moments, beta, intensity, relative_cut(self.cut, rows.shape[1]))

@@ -1,0 +1,91 @@
+"""Seeded bootstrap replicates of the OOD metrics.
+
+A replicate is a count of how often each sample is drawn. The counts depend only on a set's size and side,
+so replicate r is the same draw for every model, detector and beta, and differences can be paired.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from farfield.arrays import Array
+from farfield.evaluation.ood import at_least_95_percent
+
+REPLICATES = 200
+BOOTSTRAPPED = ("auroc", "fpr95", "fpr95_openood")
+
+
+@functools.lru_cache(maxsize=16)
+def _draws(count: int, side: int) -> Array:
+    """Shape (count, REPLICATES)."""
+    generator = np.random.default_rng([side, count])
+    columns = [np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(REPLICATES)]
+    return np.stack([column.astype(np.uint8) for column in columns], 1)
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """Ascending scores, each one's `draws`, and in row i of `below` the draws of the i lowest."""
+
+    scores: Array
+    draws: Array
+    below: Array
+
+    @classmethod
+    def of(cls, scores: Array, *, inside: bool) -> "Resampled":
+        order = np.argsort(scores)
+        draws = _draws(len(scores), int(inside))[order]
+        below = np.zeros((len(scores) + 1, REPLICATES), np.int32)
+        below[1:] = draws
+        _accumulate(below)
+        return cls(scores[order], draws, below)
+
+    def lowest(self, rank: int) -> Array:
+        """Each replicate's score at `rank`, counted from 1, by bisection."""
+        low, high = np.zeros(REPLICATES, int), np.full(REPLICATES, len(self.scores))
+        while (high - low > 1).any():
+            middle = (low + high) // 2
+            reached = self.below[middle, np.arange(REPLICATES)] >= rank
+            low, high = np.where(reached, low, middle), np.where(reached, middle, high)
+        return self.scores[low]
+
+    def share_below(self, thresholds: Array, *, inclusive: bool) -> Array:
+        positions = np.searchsorted(self.scores, thresholds, "right" if inclusive else "left")
+        shares: Array = self.below[positions, np.arange(REPLICATES)] / len(self.scores)
+        return shares
+
+
+def _accumulate(counts: Array) -> None:
+    """A cumulative sum down the rows, in place. NumPy's own walks each column, at a tenth of this speed."""
+    stride = max(1, int(np.sqrt(len(counts))))
+    for offset in range(1, stride):
+        later = counts[offset::stride]
+        later += counts[offset - 1 :: stride][: len(later)]
+    for start in range(stride, len(counts), stride):
+        counts[start : start + stride] += counts[start - 1]
+
+
+def replicate_metrics(inside: Resampled, outside: Resampled) -> Array:
+    """Shape (3, REPLICATES), in the order of `BOOTSTRAPPED`."""
+    n, m = len(inside.scores), len(outside.scores)
+    lower = inside.below[np.searchsorted(inside.scores, outside.scores, "left")]
+    lower += inside.below[np.searchsorted(inside.scores, outside.scores, "right")]
+    auroc = 1 - np.einsum("jr,jr->r", lower, outside.draws, dtype=np.int64) / (2 * n * m)
+    fpr = 1 - outside.share_below(inside.lowest(n - at_least_95_percent(n) + 1), inclusive=False)
+    fpr_openood = inside.share_below(outside.lowest(at_least_95_percent(m)), inclusive=True)
+    return np.stack([auroc, fpr, fpr_openood])
+
+
+def interval(replicates: Array) -> tuple[float, float]:
+    """The 95% percentile interval."""
+    low, high = np.quantile(replicates, [0.025, 0.975])
+    return float(low), float(high)
+
+
+def bootstrap_intervals(id_scores: ArrayLike, ood_scores: ArrayLike) -> dict[str, tuple[float, float]]:
+    """95% intervals for `auroc`, `fpr95` and `fpr95_openood`, from resampling both sets."""
+    inside = Resampled.of(np.asarray(id_scores, float), inside=True)
+    outside = Resampled.of(np.asarray(ood_scores, float), inside=False)
+    return dict(zip(BOOTSTRAPPED, map(interval, replicate_metrics(inside, outside)), strict=True))

@@ -1,0 +1,75 @@
+"""Smoothed expected calibration error, from "Smooth ECE: Principled Reliability Diagrams via Kernel Smoothing"."""
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy import fft, optimize
+
+from farfield.arrays import Array
+from farfield.errors import InputError
+
+_NODES = 4097
+_GRID = np.linspace(0, 1, _NODES)
+_NARROWEST = 1e-3  # four grid steps; a narrower kernel would not be resolved
+
+
+def smooth_ece(confidence: ArrayLike, correct: ArrayLike) -> float:
+    """The calibration error of confidences in [0, 1], given whether each prediction was right.
+
+    It is the integral of |confidence - correct| after smoothing by a Gaussian kernel reflected at 0 and 1,
+    at the bandwidth that equals the result.
+
+    >>> round(smooth_ece([1.0] * 500 + [0.5] * 500, [0] * 500 + [0, 1] * 250), 3)
+    0.5
+    """
+    confidence, correct = _checked(confidence, correct)
+    residuals = _cosine_series(confidence, confidence - correct)
+
+    def error(bandwidth: float) -> float:
+        return float(np.trapezoid(np.abs(_smoothed(residuals, bandwidth)), _GRID))
+
+    if error(_NARROWEST) <= _NARROWEST:
+        return error(_NARROWEST)
+    return float(
+        optimize.brentq(lambda bandwidth: error(bandwidth) - bandwidth, _NARROWEST, 1.001, xtol=1e-7)
+    )
+
+
+def reliability_curve(confidence: ArrayLike, correct: ArrayLike) -> pd.DataFrame:
+    """Smoothed `accuracy` and `density` at 65 values of `confidence`. Accuracy is NaN where there is no data."""
+    confidence, correct = _checked(confidence, correct)
+    bandwidth = max(smooth_ece(confidence, correct), 0.02)
+    density, right = (
+        _smoothed(_cosine_series(confidence, weights), bandwidth)[::64]
+        for weights in (np.ones_like(correct), correct)
+    )
+    accuracy = np.where(density > 1e-3, right / np.maximum(density, 1e-3), np.nan).clip(0, 1)
+    return pd.DataFrame({"confidence": _GRID[::64], "accuracy": accuracy, "density": density.clip(0)})
+
+
+def _checked(confidence: ArrayLike, correct: ArrayLike) -> tuple[Array, Array]:
+    sure, right = np.asarray(confidence, float), np.asarray(correct, float)
+    if sure.ndim != 1 or sure.shape != right.shape or not len(sure):
+        raise InputError(f"confidence and correct need one equal length, not {sure.shape} and {right.shape}.")
+    for name, values in (("confidence", sure), ("correct", right)):
+        if (outside := ~((values >= 0) & (values <= 1))).any():
+            raise InputError(
+                f"{name} must lie in [0, 1], but is {values[outside][0]} in row {outside.argmax()}."
+            )
+    return sure, right
+
+
+def _cosine_series(confidence: Array, weights: Array) -> Array:
+    """The cosine coefficients of weights placed at the confidences, in which reflection is built in."""
+    position = confidence * (_NODES - 1)
+    left = np.minimum(position.astype(int), _NODES - 2)
+    mass = np.bincount(left, weights * (left + 1 - position), _NODES)
+    mass += np.bincount(left + 1, weights * (position - left), _NODES)
+    mass[[0, -1]] *= 2  # the end nodes stand for half a step each
+    series: Array = fft.dct(mass * (_NODES - 1) / len(weights), type=1)
+    return series
+
+
+def _smoothed(series: Array, bandwidth: float) -> Array:
+    curve: Array = fft.idct(series * np.exp(-((np.pi * bandwidth * np.arange(_NODES)) ** 2) / 2), type=1)
+    return curve
