@@ -1,0 +1,72 @@
+"""What a study says about training a network. This module does not import torch."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from farfield.options import Options
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "cifar": {
+        "epochs": 200,
+        "batch_size": 128,
+        "optimizer": "sgd",
+        "learning_rate": 0.1,
+        "weight_decay": 5e-4,
+        "schedule": "steps",
+        "warmup": 0.0,
+    },
+    "imagenet": {
+        "epochs": 300,
+        "batch_size": 1024,
+        "optimizer": "adamw",
+        "learning_rate": 1e-3,
+        "weight_decay": 0.05,
+        "schedule": "cosine",
+        "warmup": 0.06,
+    },
+}
+_EXTRA_ANCHORED_EPOCHS = 20
+_FINE_TUNING_SLOWDOWN = 10
+
+
+class Training(Options):
+    """A network to train on the study's train set. Settings that are left out come from the recipe."""
+
+    arch: str
+    """A timm name, or `resnet18-cifar`, `wrn-40-2` or `small`."""
+    pretrained: bool = False
+    anchoring: Literal["none", "plain", "ram"] = "none"
+    alpha: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """With `ram`: the share of batches, or of samples, whose anchor is masked."""
+    masking: Literal["batch", "sample"] = "batch"
+    anchors: Annotated[int, Field(ge=1, le=100)] = 1
+    """How many train images are kept as the anchors of inference."""
+    label_noise: Share = 0.0
+    """The share of labels that are flipped to another class."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    recipe: Literal["cifar", "imagenet"] = "cifar"
+    epochs: Annotated[int, Field(ge=1)] | None = None
+    batch_size: Annotated[int, Field(ge=2)] | None = None
+    """Over all processes together."""
+    optimizer: Literal["sgd", "adamw"] | None = None
+    learning_rate: Annotated[float, Field(gt=0)] | None = None
+    weight_decay: Annotated[float, Field(ge=0)] | None = None
+    schedule: Literal["steps", "cosine"] | None = None
+    """`steps` multiplies the rate by 0.2 after 30%, 60% and 80% of the training."""
+    warmup: Share | None = None
+    """The share of the training over which the rate rises from 0."""
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting that has an effect, with the recipe's values filled in."""
+        defaults = dict(RECIPES[self.recipe])
+        if self.recipe == "imagenet" and self.anchoring != "none":
+            defaults["epochs"] += _EXTRA_ANCHORED_EPOCHS
+        if self.pretrained:
+            defaults["learning_rate"] /= _FINE_TUNING_SLOWDOWN
+        idle = {"none": {"alpha", "masking", "anchors"}, "plain": {"alpha", "masking"}, "ram": set()}[
+            self.anchoring
+        ]
+        return defaults | self.model_dump(exclude_none=True, exclude=idle)

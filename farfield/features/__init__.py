@@ -1,0 +1,1 @@
+"""From files to embeddings: data sets, decoding, backbones and extraction."""

@@ -1,0 +1,1 @@
+"""Networks that turn images into embeddings. Only `options` may be imported without torch."""

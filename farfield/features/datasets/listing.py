@@ -1,0 +1,134 @@
+"""The one form that every data set is read into."""
+
+import dataclasses
+import functools
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from farfield.arrays import Array
+from farfield.hashing import DIGEST_BYTES, digest_bytes, digest_json
+
+IMAGE_SUFFIXES = tuple(
+    f".{name}" for name in "jpg jpeg jpe jfif mpo png webp gif tif tiff bmp ppm pgm pbm pnm avif jp2".split()
+)
+UNREAD_SUFFIXES = (".heic", ".heif", ".dcm", ".svg", ".cr2", ".nef", ".arw", ".dng", ".jxl")
+"""Pictures that farfield cannot decode. Passing over them in silence would drop rows."""
+
+_PER_ROW = ("paths", "labels", "files", "places", "digests", "groups")
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder is one that systems and tools leave among images."""
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def objects(values: Iterable[Any]) -> Array:
+    return np.fromiter(values, object)
+
+
+def class_name(text: str) -> str:
+    """macOS spells accents in file names otherwise than editors do."""
+    return unicodedata.normalize("NFC", text)
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key under which 2 comes before 10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Class names, and each row's index among them. A row without a label has -1."""
+
+    names: tuple[str, ...]
+    codes: Array
+
+    @classmethod
+    def of(cls, labels: Sequence[str | None] | Array) -> "Labels":
+        names = sorted({label for label in labels if label is not None}, key=natural_order)
+        index = {None: -1} | {name: code for code, name in enumerate(names)}
+        return cls(tuple(names), np.fromiter(map(index.__getitem__, labels), np.int32, len(labels)))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest_json([self.names, digest_bytes(self.codes.astype("<i4").tobytes()).hex()])
+
+    def per_row(self) -> Array:
+        found: Array = objects([*self.names, None])[self.codes]
+        return found
+
+
+@dataclass(frozen=True)
+class Listing:
+    """An ordered set of images: what they are called, where their bytes lie, and what they hash to.
+
+    Row i lies in `files[i]`: as the whole file, as the byte range `places[i]` (offset and size), or as the
+    zip member or Parquet row numbered `places[i, 0]`. `detail` is the Parquet column, or the shape and
+    channel order of raw pixels. `digests` is all zeros for whole files until `with_digests` fills it.
+    """
+
+    storage: Literal["files", "ranges", "zip", "parquet"]
+    paths: Array
+    labels: Array
+    files: Array
+    places: Array
+    digests: Array
+    groups: Array | None = None
+    detail: Any = None
+    exif_rotation: bool = True
+    corruption: tuple[str, int] | None = None
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of_files(cls, paths: Sequence[str], labels: Sequence[str | None], files: Sequence[str]) -> "Listing":
+        places, digests = np.zeros((len(paths), 0), np.int64), np.zeros((len(paths), DIGEST_BYTES), np.uint8)
+        return cls("files", objects(paths), objects(labels), objects(files), places, digests)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Listing"]) -> "Listing":
+        rows: dict[str, Any] = {
+            name: np.concatenate([getattr(part, name) for part in parts])
+            for name in _PER_ROW
+            if getattr(parts[0], name) is not None
+        }
+        return parts[0].but(**rows, notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)))
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def but(self, **changes: Any) -> "Listing":
+        return dataclasses.replace(self, **changes)
+
+    def noting(self, *notes: str) -> "Listing":
+        return self.but(notes=(*self.notes, *notes))
+
+    def take(self, rows: Array | slice) -> "Listing":
+        return self.but(
+            **{name: value[rows] for name in _PER_ROW if (value := getattr(self, name)) is not None}
+        )
+
+    def describe(self, row: int) -> str:
+        """An image's name in a message."""
+        return str(self.files[row]) if self.storage == "files" else f"{self.paths[row]} in {self.files[row]}"
+
+    @functools.cached_property
+    def classes(self) -> Labels:
+        return Labels.of(self.labels)
+
+    @functools.cached_property
+    def content(self) -> str:
+        """The digest of the images in their order. Names and labels stay out."""
+        return digest_bytes(self.digests.tobytes()).hex()
+
+    @functools.cached_property
+    def naming(self) -> str:
+        return digest_bytes("\0".join(self.paths).encode(errors="surrogateescape")).hex()

@@ -1,0 +1,135 @@
+"""Content digests, remembered by each file's size, times and inode so that files are read only once."""
+
+import contextlib
+import io
+import json
+import os
+import time
+import uuid
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from farfield.arrays import Array, spans
+from farfield.caches import cache_folder
+from farfield.errors import InputError
+from farfield.hashing import DIGEST_BYTES, digest_file, digest_json
+from farfield.progress import tracking
+
+
+def file_digests(files: Sequence[str], scope: str) -> Array:
+    """The digests (N, 16) of local files. `scope` names the group that they are remembered in."""
+    began = time.time_ns()
+    stamps = np.fromiter(map(_stamp, files), (np.int64, 5), len(files))
+    known = _recall(["files", scope])
+    if known and np.array_equal(known["stamps"], stamps):
+        return known["digests"]
+    digests = np.zeros((len(files), DIGEST_BYTES), np.uint8)
+    found = find_rows(stamps, known["stamps"]) if known else np.full(len(files), -1)
+    if known:
+        digests[found >= 0] = known["digests"][found[found >= 0]]
+    unknown = np.flatnonzero(found < 0)
+
+    def read(span: slice) -> int:
+        digests[unknown[span]] = as_digests([_digest(files[row]) for row in unknown[span]])
+        return span.stop - span.start
+
+    pool = ThreadPoolExecutor(4)
+    try:
+        with tracking(f"read {os.path.basename(scope)}", len(unknown), "files") as advance:  # noqa: PTH119
+            for count in pool.map(read, spans(len(unknown), 512)):
+                advance(count)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    settled = _settled(stamps, began)
+    _remember(["files", scope], {"stamps": stamps[settled], "digests": digests[settled]})
+    return digests
+
+
+def file_digest(file: str) -> str:
+    return bytes(file_digests([file], file)[0]).hex()
+
+
+def remembered(file: str, question: Any, answer: Callable[[], tuple[Any, Array]]) -> tuple[Any, Array]:
+    """What `answer` says of a file or S3 object (a JSON value and an array), asked again only if it changes."""
+    began = time.time_ns()
+    if file.startswith("s3://"):
+        from farfield.features.datasets.remote import version_of
+
+        stamp, settled = version_of(file), True
+    else:
+        numbers = _stamp(file)
+        stamp, settled = str(numbers), bool(_settled(np.array([numbers]), began)[0])
+    if (known := _recall([file, question])) and known["stamp"] == stamp:
+        return json.loads(known["value"].tobytes()), known["array"]
+    value, array = answer()
+    if settled:
+        encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        _remember([file, question], {"stamp": np.array(stamp), "value": encoded, "array": array})
+    return value, array
+
+
+def as_digests(digests: Sequence[bytes]) -> Array:
+    return np.frombuffer(b"".join(digests), np.uint8).reshape(len(digests), DIGEST_BYTES)
+
+
+def as_items(rows: Array) -> Array:
+    """Each row of a 2-D array as one item, so that rows can be sorted and compared."""
+    return np.ascontiguousarray(rows).view(f"S{rows.shape[1] * rows.itemsize}").ravel()
+
+
+def find_rows(wanted: Array, among: Array) -> Array:
+    """The index in `among` of each row of `wanted`, or -1."""
+    if not len(among):
+        return np.full(len(wanted), -1)
+    needles, haystack = as_items(wanted), as_items(among)
+    order = np.argsort(haystack)
+    places = order[np.searchsorted(haystack[order], needles).clip(max=len(order) - 1)]
+    return np.where(haystack[places] == needles, places, -1)
+
+
+def _stamp(file: str) -> tuple[int, int, int, int, int]:
+    try:
+        status = os.stat(file)  # noqa: PTH116 (a million Path objects take longer than the calls)
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+    name = zlib.crc32(os.fsencode(file))
+    return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino & (2**63 - 1), name
+
+
+def _settled(stamps: Array, now: int) -> Array:
+    """Whether each file is old enough that writing to it again would change its time."""
+    changed = stamps[:, 0]
+    settled: Array = now - changed > np.where(changed % 10**9, 20 * 10**6, 2 * 10**9)
+    return settled
+
+
+def _digest(file: str) -> bytes:
+    try:
+        return digest_file(file)
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def _recall(name: Any) -> dict[str, Array] | None:
+    try:
+        return dict(np.load(io.BytesIO((cache_folder("digests") / digest_json(name)).read_bytes())))
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        return None
+
+
+def _remember(name: Any, arrays: Mapping[str, Array]) -> None:
+    folder = cache_folder("digests")
+    staged = folder / f".{uuid.uuid4().hex}"
+    with contextlib.suppress(OSError):  # without a cache, files are merely read again
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with staged.open("wb") as file:
+                np.savez(file, allow_pickle=False, **arrays)
+            staged.replace(folder / digest_json(name))
+        finally:
+            staged.unlink(missing_ok=True)

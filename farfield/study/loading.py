@@ -1,0 +1,93 @@
+"""From a study file, or a mapping with the same keys, to a `Study`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from farfield.errors import InputError, some
+from farfield.study import yaml_text
+from farfield.study.schema import Study
+from farfield.text import read_text
+
+StudyLike = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def load_study(study: StudyLike, spool: Path | None = None) -> Study:
+    """Read and check a study. It touches no data. Arrays in a mapping are written into `spool`, if given."""
+    if isinstance(study, Mapping):
+        return _validated(_with_files(study, spool), {}, "The study", Path.cwd())
+    file = Path(study)
+    if file.is_dir():
+        raise InputError(f"{file} is a folder, not a study file. `farfield init` writes one.")
+    fields, lines = yaml_text.parse(read_text(file, most_bytes=yaml_text.MOST_BYTES), str(file))
+    if not isinstance(fields, dict):
+        raise InputError(
+            f"{file} must hold keys such as `models:` and `train:`. `farfield init` writes an example."
+        )
+    return _validated({"name": file.stem, **fields}, lines, str(file), file.absolute().parent)
+
+
+def _validated(
+    fields: dict[str, Any], lines: Mapping[yaml_text.Place, int], source: str, folder: Path
+) -> Study:
+    try:
+        return Study.model_validate(fields, context={"folder": folder})
+    except ValidationError as error:
+        messages = list(dict.fromkeys(_message(detail, lines, source) for detail in error.errors()))
+        raise InputError(some(messages, 10, "\n")) from None
+
+
+def _message(detail: ErrorDetails, lines: Mapping[yaml_text.Place, int], source: str) -> str:
+    place = tuple(part for part in detail["loc"] if "[" not in str(part))  # less the names of union members
+    text = detail["msg"].removeprefix("Value error, ").rstrip(".")
+    if detail["type"] == "missing":
+        place, text = place[:-1], f"`{place[-1]}:` is missing"
+    elif detail["type"] == "model_type":
+        text = f"expected a path, a name or a mapping, not {detail['input']!r:.60}"
+    elif detail["type"] not in ("value_error", "unknown_key"):
+        text = f"{text[0].lower()}{text[1:]}".replace("input should", "this should")
+        text += f", not {detail['input']!r:.60}" if isinstance(detail["input"], str) else ""
+    exact = (*place, detail["ctx"]["key"]) if detail["type"] == "unknown_key" else place
+    line = next((lines[exact[:size]] for size in range(len(exact), 0, -1) if exact[:size] in lines), None)
+    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
+    prefix = source + (f", line {line}" if line else "") + (f", {where}" if where else "")
+    return f"{prefix}: {text}{'' if text.endswith('?') else '.'}"
+
+
+def _with_files(study: Mapping[str, Any], spool: Path | None) -> dict[str, Any]:
+    def as_file(value: Any) -> Any:
+        if isinstance(value, tuple):
+            value = dict(zip(("embedding", "label", "logits"), value, strict=False))
+        elif hasattr(value, "__array__"):
+            value = {"embedding": value}
+        if not isinstance(value, Mapping):
+            return value
+        if not hasattr(value.get("embedding"), "__array__"):
+            return {name: as_file(inner) for name, inner in value.items()}
+        if spool is None:
+            return "arrays.npz"
+        arrays = {
+            name: np.asarray(inner) for name, inner in value.items() if name != "group" and inner is not None
+        }
+        file = spool / f"arrays-{len(list(spool.iterdir()))}.npz"
+        np.savez(
+            file,
+            allow_pickle=False,
+            **{n: a.astype(str) if a.dtype.hasobject else a for n, a in arrays.items()},
+        )
+        return {"path": str(file), "group": value.get("group")}
+
+    fields = dict(study)
+    if isinstance(fields.get("models"), list):
+        fields["models"] = [
+            {**model, "embeddings": as_file(model["embeddings"])}
+            if isinstance(model, Mapping) and "embeddings" in model
+            else model
+            for model in fields["models"]
+        ]
+    return fields

@@ -1,0 +1,142 @@
+"""A study's `models:` entries."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
+
+from farfield.anchoring.options import Training
+from farfield.features.backbones.options import Feature, Kind, Preprocessing, Source
+from farfield.features.precomputed import EmbeddingFile
+from farfield.names import CALIBRATION, TRAIN, VAL
+from farfield.options import Location, Options, base_folder
+from farfield.study.yaml_text import typed
+
+_KINDS = ("timm", "hf", "factory", "embeddings", "training")
+_EXTRACTION = {"layer", "pool", "precision"}
+_ALLOWED = {
+    "timm": {"checkpoint", "revision", "pretrained", "arguments", *_EXTRACTION, *Preprocessing.model_fields},
+    "hf": {"revision", "input_size", "mean", "std", *_EXTRACTION},
+    "factory": {"checkpoint", "arguments", *_EXTRACTION},
+    "training": {"revision", *_EXTRACTION, *Preprocessing.model_fields},
+    "embeddings": set(),
+}
+
+
+def _printable(name: str) -> str:
+    if not name.strip() or not name.isprintable():
+        raise ValueError(f"{name!r} cannot be a name, which must be visible text on one line")
+    return name
+
+
+Name = Annotated[str, Field(max_length=200), AfterValidator(_printable)]
+
+
+def require_distinct(*groups: Any) -> None:
+    """Data sets share one namespace."""
+    seen = {TRAIN, VAL, CALIBRATION}
+    for name in (name for group in groups for name in group):
+        if name in seen:
+            why = "is reserved" if name in (TRAIN, VAL, CALIBRATION) else "is used twice"
+            raise ValueError(f"the data set name {name!r} {why}. Choose another")
+        seen.add(name)
+
+
+class Embeddings(Options):
+    """Precomputed embeddings, one file for each data set."""
+
+    train: EmbeddingFile
+    val: EmbeddingFile
+    calibration: EmbeddingFile | None = None
+    ood: dict[Name, EmbeddingFile] = Field(default_factory=dict)
+    shifted: dict[Name, EmbeddingFile] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        require_distinct(self.ood, self.shifted)
+        return self
+
+
+class Model(Preprocessing):
+    """A source of embeddings: a timm name, or a mapping with one of timm, hf, factory, embeddings, training."""
+
+    name: Name
+    timm: str | None = None
+    hf: str | None = None
+    """A transformers model on Hugging Face, or a folder that `save_pretrained` wrote."""
+    factory: str | None = None
+    """`module:function`, which returns a torch module and its transform."""
+    embeddings: Embeddings | None = None
+    training: Training | None = None
+    checkpoint: Location | None = None
+    """A file of weights, in place of the published ones."""
+    revision: str | None = None
+    """The hub's branch, tag or commit. Without it, the first run pins whichever commit it finds."""
+    pretrained: bool = True
+    """False gives seeded random weights."""
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for `timm.create_model`, or for the factory."""
+    layer: str | None = None
+    """Embed the output of this submodule, such as `layer3` or `blocks.9`."""
+    pool: Literal["avg", "max", "token"] | None = None
+    """How positions become one row. With a `layer`, the default is `avg`."""
+    precision: Literal["float32", "float16", "bfloat16"] = "float32"
+    head_classes: list[str] | Location | None = None
+    """The class of each logit, as a list or a file, where the checkpoint does not say."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"name": value, "timm": value}
+        if (
+            isinstance(value, dict)
+            and "name" not in value
+            and (named := value.get("timm") or value.get("hf"))
+        ):
+            return {"name": named, **value}
+        return value
+
+    @field_validator("hf")
+    @classmethod
+    def _folder_or_repository(cls, name: str | None, info: ValidationInfo) -> str | None:
+        folder = base_folder(info) / Path(name or "").expanduser()
+        is_path = name and (name.startswith((".", "/", "~")) or (folder / "config.json").is_file())
+        return str(folder.resolve()) if is_path else name
+
+    @field_validator("arguments")
+    @classmethod
+    def _typed(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        return dict(typed(arguments))
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kinds = [kind for kind in _KINDS if getattr(self, kind) is not None]
+        if len(kinds) != 1:
+            raise ValueError(
+                f"a model needs exactly one of {', '.join(_KINDS)}, but has {' and '.join(kinds) or 'none'}"
+            )
+        if idle := self.model_fields_set - {"name", "head_classes", *kinds, *_ALLOWED[kinds[0]]}:
+            raise ValueError(f"`{min(idle)}` has no meaning for a model with `{kinds[0]}`")
+        return self
+
+    @property
+    def feature(self) -> Feature:
+        return Feature(self.layer, self.pool or ("avg" if self.layer else None))
+
+    def source(self, folder: str) -> Source:
+        """How to load this network. For one that is to be trained, the network that training starts from."""
+        changes = self.model_dump(mode="json", include=set(Preprocessing.model_fields), exclude_none=True)
+        kind: Kind = "hf" if self.hf else "factory" if self.factory else "timm"
+        name = self.training.arch if self.training else getattr(self, kind)
+        pretrained = self.training.pretrained if self.training else self.pretrained
+        return Source(
+            kind,
+            name,
+            self.checkpoint,
+            self.revision,
+            pretrained,
+            self.arguments,
+            changes,
+            self.precision,
+            folder,
+        )

@@ -1,0 +1,206 @@
+"""The keys of a study file."""
+
+import math
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
+
+from farfield.errors import suggestion
+from farfield.features.datasets.options import Dataset, ReadingOptions
+from farfield.names import CORRUPTIONS, LOGIT_DETECTORS, RIVALS, VARIANTS
+from farfield.options import Location, Options, base_folder
+from farfield.study.models import Model, Name, require_distinct
+from farfield.study.yaml_text import as_scalar, typed
+
+MOST_BETAS = 1001
+Beta = Annotated[float, Field(ge=-20, le=20)]
+
+
+class OodSet(Dataset):
+    """Images that a detector should reject."""
+
+    group: str | None = None
+    """A name such as `near` or `far` to report it under."""
+
+
+class ShiftedSet(Dataset):
+    """Labelled images of the train classes under covariate shift."""
+
+    corrupt: (
+        Annotated[list[str], BeforeValidator(lambda v: list(CORRUPTIONS) if v == "all" else v)] | None
+    ) = None
+    """Corrupt the images, those of val if there is no `path`: `all`, or a list of kinds."""
+    severities: Annotated[list[Annotated[int, Field(ge=1, le=5)]], Field(min_length=1)] = [1, 2, 3, 4, 5]
+
+    @field_validator("corrupt")
+    @classmethod
+    def _known_kinds(cls, kinds: list[str] | None) -> list[str] | None:
+        for kind in kinds or ():
+            if kind not in CORRUPTIONS:
+                raise ValueError(f"there is no corruption {kind!r}. {suggestion(kind, CORRUPTIONS)}")
+        return kinds
+
+
+class Probe(Options):
+    """A linear probe on another task: fitted on `train`, and measured on each `test` set."""
+
+    train: Dataset
+    test: Annotated[dict[Name, Dataset], Field(min_length=1)]
+
+
+class BetaRange(Options):
+    """Betas from `start` to `stop`, both included."""
+
+    start: Beta = -2
+    stop: Beta = 3
+    step: Annotated[float, Field(gt=0)] = 0.25
+
+    def values(self) -> list[float]:
+        count = math.floor((self.stop - self.start) / self.step + 1e-6) + 1
+        if not 1 <= count <= MOST_BETAS:
+            raise ValueError(
+                f"this range has {max(count, 0):,} betas, and must have from 1 to {MOST_BETAS:,}"
+            )
+        return [self.start + index * self.step for index in range(count)]
+
+
+class Rival(Options):
+    """A detector besides Mahalanobis: a built-in name, or `module:Class`."""
+
+    name: Name
+    detector: str
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for its class, such as `k`."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        value = {"detector": value} if isinstance(value, str) else value
+        if isinstance(value, dict) and isinstance(value.get("detector"), str):
+            return {"name": value["detector"].rpartition(":")[2], **value}
+        return value
+
+    @field_validator("detector")
+    @classmethod
+    def _known(cls, detector: str) -> str:
+        if ":" not in detector and detector not in RIVALS:
+            hint = "It always runs." if detector in VARIANTS else suggestion(detector, RIVALS)
+            raise ValueError(f"{detector!r} is not a rival detector or a module:Class. {hint}")
+        return detector
+
+    @field_validator("arguments")
+    @classmethod
+    def _typed(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        return dict(typed(arguments))
+
+    @property
+    def is_plugin(self) -> bool:
+        return ":" in self.detector
+
+
+class Study(ReadingOptions):
+    """Models, data sets, and how to compare them."""
+
+    name: Name = "study"
+    """Studies that share a store need different names. The default is the file's stem."""
+    store: Location = Field("./store", validate_default=True)
+    """A folder or an `s3://` address."""
+    models: Annotated[list[Model], Field(min_length=1)]
+    train: Dataset | None = None
+    val: Dataset | None = None
+    calibration: Dataset | None = None
+    """ID images that only set the threshold of an exported detector."""
+    ood: dict[Name, OodSet] = Field(default_factory=dict)
+    shifted: dict[Name, ShiftedSet] = Field(default_factory=dict)
+    probes: dict[Name, Probe] = Field(default_factory=dict)
+    betas: Annotated[list[Beta], Field(max_length=MOST_BETAS)] = Field(
+        default_factory=BetaRange, validate_default=True
+    )  # type: ignore[arg-type]
+    """A list, or `start`, `stop` and `step`. 0 and 1 are always computed."""
+    shrinkage: Literal["auto", "none"] | float = "auto"
+    cut: Literal["sklearn"] | float = 1e-8
+    """Eigenvalues under this share of the largest are dropped. `sklearn` means d times float64's epsilon."""
+    whiten_first: bool = False
+    metric: Literal["fpr95", "fpr95_openood"] = "fpr95"
+    """The convention of FPR that selects beta."""
+    detectors: list[Rival] = Field(default_factory=list)
+    """Rivals to run, besides those that need only logits."""
+    linear_probe: bool = False
+    """Fit a linear head for models whose own does not know the classes, so that they too have logits."""
+    sensitivity: bool = False
+    """Measure the sensitivity curves, at 20,000 forward passes for each model."""
+
+    _folder: str = PrivateAttr("")
+
+    @property
+    def folder(self) -> str:
+        return self._folder
+
+    @property
+    def rivals(self) -> list[Rival]:
+        listed = {rival.name: rival for rival in self.detectors}
+        return list(({name: Rival(name=name, detector=name) for name in LOGIT_DETECTORS} | listed).values())
+
+    @field_validator("betas", mode="before", json_schema_input_type=list[float] | BetaRange)
+    @classmethod
+    def _range(cls, betas: Any) -> Any:
+        return BetaRange.model_validate(betas).values() if isinstance(betas, dict | BetaRange) else betas
+
+    @field_validator("betas")
+    @classmethod
+    def _grid(cls, betas: list[float]) -> list[float]:
+        return sorted({0.0, 1.0, *(round(beta, 6) + 0.0 for beta in betas)})
+
+    @field_validator("shrinkage", "cut", mode="before")
+    @classmethod
+    def _word_or_share(cls, value: Any, info: ValidationInfo) -> Any:
+        words = ("auto", "none") if info.field_name == "shrinkage" else ("sklearn",)
+        value = as_scalar(value.lower()) if isinstance(value, str) else "none" if value is None else value
+        is_share = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 1
+        if value not in words and not (is_share and (info.field_name == "shrinkage" or 0 < value < 1)):
+            raise ValueError(f"give {' or '.join(words)}, or a number between 0 and 1, not {value!r}")
+        return "none" if value == 0 else value
+
+    @model_validator(mode="after")
+    def _coherent(self, info: ValidationInfo) -> Self:
+        self._folder = str(base_folder(info))
+        detectors = [*VARIANTS, *(rival.name for rival in self.detectors)]
+        for kind, names in (("model", [model.name for model in self.models]), ("detector", detectors)):
+            name, count = Counter(names).most_common(1)[0]
+            if count > 1:
+                raise ValueError(f"the {kind} name {name!r} is repeated. Give each a `name:` of its own")
+        require_distinct(self.ood, self.shifted, self.probes)
+        for model in self.models:
+            if model.embeddings:
+                require_distinct(
+                    {*self.ood, *model.embeddings.ood}, {*self.shifted, *model.embeddings.shifted}
+                )
+            elif not (self.train and self.val):
+                hint = "" if not self.train else ". To split it off train, write `val: {hold_out: 0.2}`"
+                raise ValueError(
+                    f"the model {model.name!r} embeds images, so the study needs `train:` and `val:`{hint}"
+                )
+        splittable = {"val": self.val, "calibration": self.calibration}
+        whole = {
+            "train": self.train,
+            **self.ood,
+            **{name: probe.train for name, probe in self.probes.items()},
+        }
+        for name, probe in self.probes.items():
+            splittable |= {f"{name}/{test}": dataset for test, dataset in probe.test.items()}
+        for name, dataset in (splittable | whole | self.shifted).items():
+            if dataset:
+                _check_source(name, dataset, may_hold_out=name in splittable)
+        return self
+
+
+def _check_source(name: str, dataset: Dataset, *, may_hold_out: bool) -> None:
+    if dataset.hold_out and (dataset.path or not may_hold_out):
+        raise ValueError(
+            f"{name} cannot have this `hold_out`. It goes on val, in place of a path, and splits train: "
+            "`val: {hold_out: 0.2}`"
+        )
+    if not (dataset.path or dataset.hold_out or getattr(dataset, "corrupt", None)):
+        raise ValueError(f"the data set {name} needs a `path`")
+    if (dataset.group_column or dataset.group_pattern) and not dataset.hold_out:
+        raise ValueError(f"{name} names groups, which have a meaning only with `hold_out`")

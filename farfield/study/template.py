@@ -1,0 +1,63 @@
+"""The commented study file that `farfield init` and `farfield demo` write."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from farfield.errors import InputError
+
+
+def scalar(text: str) -> str:
+    """Text as YAML, quoted unless it plainly needs no quotes."""
+    return (
+        text
+        if re.fullmatch(r"[A-Za-z][\w./-]*", text) and text != "null"
+        else json.dumps(text, ensure_ascii=False)
+    )
+
+
+def write_study(
+    file: Path, train: str, val: str | None, ood: Mapping[str, str], models: Sequence[str]
+) -> None:
+    """Write a new study. Paths are as the shell sees them, and `models` are already YAML."""
+
+    def located(path: str) -> str:
+        if re.match(r"\w\w+:", path):
+            return scalar(path)
+        relative = os.path.relpath(path, file.parent)
+        return scalar(
+            Path(path).absolute().as_posix() if relative.startswith("../../..") else Path(relative).as_posix()
+        )
+
+    lines = [
+        "# `farfield plan` says what this study would compute, and `farfield run` computes it.",
+        "# Relative paths start at this file. After an edit, only the new work runs.",
+        f"name: {scalar(file.stem)}",
+        "store: ./store",
+        "",
+        "models:  # any timm name",
+        *(f"  - {model}" for model in models),
+        "  # - resnet50.a1_in1k",
+        "  # - {name: dino, hf: facebook/dinov2-small}",
+        "",
+        f"train: {located(train)}  # in-distribution images to fit on",
+        f"val: {located(val)}  # others of the same classes"
+        if val
+        else "val: {hold_out: 0.25}  # split off train",
+        "",
+        "ood:  # images that should be rejected. Without any, the detection rate is not measured",
+        *(f"  {scalar(name)}: {located(path)}" for name, path in ood.items()),
+        "  # birds: {path: lists/birds.txt, root: images, group: near}",
+        "",
+        "betas: {start: -2, stop: 3, step: 0.25}  # the exponents of z / |z|^beta",
+        "# detectors: [knn, vim]  # rivals to compare with",
+        "# on_error: skip  # leave out images that cannot be decoded",
+    ]
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("x", encoding="utf-8") as opened:
+            opened.write("\n".join(lines) + "\n")
+    except FileExistsError:
+        raise InputError(f"{file} exists already. Edit it, or choose another name with --output.") from None
