@@ -1,0 +1,63 @@
+"""The command line. Results go to standard output, and everything else to standard error."""
+
+import os
+import signal
+import sys
+
+import typer
+
+from farfield.cli import computing, deploying, reading, starting, upkeep
+from farfield.display import printable, showing_progress
+from farfield.errors import FarfieldError, InputError, NotComputedError
+
+app = typer.Typer(
+    help="A feature store and pipeline for out-of-distribution detection. Start with `farfield demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    *(
+        starting.demo,
+        starting.init,
+        computing.plan,
+        computing.run,
+        reading.results,
+        reading.report,
+        reading.neighbours,
+    ),
+    *(deploying.export, deploying.score, computing.fetch, computing.train, computing.serve, starting.schema),
+):
+    app.command()(command)
+app.add_typer(upkeep.app, name="store")
+
+
+def main() -> None:
+    """Exit with 0 for success, 1 for failed work, 2 for bad input, and 128 plus the signal if stopped."""
+    received = []
+
+    def interrupt(number: int, _frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
+    try:
+        with showing_progress(verbose="--verbose" in sys.argv or "-v" in sys.argv):
+            app(prog_name="farfield")
+    except BaseException as error:
+        if received:
+            print(
+                "Stopped. Finished work is kept: run the same command again to resume.",
+                file=sys.stderr,
+                flush=True,
+            )
+            os._exit(128 + received[0])  # our children end by themselves, and no thread is worth waiting for
+        if not isinstance(error, FarfieldError | OSError):
+            raise
+        named = isinstance(error, OSError) and error.filename
+        print(
+            printable(f"Error: {f'{error.filename}: {error.strerror}.' if named else error}"), file=sys.stderr
+        )  # type: ignore[union-attr]
+        sys.exit(2 if isinstance(error, InputError | NotComputedError) else 1)

@@ -1,0 +1,29 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+StudyFile = Annotated[Path, Argument(metavar="STUDY", help="The study file.", show_default=False)]
+StudyOrStore = Annotated[
+    str, Argument(metavar="STUDY_OR_STORE", help="A study file, or a store.", show_default=False)
+]
+StudyName = Annotated[
+    str | None, Option("--study", metavar="NAME", help="Which study, if the store has several.")
+]
+RunId = Annotated[
+    str | None, Option("--run", metavar="ID", help="An earlier run. `results --table runs` lists them.")
+]
+Models = Annotated[
+    list[str] | None, Option("--model", metavar="NAME", help="Only this model. May be repeated.")
+]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="A Dask scheduler, in place of a local cluster.")
+]
+WorkerCount = Annotated[
+    int | None, Option(min=1, help="Local worker processes. The default is one for each core.")
+]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda|mps", help="Where networks run.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show tracebacks, and Prefect's and Dask's logs.")]

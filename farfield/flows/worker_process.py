@@ -1,0 +1,27 @@
+"""A Dask worker on loopback, as a child process: `SCHEDULER GPUS`."""
+
+import asyncio
+import sys
+
+from farfield.children import end_with_parent
+
+
+async def _work(scheduler: str, gpus: int) -> None:
+    from distributed import Worker
+
+    # One task at a time, with BLAS or torch threads within it. The steps bound their own memory.
+    worker = Worker(
+        scheduler,
+        nthreads=1,
+        memory_limit=0,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        resources={"GPU": gpus} if gpus else None,
+    )
+    async with worker:
+        await worker.finished()
+
+
+if __name__ == "__main__":
+    end_with_parent()
+    asyncio.run(_work(sys.argv[1], int(sys.argv[2])))

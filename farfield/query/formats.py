@@ -1,0 +1,81 @@
+"""Tables as CSV, Markdown and LaTeX. Names and paths stay text in each."""
+
+import re
+from typing import Any
+
+import pandas as pd
+
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+}
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        return "" if value != value else f"{value:.4g}"
+    return "" if value is None or value is pd.NA else str(value)
+
+
+def cells(table: pd.DataFrame) -> list[list[str]]:
+    """The header and the rows, as text."""
+    return [
+        list(map(str, table.columns)),
+        *([cell(value) for value in row] for row in table.itertuples(index=False)),
+    ]
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(value: Any) -> Any:
+        risky = (
+            isinstance(value, str)
+            and re.match(r"\s*[=+\-@]|[\t\r]", value)
+            and not re.fullmatch(r"-?[\d.]+", value)
+        )
+        return f"'{value}" if risky else value
+
+    safe = table.apply(lambda column: column if pd.api.types.is_numeric_dtype(column) else column.map(inert))
+    return str((safe if len(table) else table).rename(columns=inert).to_csv(index=False, lineterminator="\n"))
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|~&$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", text).replace("\n", " ")
+
+
+def as_markdown(table: pd.DataFrame) -> str:
+    header, *rows = ([markdown_text(text) for text in row] for row in cells(table))
+    rule = ["---:" if pd.api.types.is_numeric_dtype(kind) else "---" for kind in table.dtypes]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+
+
+def as_latex(table: pd.DataFrame) -> str:
+    """A booktabs `tabular`."""
+
+    def escaped(text: str) -> str:
+        return re.sub(r"[\\~^<>|\[&%$#_{}]", lambda match: _LATEX.get(match[0], f"\\{match[0]}"), text)
+
+    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in cells(table))
+    alignment = "".join("r" if pd.api.types.is_numeric_dtype(kind) else "l" for kind in table.dtypes)
+    return "\n".join(
+        [
+            rf"\begin{{tabular}}{{{alignment}}}",
+            r"\toprule",
+            header,
+            r"\midrule",
+            *rows,
+            r"\bottomrule",
+            r"\end{tabular}",
+            "",
+        ]
+    )
+
+
+def as_json(table: pd.DataFrame) -> str:
+    return f"{table.to_json(orient='records', indent=2, double_precision=15, date_format='iso')}\n"

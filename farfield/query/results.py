@@ -1,0 +1,283 @@
+"""`open_store`, and everything that can be asked of a run."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from farfield.errors import InputError, NotComputedError, require_known, some
+from farfield.names import TRAIN
+from farfield.query import detection, safety, shapes
+from farfield.query.detection import METRIC_COLUMNS, Recommendation
+from farfield.query.view import View
+from farfield.storage.catalog import current, find_catalog, list_runs
+from farfield.storage.provenance import parse_time
+from farfield.storage.store import Store
+from farfield.study import Study, StudyLike, load_study
+
+if TYPE_CHECKING:
+    import xarray as xr
+    from numpy.typing import ArrayLike
+
+    from farfield.detectors.regression import BetaRegressor
+
+
+def locate(source: StudyLike) -> tuple[Store, Study | None]:
+    """The store that a study file names, with that study; or a store that is given by its own path."""
+    if not isinstance(source, Mapping):
+        text = os.fspath(source)
+        if "://" in text or Path(text).is_dir():
+            store = Store(text if "://" in text else str(Path(text).absolute()))
+            if not store.exists():
+                raise InputError(f"{text} is not a farfield store. Give a store's folder, or a study file.")
+            return store, None
+    study = load_study(source)
+    store = Store(study.store)
+    if not store.exists():
+        raise NotComputedError(
+            f"The study {study.name} has no results in {study.store} yet. `farfield run` computes them."
+        )
+    return store, study
+
+
+def open_store(source: StudyLike, study: str | None = None, run: str | None = None) -> "Results":
+    """The latest results of a study, from its file or its store.
+
+    `study` chooses among the studies of a shared store, and `run` gives an earlier run by its id.
+    """
+    store, defined = locate(source)
+    runs = list_runs(store)
+    names = sorted({item.study for item in runs})
+    name = study or (defined.name if defined else next((item.study for item in runs if item.id == run), None))
+    if name is None and len(names) > 1:
+        raise InputError(
+            f"{store.location} holds several studies: {some(names)}. Choose one with `study=` or --study."
+        )
+    if study:
+        require_known("study", study, names)
+    catalog = find_catalog(store, name or names[0], run) if names else None
+    if catalog is None:
+        raise NotComputedError(
+            f"{name or 'No study'} has {'no ' * bool(name)}results in {store.location} yet. `farfield run` computes them."
+        )
+    return Results(View(store, catalog), defined)
+
+
+class Results:
+    """One run of a study. Tables hold what is finished; `unfinished()` lists the rest.
+
+    Everywhere, a higher score means more in-distribution.
+    """
+
+    def __init__(self, view: View, defined: Study | None = None) -> None:
+        self._view, self._defined = view, defined
+
+    def __repr__(self) -> str:
+        return f"<Results of {self.study!r}, run {self.run}: models {self.models}, data sets {some(self.datasets)}>"
+
+    @property
+    def study(self) -> str:
+        return self._view.catalog.run.study
+
+    @property
+    def run(self) -> str:
+        """This run's id, which `open_store(..., run=)` accepts."""
+        return self._view.catalog.run.id
+
+    @property
+    def models(self) -> list[str]:
+        return list(self._view.outline["models"])
+
+    @property
+    def datasets(self) -> list[str]:
+        return self._view.datasets()
+
+    @property
+    def metric(self) -> str:
+        """The convention of FPR that selects beta in this study."""
+        return str(self._view.outline["metric"])
+
+    # Samples
+
+    def features(self, model: str, dataset: str) -> "xr.Dataset":
+        """Lazy `embedding` (sample, feature), with `label`, `path`, and `logits` if the model has any."""
+        from farfield.query import arrays
+
+        return arrays.features(self._view, model, dataset)
+
+    def scores(self, model: str, dataset: str, detector: str | None = None) -> "xr.DataArray":
+        """Scores by (detector, beta, sample). One variant gives (beta, sample), and a rival gives (sample,)."""
+        from farfield.query import arrays
+
+        return arrays.scores(self._view, model, dataset, detector)
+
+    def neighbours(
+        self,
+        model: str,
+        dataset: str | None = None,
+        sample: int | str | None = None,
+        *,
+        embedding: "ArrayLike | None" = None,
+        k: int = 5,
+        beta: float = 1.0,
+    ) -> pd.DataFrame:
+        """The nearest train rows to a sample (by number or path) or to an `embedding`, after the radial map."""
+        from farfield.query import arrays
+
+        if embedding is None and dataset is not None and sample is not None:
+            embedding = arrays.find_row(self._view, model, dataset, sample)
+        elif embedding is None or dataset is not None:
+            raise InputError("Give either a data set and a sample, or an embedding.")
+        return arrays.neighbours(self._view, model, embedding, k, beta)
+
+    # Detection
+
+    @functools.cached_property
+    def _metrics(self) -> pd.DataFrame:
+        return detection.sourced_metrics(self._view)
+
+    def metrics(self) -> pd.DataFrame:
+        """AUROC, AUPR and both FPRs for each model, OOD set, detector and beta. A rival's beta is NaN."""
+        return self._metrics[METRIC_COLUMNS].copy()
+
+    def intervals(self) -> pd.DataFrame:
+        """The rows of `metrics()`, with 95% bootstrap intervals on AUROC and both FPRs."""
+        return detection.intervals(self._view, self._metrics)
+
+    def beta_targets(self) -> pd.DataFrame:
+        """The rows of `metrics()` at each best beta. `on_edge` marks one at an end of the grid."""
+        best, betas = self.beta_predictions().query("selector == 'oracle'"), self._view.outline["betas"]
+        return (
+            best[METRIC_COLUMNS]
+            .assign(on_edge=best["beta"].isin([betas[0], betas[-1]]))
+            .reset_index(drop=True)
+        )
+
+    def beta_predictions(self, protocol: str = "new_dataset") -> pd.DataFrame:
+        """The rows of `metrics()` that each `selector` chose, with its paired `gain` in FPR over beta = 1.
+
+        Under the protocol `new_model`, the regression has seen neither the OOD set nor the model.
+        """
+        return detection.choices(self._view, self._metrics, protocol)
+
+    def gains(self, protocol: str = "new_dataset") -> pd.DataFrame:
+        """Each selector's FPR and its gain over beta = 1, as means over the OOD sets, with a paired interval."""
+        return detection.gains(self._view, protocol)
+
+    def regression(self) -> pd.DataFrame:
+        """The regression's MAE, R^2 and FPR under both protocols."""
+        return detection.regression(self._view)
+
+    def beta_regressor(self, detector: str = "md") -> "BetaRegressor":
+        """The regression fitted to the whole study, to predict beta for a new backbone."""
+        from farfield.detectors.regression import BetaRegressor
+
+        record = self._view.get("selection").record
+        if record["no_regression"]:
+            raise NotComputedError(f"The regression was skipped: {record['no_regression']}.")
+        require_known("detector with a beta", detector, record["regressors"])
+        return BetaRegressor(**record["regressors"][detector])
+
+    def id_only_betas(self) -> pd.DataFrame:
+        """The beta that ID data alone suggests, for each model and variant. It needs no OOD set."""
+        rows = [
+            (entry.model, *item)
+            for entry, artifact in self._view.each("id_only")
+            for item in artifact.record.items()
+        ]
+        return pd.DataFrame(rows, columns=["model", "detector", "beta"])
+
+    def recommendation(self) -> Recommendation:
+        return detection.recommendation(self._view)
+
+    # Geometry
+
+    def geometry(self) -> pd.DataFrame:
+        return self._view.gather("geometry", "geometry", ["matrix", "metric", "value"])
+
+    def spectra(self, model: str | None = None) -> pd.DataFrame:
+        """The eigenvalues of each matrix on each data set, by `rank` from 1."""
+        return shapes.spectra(self._view, model)
+
+    def ratios(self, model: str | None = None) -> pd.DataFrame:
+        """Sb/Sw, Sb/C and Sw/C, by rank and by trace."""
+        return shapes.ratios(self.spectra(model))
+
+    def shifts(self, model: str | None = None, relative_to: str | None = None) -> pd.DataFrame:
+        """Each spectrum's relative change from train, or from that of the model `relative_to`."""
+        found = self.spectra(model)
+        if relative_to is not None:
+            return shapes.shifts(found[found["model"] != relative_to], self.spectra(relative_to), ["dataset"])
+        return shapes.shifts(found[found["dataset"] != TRAIN], found[found["dataset"] == TRAIN], ["model"])
+
+    def separation(self, model: str | None = None) -> pd.DataFrame:
+        """What each eigen-direction adds to the distance on an OOD set, less what it adds on val."""
+        return self._view.gather("ablation", "separation", ["detector", "rank", "separation"], model)
+
+    def ablation(self, model: str | None = None) -> pd.DataFrame:
+        """FPR from only the first (`forward`) or the last (`backward`) so many `directions`."""
+        return self._view.gather(
+            "ablation", "ablation", ["detector", "order", "directions", "fpr95", "fpr95_openood"], model
+        )
+
+    def correlations(self) -> pd.DataFrame:
+        """Spearman's rho across models, of each metric with each variant's FPR at beta = 0. It needs 3 models."""
+        columns = ["detector", "matrix", "metric", "spearman", "p", "n"]
+        return self._view.gather("correlation", "correlations", columns)[columns]
+
+    def ranking(self) -> pd.DataFrame:
+        """The backbones by `lid_slope`, nearest zero first. It drifts with N where `few_rows` is true."""
+        return shapes.ranking(self._view)
+
+    # Safety
+
+    def accuracy(self) -> pd.DataFrame:
+        """Accuracy on val and the shifted sets, with the `source` of the predictions."""
+        return safety.accuracy(self._view)
+
+    def safety(self) -> pd.DataFrame:
+        """`accuracy`, `smooth_ece`, `energy_auroc` and `probe_accuracy` for each model and data set."""
+        return safety.safety(self._view, self._metrics)
+
+    def safety_summary(self) -> pd.DataFrame:
+        """Those measures averaged over sets, with their mean and deviation over training seeds."""
+        return safety.safety_summary(self._view, self.safety(), self._metrics)
+
+    def reliability(self, model: str | None = None) -> pd.DataFrame:
+        return self._view.gather("accuracy", "reliability", ["confidence", "accuracy", "density"], model)
+
+    def sensitivity(self, model: str | None = None) -> pd.DataFrame:
+        columns = ["direction", "strength", "entropy", "accuracy"]
+        return self._view.gather("sensitivity", "sensitivity", columns, model).drop(columns="dataset")
+
+    def learning_curves(self, model: str | None = None) -> pd.DataFrame:
+        columns = ["epoch", "loss", "accuracy", "learning_rate", "seconds"]
+        return self._view.gather("train", "curve", columns, model).drop(columns="dataset")
+
+    # The run itself
+
+    def skipped(self) -> pd.DataFrame:
+        """The images that `on_error: skip` left out."""
+        return self._view.gather("index", "skipped", ["path", "reason"]).drop(columns="model")
+
+    def unfinished(self) -> pd.DataFrame:
+        """The steps that failed, with their errors, and those that are pending."""
+        rows = dict.fromkeys(
+            (*e.slot[:3], e.state, e.error) for e in self._view.catalog.entries if e.state != "done"
+        )
+        return pd.DataFrame(list(rows), columns=["step", "model", "dataset", "state", "error"])
+
+    def runs(self) -> pd.DataFrame:
+        """This study's kept runs, the oldest first."""
+        runs = list_runs(self._view.store, self.study)
+        rows = [(run.id, parse_time(run.published_at), run == current(runs)) for run in runs]
+        return pd.DataFrame(rows, columns=["run", "published", "current"])
+
+    def provenance(self) -> dict[str, Any]:
+        """The versions, devices, digests and settings behind this run."""
+        from farfield.query.origins import provenance
+
+        return provenance(self._view)
