@@ -63,7 +63,7 @@ class Rival(RowsEstimator):
 
     def _linear_head(self) -> LinearHead:
         if self.head is None:
-            raise NotApplicableError(f"{type(self).__name__} needs the classifier's `head=(weight, bias)`.")
+            raise NotApplicableError(f"{type(self).__name__} needs a linear head: its weight and its bias.")
         return np.asarray(self.head[0], np.float64), np.asarray(self.head[1], np.float64)
 
     def _logits(self, rows: Array, given: ArrayLike | None) -> Array | None:

@@ -44,9 +44,14 @@ def _ascending(scores: ArrayLike, what: str) -> Array:
     return np.sort(values)
 
 
-def _fpr(positives: Array, negatives: Array) -> float:
+def accepting_threshold(positives: Array) -> float:
+    """The strictest threshold that at least 95% of these scores reach."""
     rank = len(positives) - at_least_95_percent(len(positives))
-    return float(np.mean(negatives >= np.partition(positives, rank)[rank]))
+    return float(np.partition(positives, rank)[rank])
+
+
+def _fpr(positives: Array, negatives: Array) -> float:
+    return float(np.mean(negatives >= accepting_threshold(positives)))
 
 
 def _average_precision(positives: Array, negatives: Array) -> float:

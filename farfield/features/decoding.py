@@ -43,8 +43,7 @@ def decode(data: bytes, name: str, *, exif_rotation: bool = True) -> Image.Image
         if max(width, height) > MOST_ELONGATION * min(width, height):
             raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_ELONGATION} to 1")
         image.load()
-        turn = _turn(image) if exif_rotation else None
-        image = _to_rgb(image)
+        return to_rgb(image, exif_rotation=exif_rotation)
     except UnidentifiedImageError:
         cause = "it is in no known image format" if data else "the file is empty"
         raise UndecodableError(f"Cannot decode {name}: {cause}.") from None
@@ -52,6 +51,11 @@ def decode(data: bytes, name: str, *, exif_rotation: bool = True) -> Image.Image
         raise
     except Exception as error:  # Pillow's parsers raise many kinds on damaged files
         raise UndecodableError(f"Cannot decode {name}: {str(error).rstrip('.')}.") from None
+
+
+def to_rgb(image: Image.Image, *, exif_rotation: bool = True) -> Image.Image:
+    turn = _turn(image) if exif_rotation else None
+    image = _in_8_bits_on_white(image)
     return image if turn is None else image.transpose(turn)
 
 
@@ -61,7 +65,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
     return None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _in_8_bits_on_white(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these to white
         values = np.asarray(image, np.float64)
         full = 1 if image.mode == "F" else 65535

@@ -64,7 +64,7 @@ def _entries(survey: Survey, plan: Plan, errors: Mapping[str, str], earlier: Cat
 def _outline(survey: Survey) -> dict[str, Any]:
     study, datasets = survey.study, dict[str, dict[str, Any]]()
     for name, images in survey.images.items():
-        datasets[name] = {"role": images.role, **images.about}
+        datasets[name] = {"role": images.role, "exif_rotation": images.listing.exif_rotation, **images.about}
     for sets in survey.embeddings.values():
         for name, found in sets.items():
             declared = {"group": study.ood[name].group} if name in study.ood and study.ood[name].group else {}
@@ -73,7 +73,6 @@ def _outline(survey: Survey) -> dict[str, Any]:
     return {
         "models": [model.name for model in study.models],
         "training": {model.name: model.training.settings() for model in study.models if model.training},
-        "factories": {model.name: model.factory for model in study.models if model.factory},
         "datasets": datasets,
         "detectors": {rival.name: rival.detector for rival in study.rivals},
         "notes": list(survey.notes),
@@ -88,7 +87,6 @@ def _version(survey: Survey, outline: Mapping[str, Any]) -> str:
             s.listing.content,
             s.listing.classes.digest,
             s.listing.naming,
-            s.listing.exif_rotation,
             s.skips_undecodable,
         ]
         for name, s in survey.images.items()

@@ -14,6 +14,7 @@ from farfield.geometry.moments import Moments
 from farfield.storage.store import Artifact
 from farfield.storage.zarrs import StoredArray
 
+WEIGHTS = "weights.safetensors"
 _BLOCK_BYTES = 32 << 20
 
 

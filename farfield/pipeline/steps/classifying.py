@@ -55,7 +55,8 @@ def accuracy(job: Job, store: Store) -> None:
         fit = read_gaussians(job.open(store, "fit"))
         scorer = Scorer(dataclasses.replace(fit, centres=fit.centres[allowed]), single=True)
         nearest = np.concatenate([scorer(block).nearest for _, block in blocks(rows.array("embedding"))])
-        share = float(np.mean(allowed[nearest] == truth))
+        correct = allowed[nearest] == truth
+        share = float(correct.mean())
         record = {"source": "nearest class", "accuracy": share, "nearest_class_accuracy": share}
     if "head" in job.inputs:
         found = Head.read(job.open(store, "head"))
@@ -66,7 +67,7 @@ def accuracy(job: Job, store: Store) -> None:
             "smooth_ece": smooth_ece(confidence, correct),
         }
         tables["reliability"] = reliability_curve(confidence, correct)
-    store.save(job.recipe, record=record, tables=tables)
+    store.save(job.recipe, record=record, tables=tables, arrays={"correct": (("sample",), correct)})
 
 
 def probe(job: Job, store: Store) -> None:

@@ -19,9 +19,9 @@ from farfield.features.datasets.reading import picture, read_bytes
 from farfield.features.extraction import Extractor, choose_device
 from farfield.hashing import digest_json
 from farfield.pipeline.jobs import Job
+from farfield.pipeline.stored import WEIGHTS
 from farfield.storage.store import Store
 
-WEIGHTS = "weights.safetensors"
 _extractors: dict[str, Extractor] = {}  # the one in use, kept between a worker's tasks
 
 

@@ -30,7 +30,7 @@ from farfield.features.extraction import choose_device
 from farfield.hashing import digest_bytes
 from farfield.pipeline.jobs import Job, Workshop, label
 from farfield.pipeline.running import Run
-from farfield.pipeline.steps.networks import WEIGHTS
+from farfield.pipeline.stored import WEIGHTS
 from farfield.pipeline.survey import take_survey
 from farfield.pipeline.table import perform
 from farfield.progress import Advance, listening, tracking

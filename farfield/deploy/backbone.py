@@ -1,0 +1,77 @@
+"""An exported detector's network: describing it, packing it, and loading it again."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+from PIL import Image
+
+from farfield.anchoring.saving import plain_tensors
+from farfield.arrays import Array
+from farfield.errors import InputError
+from farfield.features.backbones.loading import load_expected
+from farfield.features.backbones.network import Network
+from farfield.features.backbones.options import Feature, Source
+from farfield.features.decoding import decode, to_rgb
+from farfield.features.extraction import Extractor, choose_device
+from farfield.plugins import source_file
+
+ImageLike = str | os.PathLike[str] | Image.Image
+
+
+def load_backbone(backbone: Mapping[str, Any], folder: Path, checkpoint: str | None = None) -> Network:
+    """The network that the detector was fitted on. Any other is refused."""
+    source = Source(**backbone["source"])
+    if checkpoint and source.kind == "hf":
+        source = dataclasses.replace(source, name=checkpoint)
+    elif checkpoint or source.checkpoint:
+        source = dataclasses.replace(source, checkpoint=checkpoint or str(folder / (source.checkpoint or "")))
+        if not Path(source.checkpoint or "").is_file():
+            raise InputError(
+                f"The backbone's checkpoint {source.checkpoint} is missing. Say where it is with --checkpoint, or export with --weights."
+            )
+    if source.name.startswith("./"):
+        source = dataclasses.replace(source, name=str(folder / source.name))
+    source = dataclasses.replace(source, folder=source.folder and str(folder / source.folder))
+    return load_expected(source, backbone["network"], backbone["revision"])
+
+
+def pack_weights(backbone: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Write the weights into `folder`, and return the source that loads them from there."""
+    source, network = dict(backbone["source"]), load_backbone(backbone, folder)
+    if network.save:
+        network.save(str(folder / "backbone"))
+        return source | {"name": "./backbone"}
+    tensors = {name: tensor.clone() for name, tensor in plain_tensors(network.module.state_dict()).items()}
+    (folder / "weights.safetensors").write_bytes(safetensors.torch.save(tensors))
+    if source["kind"] == "factory" and (
+        code := Path(source_file(source["name"], source["folder"]))
+    ).parent == Path(source["folder"]):
+        shutil.copy(code, folder)
+        source["folder"] = "."
+    return source | {"checkpoint": "weights.safetensors"}
+
+
+class ImageEmbedder:
+    def __init__(self, backbone: Mapping[str, Any], network: Network, device: str) -> None:
+        self._rotates = backbone["exif_rotation"]
+        self._extractor = Extractor(
+            network, [Feature(**backbone["feature"])], choose_device(device), backbone["network"]["precision"]
+        )
+
+    def __call__(self, images: Iterable[ImageLike]) -> Array:
+        (rows,) = self._extractor.embed(images, self.open)
+        return np.asarray(rows)
+
+    def open(self, image: ImageLike) -> Image.Image:
+        if isinstance(image, Image.Image):
+            return to_rgb(image, exif_rotation=self._rotates)
+        try:
+            return decode(Path(image).read_bytes(), os.fspath(image), exif_rotation=self._rotates)
+        except OSError as error:
+            raise InputError(f"Cannot read {os.fspath(image)}: {error.strerror}.") from None

@@ -1,0 +1,174 @@
+"""A fitted detector with its threshold."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from farfield.arrays import Array, as_rows, spans
+from farfield.deploy.folder import read_folder, under
+from farfield.detectors.gaussians import Gaussians
+from farfield.detectors.scoring import Scorer
+from farfield.errors import InputError
+from farfield.evaluation.threshold import Threshold
+from farfield.names import VARIANTS
+from farfield.progress import tracking
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from farfield.deploy.backbone import ImageEmbedder, ImageLike
+    from farfield.features.backbones.network import Network
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A higher `score` is more in-distribution. `p_value` is the chance of an ID score this low or lower."""
+
+    path: str | None
+    score: float
+    p_value: float
+    is_ood: bool
+    nearest_class: str | None
+
+
+def load_detector(
+    folder: str | os.PathLike[str], *, checkpoint: str | os.PathLike[str] | None = None, device: str = "auto"
+) -> "Detector":
+    """What `farfield export` wrote. `checkpoint` says where the backbone's weights now lie, if they moved."""
+    detector = Detector(Path(folder), os.fspath(checkpoint) if checkpoint else None, device)
+    if detector.card.backbone:
+        _ = detector._network  # other weights are refused now, and not at the first image
+    return detector
+
+
+class Detector:
+    """Use `load_detector` to get one. `card` says what it is, and `threshold` how it was calibrated."""
+
+    def __init__(self, folder: Path, checkpoint: str | None = None, device: str = "auto") -> None:
+        self._folder, self._checkpoint, self._device = folder.absolute(), checkpoint, device
+        self.card, self._arrays = read_folder(folder)
+        self.threshold = Threshold(self._arrays["calibration"], self.card.accept)
+        self._gaussians = Gaussians(**under("gaussians", self._arrays), **self.card.gaussians)
+        self._whitening = (
+            Gaussians(**under("whitening", self._arrays), **self.card.whitening)
+            if self.card.whitening
+            else None
+        )
+
+    def describe(self) -> str:
+        card, (low, high) = self.card, self.threshold.interval
+        beta = "" if card.beta is None else f" at beta {card.beta:g}"
+        return (
+            f"{card.detector}{beta} on {card.model}, with the threshold {card.threshold:.6g}.\n"
+            f"It accepts at least {card.accept * 100:g}% of ID on average. {len(self.threshold.scores):,} samples "
+            f"({card.calibrated_on}) put this threshold's own share between {low:.1%} and {high:.1%}, with 95% confidence."
+        )
+
+    def score(self, images: "Iterable[ImageLike] | ImageLike") -> list[Verdict]:
+        """A verdict for each image file or PIL image."""
+        listed = list(images) if isinstance(images, Iterable) and not isinstance(images, str) else [images]
+        verdicts = []
+        with tracking("score", len(listed), "images") as advance:
+            for span in spans(len(listed), 256):
+                paths = [
+                    os.fspath(item) if isinstance(item, str | os.PathLike) else None for item in listed[span]
+                ]
+                verdicts += self._verdicts(self._embedder(listed[span]), None, paths)
+                advance(len(paths))
+        return verdicts
+
+    def score_embeddings(self, X: ArrayLike, logits: ArrayLike | None = None) -> list[Verdict]:
+        """A verdict for each row (N, d). `logits` are needed only if the study was given logits without a head."""
+        rows = as_rows(X)
+        if rows.shape[1] != self.card.width:
+            raise InputError(
+                f"This detector takes embeddings of width {self.card.width}, not {rows.shape[1]}."
+            )
+        return self._verdicts(rows, logits, [None] * len(rows))
+
+    def transform(self, image: "ImageLike") -> "Tensor":
+        """One image as the tensor that `module()` takes."""
+        return self._network.transform(self._embedder.open(image))
+
+    def module(self, *, backbone: bool = True) -> "nn.Module":
+        """A torch module from preprocessed images, or without the `backbone` from embeddings, to scores.
+
+        It has a `threshold` buffer. The Mahalanobis detectors are differentiable; the rivals are not.
+        """
+        from farfield.deploy.backbone import load_backbone
+        from farfield.deploy.module import DetectorModule, MahalanobisScore, RivalScore
+        from farfield.features.backbones.network import Embedder
+        from farfield.features.backbones.options import Feature
+
+        embedder = None
+        if backbone:
+            described = self._described_backbone()
+            embedder = Embedder(
+                load_backbone(described, self._folder, self._checkpoint), [Feature(**described["feature"])]
+            )
+        if self.card.kind in VARIANTS:
+            return DetectorModule(
+                embedder,
+                MahalanobisScore(self.card.kind, self._gaussians, self._whitening),
+                self.card.threshold,
+            )
+        return DetectorModule(embedder, RivalScore(lambda rows: self._rival(rows, None)), self.card.threshold)
+
+    def _verdicts(self, rows: Array, logits: ArrayLike | None, paths: list[str | None]) -> list[Verdict]:
+        distances = Scorer(self._gaussians)(self._whitening.whiten(rows) if self._whitening else rows)
+        kind, classes = self.card.kind, self.card.classes or [None]
+        scores = distances.scores()[VARIANTS.index(kind)] if kind in VARIANTS else self._rival(rows, logits)
+        columns = scores.tolist(), self.threshold.p_values(scores).tolist(), distances.nearest.tolist()
+        # Written so that a NaN, which a network may give for a bizarre input, is rejected.
+        return [
+            Verdict(path, score, p, not score >= self.threshold.value, classes[nearest])
+            for path, score, p, nearest in zip(paths, *columns, strict=True)
+        ]
+
+    @functools.cached_property
+    def _rival(self) -> Callable[[Array, ArrayLike | None], Array]:
+        from farfield.detectors.rivals import make_rival
+
+        head = under("head", self._arrays)
+        rival = make_rival(
+            self.card.kind,
+            dict(self.card.arguments),
+            (head["weight"], head["bias"]) if "weight" in head else None,
+        )
+        rival.restore(under("state", self._arrays), self._arrays.get("bank"))
+
+        def score(rows: Array, logits: ArrayLike | None) -> Array:
+            if "columns" not in head:
+                return rival.score_samples(rows)
+            if logits is None:
+                raise InputError(
+                    f"{self.card.detector} was fitted on logits without a head, so pass `logits` too."
+                )
+            return rival.score_samples(rows, np.asarray(logits)[:, head["columns"]])
+
+        return score
+
+    def _described_backbone(self) -> Mapping[str, Any]:
+        if self.card.backbone is None:
+            raise InputError(
+                f"{self.card.model} came as precomputed embeddings, so this detector has no network for images. Use `score_embeddings`."
+            )
+        return self.card.backbone
+
+    @functools.cached_property
+    def _network(self) -> "Network":
+        from farfield.deploy.backbone import load_backbone
+
+        return load_backbone(self._described_backbone(), self._folder, self._checkpoint)
+
+    @functools.cached_property
+    def _embedder(self) -> "ImageEmbedder":
+        from farfield.deploy.backbone import ImageEmbedder
+
+        return ImageEmbedder(self._described_backbone(), self._network, self._device)

@@ -1,0 +1,164 @@
+"""From a run to an exported detector."""
+
+import dataclasses
+import logging
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from farfield.arrays import Array
+from farfield.deploy.choosing import choose_and_calibrate
+from farfield.deploy.detector import Detector
+from farfield.deploy.folder import Card, is_export, prefixed, write_folder
+from farfield.detectors.calibrating import Candidate
+from farfield.errors import InputError
+from farfield.evaluation.threshold import Threshold
+from farfield.features.backbones.options import Source
+from farfield.names import PLAIN, TRAIN, VAL, beta_name
+from farfield.pipeline.stored import WEIGHTS, Head, read_gaussians, read_state
+from farfield.query import Results, open_store
+from farfield.storage.store import Artifact
+from farfield.study import StudyLike
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    study: Results | StudyLike,
+    folder: str | os.PathLike[str],
+    *,
+    model: str | None = None,
+    detector: str | None = None,
+    beta: float | None = None,
+    accept: float = 0.95,
+    weights: bool = False,
+) -> Detector:
+    """Write a detector whose threshold accepts a share `accept` of ID. An earlier export there is replaced.
+
+    Whichever of `model`, `detector` and `beta` is left out is chosen as for the recommendation. `weights`
+    includes the backbone's, so that scoring needs neither the hub nor the checkpoint.
+    """
+    results, target = study if isinstance(study, Results) else open_store(study), Path(folder).absolute()
+    if target.exists() and not (target.is_dir() and (is_export(target) or not any(target.iterdir()))):
+        raise InputError(f"{target} exists, and is not an earlier export. Choose another folder.")
+    chosen, scores, source = choose_and_calibrate(results, model, detector, beta)
+    threshold = Threshold.calibrate(scores, accept)
+    if not (model or detector or beta is not None) and results._view.find("selection"):
+        advised = results.recommendation()
+        if chosen != (advised.model, advised.detector, advised.beta):
+            log.info(
+                "All of val recommends %s. This choice saw only half of it, and differs.", advised.choice
+            )
+
+    staged = target.with_name(f".{target.name}-{uuid.uuid4().hex[:8]}")
+    staged.mkdir(parents=True)
+    try:
+        fields, arrays = _fitted(results, chosen)
+        card = Card(
+            *chosen[:2],
+            beta=chosen.beta,
+            classes=results._view.index(chosen.model, TRAIN).record["classes"],
+            width=results._view.embedding(chosen.model, TRAIN).record["width"],
+            accept=accept,
+            threshold=threshold.value,
+            calibrated_on=source,
+            backbone=_backbone(results, chosen.model, staged, weights=weights),
+            origin={"study": results.study, "run": results.run, **results._view.catalog.provenance},
+            **fields,
+        )
+        write_folder(staged, card, arrays | {"calibration": threshold.scores})
+        target.mkdir(exist_ok=True)
+        for item in sorted(staged.iterdir(), key=lambda item: item.suffix == ".json"):  # the card comes last
+            shutil.rmtree(target / item.name, ignore_errors=True)
+            item.replace(target / item.name)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+    return Detector(target)
+
+
+def embed_images(results: Results, model: str, images: Sequence[str], device: str) -> Array:
+    """New images, embedded as the study's own were."""
+    from farfield.deploy.backbone import ImageEmbedder, load_backbone
+
+    with tempfile.TemporaryDirectory() as folder:
+        if (backbone := _backbone(results, model, Path(folder), weights=False)) is None:
+            raise InputError(f"{model} came as precomputed embeddings, so there is no network for images.")
+        return ImageEmbedder(backbone, load_backbone(backbone, Path(folder)), device)(images)
+
+
+def _fitted(results: Results, chosen: Candidate) -> tuple[dict[str, Any], dict[str, Array]]:
+    """A rival keeps the Gaussians at beta = 0 too, to name the nearest class."""
+    view = results._view
+    fits: dict[str, Artifact | None] = {"gaussians": view.plain_fit(chosen.model), "whitening": None}
+    fields: dict[str, Any] = {"kind": chosen.detector, "arguments": {}}
+    arrays: dict[str, Array] = {}
+    if chosen.beta is not None:
+        fits = {
+            "gaussians": view.get("fit", chosen.model, TRAIN, beta_name(chosen.beta)),
+            "whitening": view.find("fit", chosen.model, TRAIN, PLAIN),
+        }
+    else:
+        recipe = view.get("rival_score", chosen.model, VAL, chosen.detector).manifest.recipe
+        fields = {"kind": recipe.settings["detector"], "arguments": recipe.settings["arguments"]}
+        if "head" in recipe.parents:
+            arrays |= prefixed("head", vars(Head.read(view.store.open(recipe.parents["head"]))))
+        if "fit" in recipe.parents:
+            arrays |= prefixed("state", read_state(view.store.open(recipe.parents["fit"])))
+        if fields["kind"] in ("knn", "nnguide"):
+            arrays["bank"] = view.embedding(chosen.model, TRAIN).array("embedding")[:]
+    for name, fit in fits.items():
+        fields[name] = fit and dict(fit.record)
+        arrays |= prefixed(name, vars(read_gaussians(fit))) if fit else {}
+    return fields, arrays
+
+
+def _backbone(results: Results, model: str, folder: Path, *, weights: bool) -> dict[str, Any] | None:
+    view = results._view
+    if not view.entry("resolve", model):
+        return None
+    resolved = view.get("resolve", model)
+    settings, network = resolved.manifest.recipe.settings, resolved.record["network"]
+    if network["kind"] == "trained":
+        (folder / WEIGHTS).write_bytes(view.get("train", model, TRAIN).read(WEIGHTS))
+        source = Source("trained", network["architecture"], WEIGHTS, precision=network["precision"])
+    else:
+        source = Source(
+            **{
+                field.name: settings[field.name]
+                for field in dataclasses.fields(Source)
+                if field.name in settings
+            }
+        )
+        if source.checkpoint or not resolved.record["name"]:  # the store knows local files by digest alone
+            entry = (
+                next((entry for entry in results._defined.models if entry.name == model), None)
+                if results._defined
+                else None
+            )
+            if entry is None or results._defined is None:
+                raise InputError(
+                    f"{model} was loaded from local files, which only its study file names. Give that, not the store."
+                )
+            local = entry.source(results._defined.folder)
+            source = dataclasses.replace(
+                source,
+                name=local.name,
+                checkpoint=local.checkpoint,
+                folder=local.folder if entry.factory else None,
+            )
+    backbone = {
+        "source": vars(source),
+        "network": network,
+        "revision": resolved.record["revision"],
+        "feature": {name: settings[name] for name in ("layer", "pool")},
+        "exif_rotation": view.outline["datasets"][VAL]["exif_rotation"],
+    }
+    if source.kind != "trained" and (weights or not (source.pretrained or source.checkpoint)):
+        from farfield.deploy.backbone import pack_weights
+
+        backbone["source"] = pack_weights(backbone, folder)
+    return backbone

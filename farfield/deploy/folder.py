@@ -1,0 +1,90 @@
+"""The files of an exported detector: `detector.json`, `arrays.safetensors`, and perhaps the backbone."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from farfield.arrays import Array
+from farfield.errors import InputError
+from farfield.hashing import digest_file, digest_json
+
+FORMAT = 1
+_CARD, _ARRAYS = "detector.json", "arrays.safetensors"
+
+
+@dataclass(frozen=True)
+class Card:
+    """All of an exported detector but its arrays.
+
+    `backbone` is None for precomputed embeddings. Otherwise it has the `source` to load from, in which
+    relative paths start at the export's folder, the `network` that must result, its `revision`, the
+    `feature` and `exif_rotation`. `gaussians` and `whitening` hold the scalars of those fits.
+    """
+
+    model: str
+    detector: str
+    kind: str
+    arguments: Mapping[str, Any]
+    beta: float | None
+    classes: list[str]
+    width: int
+    accept: float
+    threshold: float
+    calibrated_on: str
+    backbone: Mapping[str, Any] | None
+    gaussians: Mapping[str, Any]
+    whitening: Mapping[str, Any] | None
+    origin: Mapping[str, Any]
+
+
+def write_folder(folder: Path, card: Card, arrays: Mapping[str, Array]) -> None:
+    safetensors.numpy.save_file(
+        {name: np.ascontiguousarray(values) for name, values in arrays.items()}, folder / _ARRAYS
+    )
+    (folder / _ARRAYS).chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
+    fields = {"format": FORMAT, **vars(card), "arrays": digest_file(folder / _ARRAYS).hex()}
+    (folder / _CARD).write_text(json.dumps(fields | {"checksum": digest_json(fields)}, indent=2) + "\n")
+
+
+def read_folder(folder: Path) -> tuple[Card, dict[str, Array]]:
+    if not (folder / _CARD).is_file():
+        raise InputError(
+            f"{folder} is not an exported detector, since it has no {_CARD}. `farfield export` writes one."
+        )
+    try:
+        fields = json.loads((folder / _CARD).read_bytes())
+        newer, claimed = fields["format"] > FORMAT, fields.pop("checksum", None)
+        whole = newer or (
+            claimed == digest_json(fields) and fields["arrays"] == digest_file(folder / _ARRAYS).hex()
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        newer = whole = False
+    if newer:
+        raise InputError(
+            f"{folder} has format version {fields['format']}, and this farfield reads up to {FORMAT}. Upgrade farfield."
+        )
+    if not whole:
+        raise InputError(
+            f"{folder} is damaged or was edited: its files fail their checksums. Export it again."
+        )
+    del fields["format"], fields["arrays"]
+    return Card(**fields), safetensors.numpy.load_file(folder / _ARRAYS)
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / _CARD).is_file()
+
+
+def prefixed(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Array]:
+    return {f"{prefix}.{name}": values for name, values in arrays.items() if isinstance(values, np.ndarray)}
+
+
+def under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Any]:
+    return {
+        name.partition(".")[2]: values for name, values in arrays.items() if name.startswith(f"{prefix}.")
+    }

@@ -1,0 +1,75 @@
+"""An exported detector as a torch module."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from farfield.arrays import Array, squared_norms
+from farfield.detectors.gaussians import Gaussians
+
+
+class DetectorModule(nn.Module):
+    """Gives one score for each input. Those below `threshold` are out of distribution."""
+
+    threshold: Tensor
+
+    def __init__(self, embedder: nn.Module | None, scorer: nn.Module, threshold: float) -> None:
+        super().__init__()
+        self.embedder, self.scorer = embedder, scorer
+        self.register_buffer("threshold", torch.tensor(threshold, dtype=torch.float64))
+        self.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> "DetectorModule":
+        """Stay in evaluation mode inside a model that trains, or batch norm would drift from the fit."""
+        return super().train(False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        scores: Tensor = self.scorer(self.embedder(inputs)[0] if self.embedder else inputs)
+        return scores
+
+
+class MahalanobisScore(nn.Module):
+    """In float64, as the fit's small eigenvalues need."""
+
+    def __init__(self, variant: str, fit: Gaussians, whitening: Gaussians | None) -> None:
+        super().__init__()
+        self._variant, self._beta, self._whitens = variant, fit.beta, whitening is not None
+        arrays = {
+            "mean": fit.mean,
+            "within": fit.within_factor,
+            "total": fit.total_factor,
+            "centres": fit.centres,
+        }
+        arrays["halves"] = squared_norms(fit.centres) / 2
+        if whitening:
+            arrays |= {
+                "first_mean": whitening.mean,
+                "first_total": whitening.total_factor[:, : whitening.total_rank],
+            }
+        for name, values in arrays.items():
+            self.register_buffer(name, torch.tensor(values))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        fit = dict(self.named_buffers())
+        rows = rows.to(fit["mean"].dtype)
+        if self._whitens:
+            rows = (rows - fit["first_mean"]) @ fit["first_total"]
+        norms = rows.norm(dim=1, keepdim=True)
+        centred = rows / torch.where(norms > 0, norms, 1.0) ** self._beta - fit["mean"]
+        whitened = centred @ fit["within"]
+        nearest = (whitened @ fit["centres"].T - fit["halves"]).argmax(1)
+        to_class, to_mean = (
+            (whitened - fit["centres"][nearest]).square().sum(1),
+            (centred @ fit["total"]).square().sum(1),
+        )
+        return {"md": -to_class, "mmd": -to_mean, "rmd": to_mean - to_class}[self._variant]
+
+
+class RivalScore(nn.Module):
+    def __init__(self, score: Callable[[Array], Array]) -> None:
+        super().__init__()
+        self._score = score
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(self._score(rows.detach().float().cpu().numpy())).to(rows.device)

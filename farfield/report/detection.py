@@ -1,0 +1,241 @@
+"""Figures about detection and about beta."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from sklearn.metrics import roc_curve
+
+from farfield.arrays import Array
+from farfield.errors import require_known
+from farfield.evaluation.ood import accepting_threshold
+from farfield.names import VAL, VARIANTS, beta_name
+from farfield.query import Results
+from farfield.query.arrays import samples
+from farfield.report.drawing import (
+    COLOURS,
+    INK,
+    curves,
+    line_style,
+    model_points,
+    nonempty,
+    panels,
+    plain,
+    styled,
+    with_legend,
+)
+
+_MARKERS = {
+    "standard": "s",
+    "plus_plus": "D",
+    "id_only": "^",
+    "transfer": "v",
+    "regression": "P",
+    "oracle": "*",
+}
+_OOD = "an OOD set"
+
+
+class Focus(NamedTuple):
+    """One detector's scores of val and of each OOD set."""
+
+    model: str
+    title: str
+    inside: Array
+    outside: dict[str, Array]
+
+    @property
+    def threshold(self) -> float:
+        return accepting_threshold(self.inside)
+
+
+def focus(
+    results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
+) -> Focus:
+    """The recommendation's scores. With a model or a detector named, the rest defaults to `md` at beta = 1."""
+    if model is None and detector is None:
+        advised = results.recommendation()
+        model, detector, beta = advised.model, advised.detector, advised.beta if beta is None else beta
+    model, detector = model or results.recommendation().model, detector or "md"
+    beta = (1.0 if beta is None else beta) if detector in VARIANTS else None
+    if beta is not None:
+        require_known("beta", beta_name(beta), map(beta_name, results._view.outline["betas"]))
+
+    def scores(dataset: str) -> Array:
+        found = results.scores(model, dataset, detector)
+        return (found if beta is None else found.sel(beta=round(beta, 6))).to_numpy()
+
+    metrics = results.metrics()
+    sets = metrics.loc[metrics["model"] == model, "dataset"].unique()
+    title = f"{detector}{'' if beta is None else f' at beta {beta:g}'} on {model}"
+    return Focus(model, title, scores(VAL), {name: scores(name) for name in sets})
+
+
+def mean_fpr(results: Results, beta: float = 0) -> pd.DataFrame:
+    """Each model's mean FPR at one beta, with a column for each variant."""
+    metrics = nonempty(results.metrics(), _OOD)
+    return metrics[metrics["beta"] == beta].pivot_table(results.metric, "model", "detector", sort=False)
+
+
+@styled
+def fpr_against_beta(results: Results) -> Figure:
+    """Each line is a detector's mean FPR over the OOD sets. A marker shows a selector's median beta and the
+    mean FPR that it got, so one that varies beta by set can lie off the line."""
+    metrics, chosen, metric = (
+        results.metrics().dropna(subset="beta"),
+        results.beta_predictions(),
+        results.metric,
+    )
+    models = nonempty(metrics, _OOD)["model"].unique()
+    figure, grid = panels(models, "beta", f"mean {metric}", share_y=True)
+    for axes, model in zip(grid, models, strict=True):
+        curves(axes, metrics[metrics["model"] == model], "beta", metric, "detector", VARIANTS)
+        for (detector, selector), own in chosen[chosen["model"] == model].groupby(
+            ["detector", "selector"], sort=False
+        ):
+            style = {
+                "markerfacecolor": "white",
+                "markersize": 8 if selector == "oracle" else 5,
+                "markeredgewidth": 0.9,
+            }
+            axes.plot(
+                own["beta"].median(),
+                own[metric].mean(),
+                _MARKERS[selector],
+                color=COLOURS[VARIANTS.index(detector)],
+                **style,
+            )
+    for selector in chosen["selector"].unique():
+        grid[-1].plot([], [], _MARKERS[selector], color=INK, markerfacecolor="white", label=selector)
+    return with_legend(figure)
+
+
+@styled
+def score_histograms(
+    results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
+) -> Figure:
+    """Scores to the right of the dashed line, which keeps 95% of val, are accepted. Less overlap is better.
+    The lowest scores are gathered in the first bar."""
+    found = focus(results, model, detector, beta)
+    figure, grid = panels(
+        list(found.outside) or [VAL], f"score of {plain(found.title, 70)}", "share of the set"
+    )
+    for axes, (name, outside) in zip(grid, (found.outside or {VAL: found.inside}).items(), strict=True):
+        low = min(np.quantile(outside, 0.05), np.quantile(found.inside, 0.01))
+        high = max(found.inside.max(), outside.max())
+        edges = np.histogram_bin_edges([low, high], 40)
+        for label, values, colour in [("val", found.inside, COLOURS[0]), ("OOD", outside, COLOURS[1])][
+            : 1 + (name != VAL)
+        ]:
+            axes.stairs(
+                np.histogram(values.clip(low), edges)[0] / len(values),
+                edges,
+                fill=True,
+                alpha=0.55,
+                color=colour,
+                label=label,
+            )
+        axes.axvline(found.threshold, color=INK, linestyle="--", linewidth=1)
+        axes.locator_params(axis="x", nbins=4)
+    return with_legend(figure)
+
+
+@styled
+def roc_curves(
+    results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
+) -> Figure:
+    """Nearer the top left is better. Where a curve crosses the dashed line, the horizontal axis reads fpr95."""
+    found = focus(results, model, detector, beta)
+    nonempty(pd.DataFrame(list(found.outside)), _OOD)
+    figure, (axes,) = panels([found.title], "share of OOD accepted", "share of ID accepted", height=2.8)
+    for index, (name, outside) in enumerate(found.outside.items()):
+        false, true, _ = roc_curve(
+            np.r_[np.ones(len(found.inside)), np.zeros(len(outside))], np.r_[found.inside, outside]
+        )
+        axes.plot(false, true, label=plain(name), **line_style(index))
+    axes.axhline(0.95, color=INK, linestyle="--", linewidth=1)
+    return with_legend(figure)
+
+
+@styled
+def fpr_by_class(
+    results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
+) -> Figure:
+    """The classes of each OOD set that slip through most often, at the threshold that keeps 95% of val. In
+    brackets is each class's number of images."""
+    found, tables = focus(results, model, detector, beta), {}
+    for name, outside in found.outside.items():
+        labels = samples(results._view, found.model, name)["label"]
+        if labels.nunique() > 1:
+            rates = pd.Series(outside >= found.threshold).groupby(labels).agg(["mean", "size"])
+            tables[name] = rates.sort_values(["mean", "size"], ascending=False).head(10)[::-1]
+    nonempty(pd.DataFrame(list(tables)), "an OOD set with classes")
+    figure, grid = panels(list(tables), f"share accepted by {plain(found.title, 70)}", "", columns=3)
+    for axes, rates in zip(grid, tables.values(), strict=True):
+        axes.barh(range(len(rates)), rates["mean"], color=COLOURS[1])
+        axes.set_yticks(
+            range(len(rates)), [f"{plain(name, 22)} ({size})" for name, size in rates["size"].items()]
+        )
+        axes.set_xlim(0, 1)
+    return figure
+
+
+@styled
+def accuracy_against_fpr(results: Results) -> Figure:
+    """Each point is a backbone at beta = 0. If accuracy foretold detection, the points would fall to the right."""
+    points = (
+        mean_fpr(results).join(results.ranking().set_index("model")["accuracy"]).dropna(subset="accuracy")
+    )
+    variants = [name for name in VARIANTS if name in nonempty(points, "val labels")]
+    figure, grid = panels(variants, "accuracy on val", f"mean {results.metric}", share_y=True, height=2.5)
+    for axes, variant in zip(grid, variants, strict=True):
+        model_points(axes, points, "accuracy", variant, results.models)
+    return with_legend(figure)
+
+
+@styled
+def best_betas(results: Results) -> Figure:
+    """The best beta of every model on each OOD set. A larger dot is more models; a wide spread means that no
+    one beta suits them all."""
+    targets, betas = nonempty(results.beta_targets(), _OOD), results._view.outline["betas"]
+    variants, sets = targets["detector"].unique(), list(targets["dataset"].unique())
+    figure, grid = panels(variants, "best beta", "", share_y=True, height=0.3 * len(sets) + 0.5)
+    for axes, variant in zip(grid, variants, strict=True):
+        counts = targets[targets["detector"] == variant].value_counts(["dataset", "beta"]).reset_index()
+        axes.axvline(1, color=INK, linestyle="--", linewidth=1)
+        axes.scatter(
+            counts["beta"],
+            counts["dataset"].map(sets.index),
+            22 * counts["count"],
+            COLOURS[VARIANTS.index(variant)],
+            alpha=0.75,
+        )
+        axes.set(xlim=(betas[0] - 0.3, betas[-1] + 0.3), ylim=(len(sets) - 0.4, -0.6))
+        axes.set_yticks(range(len(sets)), map(plain, sets))
+    return figure
+
+
+@styled
+def predicted_against_best(results: Results) -> Figure:
+    """The regression's beta for an OOD set that it has not seen, against that set's best. Points on the
+    diagonal are exact, and a larger one is more cases."""
+    chosen, betas = results.beta_predictions(), results._view.outline["betas"]
+    nonempty(chosen[chosen["selector"] == "regression"], "3 models and 2 OOD sets")
+    pairs = chosen.pivot(
+        index=["detector", "model", "dataset"], columns="selector", values="beta"
+    ).reset_index()
+    quality = results.regression().query("protocol == 'new_dataset'")
+    titles = [f"{row.detector}: MAE {row.mae:.2f}, R² {row.r2:.2f}" for row in quality.itertuples()]
+    figure, grid = panels(titles, "best beta", "predicted beta", share_y=True, height=2.6)
+    for axes, variant in zip(grid, quality["detector"], strict=True):
+        counts = pairs[pairs["detector"] == variant].value_counts(["oracle", "regression"]).reset_index()
+        axes.plot(betas, betas, color=INK, linestyle="--", linewidth=1)
+        axes.scatter(
+            counts["oracle"],
+            counts["regression"],
+            22 * counts["count"],
+            COLOURS[VARIANTS.index(variant)],
+            alpha=0.75,
+        )
+    return figure

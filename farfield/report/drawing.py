@@ -1,0 +1,139 @@
+"""What all figures share: panels, colours and labels."""
+
+import functools
+import io
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec
+
+import matplotlib as mpl
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from farfield.errors import NotComputedError
+
+Arguments = ParamSpec("Arguments")
+
+# Okabe and Ito's colours, which most colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#8c8c00")
+INK = "#333333"
+_DASHES = ("-", "--", ":", "-.")
+_STYLE: Any = {
+    "font.size": 8.5,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.use_mathtext": False,
+    "grid.color": "#ececec",
+    "legend.frameon": False,
+    "lines.linewidth": 1.3,
+    "figure.labelsize": 9,
+}
+_WIDTH = 9.6
+
+
+class Picture(Figure):
+    """A figure that a notebook shows without pyplot."""
+
+    def _repr_svg_(self) -> str:
+        return rendered(self, "svg").decode()
+
+
+def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
+    @functools.wraps(draw)
+    def with_style(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Figure:
+        with mpl.rc_context(_STYLE):
+            return draw(*arguments, **keywords)
+
+    return with_style
+
+
+def rendered(figure: Figure, kind: str) -> bytes:
+    buffer = io.BytesIO()
+    text: Any = {"svg.hashsalt": "farfield", "pdf.fonttype": 42}
+    with mpl.rc_context(_STYLE | text), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Glyph .* missing")
+        figure.savefig(buffer, format=kind, metadata={"Date": None} if kind == "svg" else None)
+    return buffer.getvalue()
+
+
+def plain(name: object, most: int = 32) -> str:
+    """A name as a label: shortened in the middle, and never read as mathematics or hidden from a legend."""
+    text = str(name)
+    text = text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 + 1 :]}"
+    return (" " * text.startswith("_") + text).replace("$", r"\$")
+
+
+def nonempty(table: pd.DataFrame, need: str) -> pd.DataFrame:
+    if not len(table):
+        raise NotComputedError(f"This figure needs {need}.")
+    return table
+
+
+def line_style(index: int) -> dict[str, Any]:
+    return {
+        "color": COLOURS[index % len(COLOURS)],
+        "linestyle": _DASHES[index // len(COLOURS) % len(_DASHES)],
+    }
+
+
+def panels(
+    titles: Sequence[object], x: str, y: str, *, columns: int = 4, height: float = 2.1, share_y: bool = False
+) -> tuple[Figure, list[Axes]]:
+    """A titled panel for each of `titles`, in rows that are as even as can be."""
+    rows = math.ceil(len(titles) / columns)
+    across = math.ceil(len(titles) / rows)
+    figure = Picture(
+        (min(_WIDTH, 4.8 * across + 1), height * rows + (1.5 if across < 3 else 0.9)), layout="constrained"
+    )
+    grid = list(figure.subplots(rows, across, squeeze=False, sharey=share_y).flat)
+    for axes, title in zip(grid, titles, strict=False):
+        axes.set_title(plain(title, 34 if across > 2 else 60))
+    for spare in grid[len(titles) :]:
+        spare.remove()
+    figure.supxlabel(x)
+    figure.supylabel(y)
+    return figure, grid[: len(titles)]
+
+
+def with_legend(figure: Figure) -> Figure:
+    """One legend above all the panels."""
+    entries = {
+        label: handle
+        for axes in figure.axes
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if entries:
+        columns = max(1, int(figure.get_figwidth() / (0.55 + 0.07 * max(map(len, entries)))))
+        figure.legend(
+            entries.values(), entries.keys(), loc="outside upper center", ncols=min(columns, len(entries))
+        )
+    return figure
+
+
+def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str, order: Iterable[object]) -> None:
+    """One line for each value of `by`, styled by its place in `order`."""
+    for index, name in enumerate(order):
+        if len(own := table[table[by] == name].groupby(x)[y].mean()):
+            marker = "o" if len(own) < 8 else None
+            axes.plot(
+                own.index, own.to_numpy(), label=plain(name), marker=marker, markersize=3, **line_style(index)
+            )
+
+
+def model_points(axes: Axes, points: pd.DataFrame, x: str, y: str, models: Sequence[str]) -> None:
+    """One marker for each model. Colour and shape together tell up to 32 apart."""
+    for index, name in enumerate(models):
+        if name in points.index:
+            marker = "os^D"[index // len(COLOURS) % 4]
+            axes.plot(
+                *points.loc[name, [x, y]],
+                marker,
+                color=line_style(index)["color"],
+                label=plain(name),
+                markersize=6,
+            )

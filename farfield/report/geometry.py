@@ -1,0 +1,182 @@
+"""Figures about the geometry of embeddings. Those of one model show the recommended one by default."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from farfield.names import TRAIN, VARIANTS
+from farfield.query import Results
+from farfield.report.detection import mean_fpr
+from farfield.report.drawing import (
+    Picture,
+    curves,
+    model_points,
+    nonempty,
+    panels,
+    plain,
+    styled,
+    with_legend,
+)
+
+
+def _faceted(
+    table: pd.DataFrame, facet: str, x: str, y: str, by: str, order: list[str], labels: tuple[str, str]
+) -> Figure:
+    titles = table[facet].unique()
+    figure, grid = panels(titles, *labels, columns=3, height=2.3)
+    for axes, title in zip(grid, titles, strict=True):
+        curves(axes, table[table[facet] == title], x, y, by, order)
+    return with_legend(figure)
+
+
+def _log_y(figure: Figure) -> Figure:
+    for axes in figure.axes:
+        axes.set_yscale("log")
+    return figure
+
+
+@styled
+def spectra(results: Results) -> Figure:
+    """The eigenvalues on train of the total (C), within-class (Sw) and between-class (Sb) scatter. A steep Sw
+    means that each class varies along few directions."""
+    table = nonempty(results.spectra(), "a finished model")
+    return _log_y(
+        _faceted(
+            table[table["dataset"] == TRAIN],
+            "matrix",
+            "rank",
+            "eigenvalue",
+            "model",
+            results.models,
+            ("rank", "eigenvalue"),
+        )
+    )
+
+
+@styled
+def ratios(results: Results) -> Figure:
+    """The spectra on train divided rank by rank. A high Sb/Sw means that classes lie far apart for their spread."""
+    table = nonempty(results.ratios(), "a finished model")
+    return _log_y(
+        _faceted(
+            table[table["dataset"] == TRAIN],
+            "ratio",
+            "rank",
+            "by_rank",
+            "model",
+            results.models,
+            ("rank", "ratio"),
+        )
+    )
+
+
+@styled
+def shifts(results: Results, model: str | None = None) -> Figure:
+    """How each eigenvalue changes from train to another set. Above zero the set spreads more along that rank.
+    A set with few rows sinks towards -1 at high ranks, whatever it shows."""
+    model = model or results.recommendation().model
+    table = nonempty(results.shifts(model), "a finished model")
+    return _faceted(
+        table,
+        "matrix",
+        "rank",
+        "shift",
+        "dataset",
+        results.datasets,
+        (f"rank, for {plain(model)}", "relative shift from train"),
+    )
+
+
+@styled
+def separation(results: Results, model: str | None = None) -> Figure:
+    """What each eigen-direction adds to the distance on an OOD set, less what it adds on val, at beta = 0 and
+    smoothed over neighbouring ranks. Where it is high, that direction tells the two apart."""
+    model = model or results.recommendation().model
+    table = nonempty(results.separation(model), "an OOD set")
+    window = max(1, table["rank"].max() // 50)
+    smoothed = table.groupby(["dataset", "detector"])["separation"].transform(
+        lambda own: own.rolling(window, 1, True).mean()
+    )
+    labels = (f"rank of the direction, for {plain(model)}", "separation")
+    return _faceted(
+        table.assign(separation=smoothed),
+        "detector",
+        "rank",
+        "separation",
+        "dataset",
+        results.datasets,
+        labels,
+    )
+
+
+@styled
+def ablation(results: Results, model: str | None = None) -> Figure:
+    """Mean FPR at beta = 0 from only the directions of largest variance (forward), or of smallest (backward).
+    A curve that dips below its right end does better without the remaining directions."""
+    model = model or results.recommendation().model
+    table, labels = (
+        nonempty(results.ablation(model), "an OOD set"),
+        (f"directions used, for {plain(model)}", f"mean {results.metric}"),
+    )
+    return _faceted(table, "detector", "directions", results.metric, "order", ["forward", "backward"], labels)
+
+
+@styled
+def correlation_map(results: Results) -> Figure:
+    """Spearman's correlation, across models, of each train metric with mean FPR at beta = 0. Red means that a
+    larger value goes with worse detection. Bold marks p < 0.05, which a few of so many reach by chance."""
+    table = nonempty(results.correlations().dropna(subset="spearman"), "3 models that differ, and an OOD set")
+    matrices = table["matrix"].unique()
+    figure = Picture((9.6, 3.4), layout="constrained")
+    for axes, matrix in zip(figure.subplots(1, len(matrices), squeeze=False).flat, matrices, strict=True):
+        own = table[table["matrix"] == matrix]
+        if matrix != "none":  # the three matrices share their rows, so only the first needs labels
+            names = table.loc[table["matrix"] != "none", "metric"].unique()
+        else:
+            names = own["metric"].unique()
+        variants = [name for name in VARIANTS if name in set(table["detector"])]
+        rho, p = (
+            own.pivot(index="metric", columns="detector", values=name).reindex(index=names, columns=variants)
+            for name in ("spearman", "p")
+        )
+        axes.imshow(rho.to_numpy(float), cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto")
+        for (row, column), value in np.ndenumerate(rho.to_numpy(float)):
+            if np.isfinite(value):
+                weight = "bold" if p.iat[row, column] < 0.05 else "normal"
+                axes.text(
+                    column,
+                    row,
+                    f"{value:.2f}",
+                    ha="center",
+                    va="center",
+                    weight=weight,
+                    color="white" if abs(value) > 0.6 else "black",
+                )
+        labelled = matrix in (matrices[0], "none")
+        axes.set_yticks(
+            range(len(names)), [name.replace("lid_slope", "|lid_slope|") * labelled for name in names]
+        )
+        axes.set_xticks(range(len(variants)), variants)
+        axes.set_title("other metrics" if matrix == "none" else matrix)
+        axes.grid(False)
+        axes.tick_params(length=0)
+    figure.supxlabel(f"n = {table['n'].max()} models")
+    return figure
+
+
+@styled
+def lid_slope(results: Results) -> Figure:
+    """Local intrinsic dimension times the slope of Sw's spectrum, against FPR at beta = 0. The paper found
+    that backbones nearer zero detect better, which would show as points rising to the right."""
+    points = (
+        mean_fpr(results)
+        .join(results.ranking().set_index("model")["lid_slope"].abs())
+        .dropna(subset="lid_slope")
+    )
+    variants = [name for name in VARIANTS if name in nonempty(points, "more than 25 train rows")]
+    figure, grid = panels(
+        variants, "|lid_25 x slope of Sw|", f"mean {results.metric}", share_y=True, height=2.5
+    )
+    for axes, variant in zip(grid, variants, strict=True):
+        model_points(axes, points, "lid_slope", variant, results.models)
+    return with_legend(figure)

@@ -1,0 +1,91 @@
+"""The images that the recommended detector gets most wrong. They are shown if the data is still there."""
+
+import base64
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from farfield.errors import FarfieldError
+from farfield.features.datasets.formats import read_dataset
+from farfield.features.datasets.listing import Listing
+from farfield.features.datasets.reading import picture, read_bytes
+from farfield.features.fingerprints import find_rows
+from farfield.names import VAL
+from farfield.query import Results
+from farfield.query.arrays import samples
+from farfield.report.detection import Focus
+
+_EACH, _SIDE = 8, 112
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    name: str
+    score: float
+    accepted: bool
+    source: str | None
+
+
+def worst_cases(results: Results, found: Focus) -> Iterator[tuple[str, list[Thumbnail]]]:
+    """For val its lowest scores, and for each OOD set its highest."""
+    for dataset, scores in {VAL: found.inside, **found.outside}.items():
+        rows = np.argsort(scores if dataset == VAL else -scores, kind="stable")[:_EACH]
+        paths, embedded = (
+            samples(results._view, found.model, dataset)["path"],
+            results._view.embedding(found.model, dataset),
+        )
+        listing = _listing(results, dataset) if embedded.has_array("digest") else None
+        places = (
+            find_rows(embedded.array("digest").take(rows), listing.digests) if listing else [-1] * len(rows)
+        )
+        yield (
+            dataset,
+            [
+                Thumbnail(
+                    paths[row] or f"row {row}",
+                    scores[row],
+                    scores[row] >= found.threshold,
+                    _encoded(listing, place),
+                )
+                for row, place in zip(rows, places, strict=True)
+            ],
+        )
+
+
+def _listing(results: Results, dataset: str) -> Listing | None:
+    """One set as it lies now. The others are not read, since train may be huge or gone."""
+    study = results._defined
+    if (
+        study is None
+        or study.val is None
+        or (options := study.val if dataset == VAL else study.ood.get(dataset)) is None
+    ):
+        return None
+    options = study.train if options.hold_out and study.train else options
+    rotates = results._view.outline["datasets"][dataset]["exif_rotation"]
+    try:
+        return read_dataset(
+            options.model_copy(
+                update={
+                    "labelled": options.labelled and bool(options.classes or options.limit_per_class),
+                    "exif_rotation": rotates,
+                }
+            )
+        )
+    except FarfieldError:
+        return None
+
+
+def _encoded(listing: Listing | None, place: int) -> str | None:
+    if listing is None or place < 0:
+        return None
+    one = listing.take(np.array([place]))
+    try:
+        image = picture(one, *next(read_bytes(one)))
+    except FarfieldError:
+        return None
+    image.thumbnail((2 * _SIDE, 2 * _SIDE))
+    image.save(buffer := io.BytesIO(), "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
