@@ -104,19 +104,22 @@ class _NoDataError(InputError):
     """A set is missing or empty, as when a disk is not mounted. Nothing may be published then."""
 
 
+def identify_files(source: Source) -> dict[str, Any]:
+    """A source's `name` and `checkpoint`, with digests in place of whatever lies on disk."""
+    name: Any = source.name
+    if source.kind == "hf" and Path(source.name).is_absolute():
+        name = content_digest(source.name)
+    if source.kind == "factory":
+        name = [source.name.partition(":")[2], source_digest(source.name, source.folder)]
+    return {"name": name, "checkpoint": source.checkpoint and file_digest(source.checkpoint)}
+
+
 def _identify(model: Model, study: Study) -> tuple[Source, dict[str, Any]]:
     source = model.source(study.folder)
-    identity = {name: value for name, value in vars(source).items() if name != "folder"}
     try:
-        if source.checkpoint:
-            identity["checkpoint"] = file_digest(source.checkpoint)
-        if source.kind == "hf" and Path(source.name).is_absolute():
-            identity["name"] = content_digest(source.name)
-        if source.kind == "factory":
-            identity["name"] = [source.name.partition(":")[2], source_digest(source.name, study.folder)]
+        return source, {name: value for name, value in vars(source).items() if name != "folder"} | identify_files(source)
     except InputError as error:
         raise InputError(f"The model {model.name}: {error}") from None
-    return source, identity
 
 
 def _inspect_embeddings(model: str, files: Embeddings, study: Study) -> Iterator[tuple[str, EmbeddingSet]]:

@@ -16,10 +16,12 @@ from farfield.features.backbones.network import Network
 from farfield.features.backbones.options import Feature, Source
 from farfield.features.datasets.listing import Listing
 from farfield.features.datasets.reading import picture, read_bytes
+from farfield.features.decoding import UndecodableError
 from farfield.features.extraction import Extractor, choose_device
 from farfield.hashing import digest_json
 from farfield.pipeline.jobs import Job
 from farfield.pipeline.stored import WEIGHTS
+from farfield.pipeline.survey import identify_files
 from farfield.storage.store import Store
 
 _extractors: dict[str, Extractor] = {}  # the one in use, kept between a worker's tasks
@@ -45,6 +47,8 @@ def resolve_jobs(jobs: Sequence[Job], store: Store) -> None:
     """Resolve several features of one network. A feature that fails leaves the others resolved."""
     with local_source(jobs[0].context, store) as source:
         network = load_network(source)
+    if source.kind != "trained" and identify_files(source) != {name: jobs[0].settings[name] for name in ("name", "checkpoint")}:
+        raise InputError(f"{source.checkpoint or source.name} changed after it was indexed. Run again to take it in.")
     faults = []
     for job in jobs:
         try:
@@ -95,7 +99,10 @@ def embed_listing(
             order.append(row)
             yield row, data
 
-    outputs = extractor.embed(items(), lambda item: picture(listing, *item))
+    try:
+        outputs = extractor.embed(items(), lambda item: picture(listing, *item))
+    except UndecodableError as error:
+        raise InputError(f"{error} Mend or remove it, or set `on_error: skip`.") from None
     outputs = [values[np.argsort(order)] for values in outputs]
     for values in outputs:
         if not (finite := np.isfinite(values).all(1)).all():
