@@ -26,7 +26,8 @@ def usable_cores() -> int:
 def spawn(
     module: str, *arguments: str, env: Mapping[str, str] | None = None, output: int | IO[bytes] | None = None
 ) -> "subprocess.Popen[bytes]":
-    """Run one of our modules, which must call `end_with_parent`. Its output goes to standard error by default."""
+    """Run one of our modules, which must call `end_with_parent`. Its output goes to standard error by
+    default."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
         stdin=subprocess.PIPE,

@@ -1,6 +1,11 @@
 import os
 import tempfile
 
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import embedding_study, image_study
+
 # Before anything imports prefect or reads the cache: tests must not touch the user's own.
 _HOME = tempfile.TemporaryDirectory(prefix="farfield-tests-")
 for _name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
@@ -10,11 +15,6 @@ os.environ |= {
     "PREFECT_HOME": f"{_HOME.name}/prefect",
     "DO_NOT_TRACK": "1",
 }
-os.environ.setdefault("OMP_NUM_THREADS", "1")
-
-import pytest  # noqa: E402
-from hypothesis import HealthCheck, settings  # noqa: E402
-from support import embedding_study, image_study  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

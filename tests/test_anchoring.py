@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import timm
 import torch
-from support import draw
 
 from farfield.anchoring import Anchored, draw_anchors, sensitivity
 from farfield.anchoring.architectures import SMALL_IMAGE_NETWORKS
@@ -13,6 +12,7 @@ from farfield.anchoring.options import Training
 from farfield.anchoring.saving import Card, build
 from farfield.anchoring.trainer import Trainer, learning_rate
 from farfield.errors import InputError
+from support import draw
 
 IMAGES = torch.randn(10, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 

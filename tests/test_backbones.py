@@ -7,12 +7,12 @@ import timm
 import torch
 import transformers
 from PIL import Image
-from support import TINY, cli, draw, save_checkpoint, steps
 
 from farfield.errors import InputError
 from farfield.features.backbones.loading import identify, load_expected, load_network, resolve
 from farfield.features.backbones.options import Feature, Source
 from farfield.features.extraction import Extractor
+from support import TINY, cli, draw, save_checkpoint, steps
 
 PICTURES = [draw(seed, seed, 48) for seed in range(7)]
 CPU = torch.device("cpu")
@@ -54,7 +54,7 @@ def test_pooling_and_layers():
         found, (tokens[:, 0], tokens[:, 1:].mean(1), tokens[:, 1:].amax(1), early.mean((2, 3))), strict=True
     ):
         np.testing.assert_allclose(rows, expected, atol=1e-5)
-    with pytest.raises(InputError, match="Did you mean 'blocks.2'"):
+    with pytest.raises(InputError, match=r"Did you mean 'blocks.2'"):
         embed(network, Feature("block.2", "avg"))
 
 

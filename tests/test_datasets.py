@@ -10,8 +10,6 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
-from packing import FORMATS, pack
-from support import CLASSES, draw, write_images
 
 from farfield.errors import InputError
 from farfield.features.datasets import lists, published
@@ -19,6 +17,8 @@ from farfield.features.datasets.formats import read_dataset
 from farfield.features.datasets.options import Dataset
 from farfield.features.datasets.reading import picture, read_bytes
 from farfield.features.datasets.selection import hold_out
+from packing import FORMATS, pack
+from support import CLASSES, draw, write_images
 
 
 def read(path, **options):
@@ -284,7 +284,7 @@ def test_labels_line_up_by_name(images):
     with pytest.raises(InputError, match="val has 1 class that train lacks: 'yak'"):
         images.plan()
     draw(0).save(images.folder / "data/train/loose.png")
-    with pytest.raises(InputError, match="1 sample without a class, such as loose.png"):
+    with pytest.raises(InputError, match=r"1 sample without a class, such as loose.png"):
         images.plan()
 
 

@@ -96,8 +96,8 @@ def test_pytorch_ood_agrees(name):
         return detector.fit_features(train, labels).predict_features(queries)
 
     expected = {
-        "md": lambda: 2 * fitted(theirs.Mahalanobis(same)),
-        "rmd": lambda: fitted(theirs.RMD(same)),
+        "md": lambda: 2 * len(X) * fitted(theirs.Mahalanobis(same)),
+        "rmd": lambda: len(X) * fitted(theirs.RMD(same)),
         "msp": lambda: theirs.MaxSoftmax(None).predict_logits(linear(queries)),
         "max_logit": lambda: theirs.MaxLogit(None).predict_logits(linear(queries)),
         "energy": lambda: theirs.EnergyBased(None).predict_logits(linear(queries)),

@@ -77,7 +77,7 @@ def test_smooth_ece_at_the_ends():
     assert smooth_ece([1.0] * 500 + [0.5] * 500, [0] * 500 + [0, 1] * 250) == pytest.approx(0.5, abs=1e-6)
     assert smooth_ece([1, 1], [1, 1]) == 0
     assert smooth_ece([1, 1], [0, 0]) == pytest.approx(1)
-    with pytest.raises(InputError, match="is 93.0 in row 1"):
+    with pytest.raises(InputError, match=r"is 93.0 in row 1"):
         smooth_ece([0.5, 93], [1, 1])
 
 

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import CLASSES, Study, cli, flip_bit, image_study, python, save_checkpoint, write_images
 
 import farfield
 from farfield.errors import InputError
 from farfield.names import RIVALS
+from support import CLASSES, Study, cli, flip_bit, image_study, python, save_checkpoint, write_images
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,9 @@ main()"""
     np.testing.assert_allclose(
         [item["score"] for item in out[:6]], study.results().scores("net", "odd", "md").sel(beta=1), rtol=1e-3
     )
-    assert [item["is_ood"] for item in out[:6]] == [True] * 6 and out[0]["p_value"] == 1 / 43
+    val = np.sort(study.results().scores("net", "val", "md").sel(beta=1))
+    assert [item["is_ood"] for item in out] == [item["score"] < val[1] for item in out]
+    assert out[0]["is_ood"] and out[0]["p_value"] == 1 / 43 and not out[6]["is_ood"]
     assert out[6]["nearest_class"] == "owl" and out[6]["path"].endswith("owl/5003.png")
     assert {file.suffix for file in (tmp_path / "moved").iterdir()} == {".json", ".safetensors"}
 

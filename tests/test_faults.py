@@ -1,6 +1,7 @@
 """A fault at every storage call in turn, and random histories of a store."""
 
 import contextlib
+import functools
 import itertools
 import shutil
 import tempfile
@@ -12,7 +13,6 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
-from support import flip_bit, write_images
 
 from farfield.errors import DamagedArtifactError, NotComputedError, TransientError
 from farfield.pipeline.jobs import Workshop
@@ -29,6 +29,7 @@ from farfield.storage.store import Store
 from farfield.storage.verify import verify
 from farfield.storage.zarrs import Layout
 from farfield.study import load_study
+from support import flip_bit, write_images
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +40,8 @@ def without_syncing(monkeypatch):
 
 @contextlib.contextmanager
 def failing_at(number, *, after, lasting=True):
-    """Call `number` fails, before or `after` it takes effect. If `lasting`, so does every later one, as in a crash."""
+    """Call `number` fails, before or `after` it takes effect. If `lasting`, so does every later one, as
+    in a crash."""
     calls, fired = itertools.count(), []
 
     def wrap(real):
@@ -110,7 +112,7 @@ def test_no_fault_in_any_step_leaves_an_artifact_complete_but_wrong(images):
     survey = take_survey(load_study(images.file))
     store, tried, faults = survey.store, set(), 0
     for job in make_plan(survey).todo:
-        work = lambda job=job: perform([job], Workshop(store))  # noqa: E731
+        work = functools.partial(perform, [job], Workshop(store))
         if job.step in tried:
             work()
             continue

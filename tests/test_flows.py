@@ -15,6 +15,10 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
+
+from farfield.errors import StoreError
+from farfield.storage.gc import collect
+from farfield.storage.verify import verify
 from packing import pack
 from support import (
     ROOT,
@@ -30,10 +34,6 @@ from support import (
     wait_for,
     write_embeddings,
 )
-
-from farfield.errors import StoreError
-from farfield.storage.gc import collect
-from farfield.storage.verify import verify
 
 pytestmark = pytest.mark.xdist_group("flows")
 
@@ -108,10 +108,12 @@ def watch():
 threading.Thread(target=watch, daemon=True).start()
 
 rows = np.random.default_rng(0).normal(size=(150, 4))
-sets = {"train": (rows[:90], np.arange(90) % 2), "val": rows[90:120], "ood": {"far": {"embedding": 9 * rows[120:], "group": "far"}}}
+far = {"embedding": 9 * rows[120:], "group": "far"}
+sets = {"train": (rows[:90], np.arange(90) % 2), "val": rows[90:120], "ood": {"far": far}}
 study = {"store": "store", "betas": [0, 1], "models": [{"name": "mine", "embeddings": sets}]}
 first, second = farfield.run(study), farfield.run(study)
-print(json.dumps([len(first["computed"]), second["computed"], len(farfield.open_store(study).metrics()), sorted(addresses), len(psutil.Process().children())]))
+metrics, left = len(farfield.open_store(study).metrics()), len(psutil.Process().children())
+print(json.dumps([len(first["computed"]), second["computed"], metrics, sorted(addresses), left]))
 """
 
 
@@ -426,7 +428,7 @@ def test_each_gpu_gets_one_worker():
 
 
 def test_sweep_workers_do_not_import_torch(arrays):
-    code = "import sys; from pathlib import Path; from support import Study; Study(Path(sys.argv[1])).run(); print('torch' in sys.modules)"
+    code = "import sys, support as s; s.Study(s.Path(sys.argv[1])).run(); print('torch' in sys.modules)"
     assert python(code, arrays.file, cwd=ROOT / "tests") == "False\n"
 
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-import reference
 import skdim
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
+import reference
 from farfield.detectors import Directions
 from farfield.geometry import (
     Moments,

@@ -3,12 +3,12 @@ import io
 import numpy as np
 import pytest
 from PIL import Image
-from support import TINY, draw, image_study
 
 from farfield.features import decoding
 from farfield.features.corruptions import corrupt
 from farfield.features.decoding import UndecodableError, decode
 from farfield.names import CORRUPTIONS
+from support import TINY, draw, image_study
 
 RAMP = np.tile(np.arange(0, 256, 8, dtype=np.uint8), (20, 1))
 COLOUR = Image.fromarray(np.dstack([RAMP, RAMP[:, ::-1], RAMP // 2]))

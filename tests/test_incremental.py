@@ -5,6 +5,15 @@ import shutil
 
 import numpy as np
 import pytest
+
+from farfield.errors import InputError, NotComputedError
+from farfield.features.backbones import from_timm
+from farfield.pipeline import table
+from farfield.pipeline.jobs import Workshop
+from farfield.pipeline.running import Run, run_in_process
+from farfield.pipeline.survey import take_survey
+from farfield.storage.catalog import list_runs
+from farfield.study import load_study
 from support import (
     TINY,
     Study,
@@ -16,15 +25,6 @@ from support import (
     write_embeddings,
     write_images,
 )
-
-from farfield.errors import InputError, NotComputedError
-from farfield.features.backbones import from_timm
-from farfield.pipeline import table
-from farfield.pipeline.jobs import Workshop
-from farfield.pipeline.running import Run, run_in_process
-from farfield.pipeline.survey import take_survey
-from farfield.storage.catalog import list_runs
-from farfield.study import load_study
 
 FITTING = {"moments", "fit"}
 

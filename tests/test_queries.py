@@ -5,10 +5,9 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-import reference
 from scipy import stats
-from support import cli, steps
 
+import reference
 from farfield.cli.reading import TABLES
 from farfield.detectors import KNN
 from farfield.errors import NotComputedError, UnknownNameError
@@ -16,6 +15,7 @@ from farfield.evaluation import bootstrap_intervals, ood_metrics
 from farfield.geometry import describe
 from farfield.names import SELECTORS
 from farfield.query import formats
+from support import cli, steps
 
 CASE = ["model", "dataset", "detector"]
 
@@ -56,7 +56,8 @@ def test_features_and_scores(compared, results):
 def test_metrics_and_intervals_follow_from_the_scores(results, detector, beta):
     sides = [results.scores("m2", name, detector) for name in ("val", "far")]
     sides = [(side if beta is None else side.sel(beta=beta)).values for side in sides]
-    where = f"model == 'm2' and dataset == 'far' and detector == '{detector}' and beta {'!= beta' if beta is None else f'== {beta}'}"
+    where = f"model == 'm2' and dataset == 'far' and detector == '{detector}'"
+    where += "" if beta is None else f" and beta == {beta}"
     (row,) = results.metrics().query(where).to_dict("records")
     assert list(row) == ["model", "dataset", "group", "detector", "beta", *ood_metrics(*sides)]
     assert row["group"] == "far" and {name: row[name] for name in ood_metrics(*sides)} == ood_metrics(*sides)

@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
-from support import TINY, cli, image_study, write_images
 
 from farfield import report
+from support import TINY, cli, image_study, write_images
 
 NAMES = ["<b>x</b>", r"$\bad$ & co", "_hidden"]
 

@@ -8,7 +8,6 @@ import pytest
 import safetensors.numpy
 from scipy.special import logsumexp, softmax
 from sklearn.metrics import roc_auc_score
-from support import CLASSES, TINY, cli, draw, free_port, image_study, save_checkpoint, steps, write_images
 
 from farfield.errors import InputError
 from farfield.evaluation import smooth_ece
@@ -16,12 +15,13 @@ from farfield.features.datasets.naming import imagenet_synsets
 from farfield.pipeline.steps import training_process
 from farfield.pipeline.survey import take_survey
 from farfield.study import load_study
+from support import CLASSES, TINY, cli, draw, free_port, image_study, save_checkpoint, steps, write_images
 
 TRAINING = {
     "arch": "small",
     "anchoring": "ram",
     "anchors": 2,
-    "epochs": 6,
+    "epochs": 15,
     "batch_size": 8,
     "schedule": "cosine",
     "learning_rate": 0.03,
@@ -48,7 +48,7 @@ def trained(tmp_path_factory):
 def test_a_trained_model_is_a_backbone_like_any_other(trained):
     results = trained.results()
     curve = results.learning_curves("ram")
-    assert list(curve["epoch"]) == [1, 2, 3, 4, 5, 6] and curve["loss"].iloc[-1] < curve["loss"].iloc[0]
+    assert list(curve["epoch"]) == list(range(1, 16)) and curve["loss"].iloc[-1] < curve["loss"].iloc[0]
     assert (
         results.accuracy().query("dataset == 'val'")[["source", "accuracy"]].to_numpy().tolist()
         == [["head", 1]] * 2
@@ -137,7 +137,8 @@ def recording(self, images, labels, *rest):
     return step(self, images, labels, *rest)
 def reporting(self, advance):
     run_epoch(self, advance)
-    Path(f"rank-{os.environ['RANK']}").write_text(f"{set(seen)} {[p.sum().item() for p in self._model.parameters()]}")
+    sums = [weight.sum().item() for weight in self._model.parameters()]
+    Path(f"rank-{os.environ['RANK']}").write_text(f"{set(seen)} {sums}")
 Trainer.run_epoch, Trainer._step = reporting, recording
 main()
 """

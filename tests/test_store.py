@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from support import Study, chunks_of, cli, flip_bit, image_study, python, steps, write_embeddings
 
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError, StoreError
 from farfield.pipeline.running import Run, run_in_process
@@ -24,6 +23,7 @@ from farfield.storage.records import Recipe
 from farfield.storage.store import Store
 from farfield.storage.verify import verify
 from farfield.study import load_study
+from support import Study, chunks_of, cli, flip_bit, image_study, python, steps, write_embeddings
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +143,7 @@ def test_studies_share_a_store(arrays):
     assert other.run()["computed"] == []
     import farfield
 
-    with pytest.raises(InputError, match="several studies: a b/é., second"):
+    with pytest.raises(InputError, match=r"several studies: a b/é., second"):
         farfield.open_store(arrays.store.location)
     assert farfield.open_store(arrays.store.location, study="a b/é.").study == "a b/é."
 
@@ -204,7 +204,8 @@ def test_leases_expire_and_a_holder_that_lost_its_own_stops(arrays, monkeypatch)
 @pytest.mark.skipif(not Path("/proc/self/ns/pid").exists(), reason="needs Linux")
 def test_the_lease_of_a_dead_local_job_blocks_nothing(arrays):
     arrays.run()
-    code = "import os, sys; from farfield.storage import leases, store\nwith leases.job_lease(store.Store(sys.argv[1])): os._exit(0)"
+    code = """import os, sys; from farfield.storage import leases, store
+with leases.job_lease(store.Store(sys.argv[1])): os._exit(0)"""
     python(code, arrays.store.location)
     assert arrays.store.backend.list("leases")
     collect(arrays.store, delete=True)

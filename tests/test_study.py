@@ -1,10 +1,10 @@
 import json
 
 import pytest
-from support import cli, write_images
 
 from farfield.errors import InputError
 from farfield.study import load_study
+from support import cli, write_images
 
 BASE = "models: [resnet18]\ntrain: a\nval: b\n"
 
@@ -33,7 +33,8 @@ def test_betas(tmp_path, betas, expected):
 
 
 def test_names_stay_text_and_arguments_get_types(tmp_path):
-    text = "models: [{name: 010, timm: x, arguments: {a: 1e-3, b: '2', c: true, d: token, e: null}}]\ntrain: a\nval: b\nood: {no: c, 1.10: d}"
+    text = "models: [{name: 010, timm: x, arguments: {a: 1e-3, b: '2', c: true, d: token, e: null}}]"
+    text += "\ntrain: a\nval: b\nood: {no: c, 1.10: d}"
     study = load(tmp_path, text)
     assert (study.models[0].name, list(study.ood)) == ("010", ["no", "1.10"])
     assert study.models[0].arguments == {"a": 0.001, "b": "2", "c": True, "d": "token", "e": None}

@@ -2,13 +2,12 @@ import functools
 
 import numpy as np
 import pytest
-import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.covariance import EmpiricalCovariance
 from sklearn.metrics import roc_auc_score
-from support import Study
 
+import reference
 from farfield.detectors import Mahalanobis
 from farfield.detectors.gaussians import fit_gaussians
 from farfield.detectors.scoring import Scorer
@@ -17,6 +16,7 @@ from farfield.geometry import Moments, shells
 from farfield.geometry.arithmetic import arithmetic_on
 from farfield.geometry.sweep import MomentSweep
 from farfield.pipeline.steps import sweep as sweep_step
+from support import Study
 
 GRID = np.arange(-2, 3.01, 0.25)
 VARIANTS = ("md", "rmd", "mmd")
@@ -173,7 +173,7 @@ def test_scale_does_not_move_auroc(scale, count):
 
 
 def test_the_sklearn_cut_gives_sklearns_distances():
-    rows = np.random.default_rng(0).normal(size=(300, 6)) * np.geomspace(1, 1e-5, 6)
+    rows = np.random.default_rng(0).normal(size=(300, 6)) * [1, 1, 1, 1, 1, 1e-5]
     ours = Mahalanobis("mmd", cut="sklearn").fit(rows)
     assert (ours.rank_, Mahalanobis("mmd").fit(rows).rank_) == (6, 5)
     np.testing.assert_allclose(

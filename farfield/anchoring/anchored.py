@@ -64,7 +64,7 @@ class Anchored(nn.Module):
         self.alpha, self.masking = alpha, masking
         self.register_buffer("anchors", torch.empty(0))
         self.register_buffer("batches_seen", torch.zeros((), dtype=torch.int64))
-        self.register_load_state_dict_pre_hook(_take_anchors_shape)
+        self.register_load_state_dict_pre_hook(_take_anchors_shape)  # type: ignore[no-untyped-call]
 
     def set_anchors(self, images: Tensor) -> None:
         """Fix the anchors of inference: preprocessed train images of shape (A, C, H, W)."""

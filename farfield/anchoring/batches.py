@@ -45,7 +45,8 @@ def epoch_rows(count: int, batch_size: int, seed: int, epoch: int) -> Array:
 
 
 class Augmented(Dataset[Tensor]):
-    """An item is one whole batch with its own seed, so that a loader's workers cannot change what it holds."""
+    """An item is one whole batch with its own seed, so that a loader's workers cannot change what it
+    holds."""
 
     def __init__(
         self, open_images: OpenImages, count: int, recipe: str, preprocessing: Mapping[str, Any]

@@ -56,8 +56,8 @@ def main() -> None:
             os._exit(128 + received[0])  # our children end by themselves, and no thread is worth waiting for
         if not isinstance(error, FarfieldError | OSError):
             raise
-        named = isinstance(error, OSError) and error.filename
-        print(
-            printable(f"Error: {f'{error.filename}: {error.strerror}.' if named else error}"), file=sys.stderr
-        )  # type: ignore[union-attr]
+        of_a_file = (
+            f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else ""
+        )
+        print(printable(f"Error: {of_a_file or error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError | NotComputedError) else 1)

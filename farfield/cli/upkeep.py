@@ -112,8 +112,9 @@ def gc(
         locate(source)[0], delete=delete, embeddings=embeddings, drop=drop or (), older_than=_age(older_than)
     )
     say(
-        f"{'Removed' if delete else 'Would remove'} {counted(len(garbage.runs), 'run')}, {counted(len(garbage.artifacts), 'artifact')} "
-        f"and {counted(len(garbage.leftovers), 'leftover file')}: {size(garbage.size)}."
+        f"{'Removed' if delete else 'Would remove'} {counted(len(garbage.runs), 'run')}, "
+        f"{counted(len(garbage.artifacts), 'artifact')} and "
+        f"{counted(len(garbage.leftovers), 'leftover file')}: {size(garbage.size)}."
     )
     for run in garbage.runs:
         say(f"  run {run.id} of {run.study}")

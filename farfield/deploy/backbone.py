@@ -33,7 +33,8 @@ def load_backbone(backbone: Mapping[str, Any], folder: Path, checkpoint: str | N
         source = dataclasses.replace(source, checkpoint=checkpoint or str(folder / (source.checkpoint or "")))
         if not Path(source.checkpoint or "").is_file():
             raise InputError(
-                f"The backbone's checkpoint {source.checkpoint} is missing. Say where it is with --checkpoint, or export with --weights."
+                f"The backbone's checkpoint {source.checkpoint} is missing. Say where it is with "
+                "--checkpoint, or export with --weights."
             )
     if source.name.startswith("./"):
         source = dataclasses.replace(source, name=str(folder / source.name))

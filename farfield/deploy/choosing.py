@@ -21,7 +21,8 @@ from farfield.storage.store import Artifact
 def choose_and_calibrate(
     results: Results, model: str | None, detector: str | None, beta: float | None
 ) -> tuple[Candidate, Array, str]:
-    """The best candidate that fits what was asked, ID scores that had no part in choosing it, and their source."""
+    """The best candidate that fits what was asked, ID scores that had no part in choosing it, and their
+    source."""
     view = results._view
     candidates = _candidates(results, model, detector, beta)
     own_set = all(view.entry("score", found.model, CALIBRATION, beta_name(0)) for found in candidates)
@@ -124,8 +125,8 @@ def _refuse_repeats(view: View, model: str, dataset: str, rows: Array) -> None:
     for other in (TRAIN, VAL) if dataset == CALIBRATION else (TRAIN,):
         if repeats := int(np.count_nonzero(find_rows(own, _digests(view.embedding(model, other))) >= 0)):
             raise InputError(
-                f"{dataset} repeats {counted(repeats, 'sample')} of {other}, so a threshold set on it would reject "
-                f"more ID than promised. Remove them from {dataset}, and run again."
+                f"{dataset} repeats {counted(repeats, 'sample')} of {other}, so a threshold set on it "
+                f"would reject more ID than promised. Remove them from {dataset}, and run again."
             )
 
 

@@ -66,8 +66,9 @@ class Detector:
         beta = "" if card.beta is None else f" at beta {card.beta:g}"
         return (
             f"{card.detector}{beta} on {card.model}, with the threshold {card.threshold:.6g}.\n"
-            f"It accepts at least {card.accept * 100:g}% of ID on average. {len(self.threshold.scores):,} samples "
-            f"({card.calibrated_on}) put this threshold's own share between {low:.1%} and {high:.1%}, with 95% confidence."
+            f"It accepts at least {card.accept * 100:g}% of ID on average. "
+            f"{len(self.threshold.scores):,} samples ({card.calibrated_on}) put this threshold's own "
+            f"share between {low:.1%} and {high:.1%}, with 95% confidence."
         )
 
     def score(self, images: "Iterable[ImageLike] | ImageLike") -> list[Verdict]:
@@ -84,7 +85,8 @@ class Detector:
         return verdicts
 
     def score_embeddings(self, X: ArrayLike, logits: ArrayLike | None = None) -> list[Verdict]:
-        """A verdict for each row (N, d). `logits` are needed only if the study was given logits without a head."""
+        """A verdict for each row (N, d). `logits` are needed only if the study was given logits without
+        a head."""
         rows = as_rows(X)
         if rows.shape[1] != self.card.width:
             raise InputError(
@@ -122,12 +124,12 @@ class Detector:
 
     def _verdicts(self, rows: Array, logits: ArrayLike | None, paths: list[str | None]) -> list[Verdict]:
         distances = Scorer(self._gaussians)(self._whitening.whiten(rows) if self._whitening else rows)
-        kind, classes = self.card.kind, self.card.classes or [None]
+        kind, classes = self.card.kind, dict(enumerate(self.card.classes))
         scores = distances.scores()[VARIANTS.index(kind)] if kind in VARIANTS else self._rival(rows, logits)
         columns = scores.tolist(), self.threshold.p_values(scores).tolist(), distances.nearest.tolist()
         # Written so that a NaN, which a network may give for a bizarre input, is rejected.
         return [
-            Verdict(path, score, p, not score >= self.threshold.value, classes[nearest])
+            Verdict(path, score, p, not score >= self.threshold.value, classes.get(nearest))
             for path, score, p, nearest in zip(paths, *columns, strict=True)
         ]
 
@@ -157,7 +159,8 @@ class Detector:
     def _described_backbone(self) -> Mapping[str, Any]:
         if self.card.backbone is None:
             raise InputError(
-                f"{self.card.model} came as precomputed embeddings, so this detector has no network for images. Use `score_embeddings`."
+                f"{self.card.model} came as precomputed embeddings, so this detector has no network "
+                "for images. Use `score_embeddings`."
             )
         return self.card.backbone
 

@@ -141,7 +141,8 @@ def _backbone(results: Results, model: str, folder: Path, *, weights: bool) -> d
             )
             if entry is None or results._defined is None:
                 raise InputError(
-                    f"{model} was loaded from local files, which only its study file names. Give that, not the store."
+                    f"{model} was loaded from local files, which only its study file names. Give "
+                    "that, not the store."
                 )
             local = entry.source(results._defined.folder)
             source = dataclasses.replace(

@@ -66,7 +66,8 @@ def read_folder(folder: Path) -> tuple[Card, dict[str, Array]]:
         newer = whole = False
     if newer:
         raise InputError(
-            f"{folder} has format version {fields['format']}, and this farfield reads up to {FORMAT}. Upgrade farfield."
+            f"{folder} has format version {fields['format']}, and this farfield reads up to {FORMAT}. "
+            "Upgrade farfield."
         )
     if not whole:
         raise InputError(

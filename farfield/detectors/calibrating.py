@@ -28,7 +28,8 @@ def choose(
     scores: Callable[[Candidate], tuple[Array, Mapping[str, Array]]],
     metric: str,
 ) -> Candidate:
-    """The candidate of lowest mean FPR. `scores` gives the ID scores to choose on, and those of each OOD set."""
+    """The candidate of lowest mean FPR. `scores` gives the ID scores to choose on, and those of each
+    OOD set."""
     rows = []
     for number, candidate in enumerate(candidates):
         inside, outside = scores(candidate)

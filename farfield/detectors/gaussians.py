@@ -42,7 +42,8 @@ class Gaussians:
 def shrinkage_intensity(
     setting: Shrinkage, moments: Moments, beta: float, blocks: Callable[[], Iterable[tuple[Array, Array]]]
 ) -> float:
-    """The intensity that a setting means. `blocks` gives rows and class codes, and is read only for `auto`."""
+    """The intensity that a setting means. `blocks` gives rows and class codes, and is read only for
+    `auto`."""
     if setting is None or setting == "none":
         return 0.0
     if setting != "auto":
@@ -112,7 +113,7 @@ def _inverse_factor(matrix: Array, most: int, mean: Array, cut: float) -> tuple[
             return factor, width
     basis = whitening_basis(matrix, most, mean, cut)
     factor = np.zeros((width, width))
-    factor[:, : basis.shape[1]] = np.linalg.qr(basis.T, mode="r").T
+    factor[:, : basis.shape[1]] = np.transpose(np.linalg.qr(basis.T, mode="r"))
     return factor, basis.shape[1]
 
 

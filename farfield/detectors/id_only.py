@@ -11,7 +11,8 @@ from farfield.names import VARIANTS
 def tail_spread(scores: Array) -> Array:
     """How far the 95th percentile of the distance lies beyond its median, in units of a median distance.
 
-    `scores` is (3, ..., N), in the order of `VARIANTS`. `rmd` has no scale of its own, and takes that of `md`.
+    `scores` is (3, ..., N), in the order of `VARIANTS`. `rmd` has no scale of its own, and takes that
+    of `md`.
     """
     median, tail = np.quantile(-scores, [0.5, 0.95], axis=-1)
     scale = median[[VARIANTS.index("mmd" if name == "mmd" else "md") for name in VARIANTS]]

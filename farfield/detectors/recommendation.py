@@ -32,7 +32,8 @@ def held_out_rows(metrics: pd.DataFrame, metric: str) -> pd.DataFrame:
 
 
 def most_accurate(models: pd.DataFrame) -> str:
-    """Of rows with `model`, `accuracy` and `lid_slope`: the most accurate, and in a tie the slope nearest 0."""
+    """Of rows with `model`, `accuracy` and `lid_slope`: the most accurate, and in a tie the slope
+    nearest 0."""
     ranked = models.assign(lid_slope=models["lid_slope"].abs()).sort_values(
         ["accuracy", "lid_slope"], ascending=[False, True]
     )

@@ -50,7 +50,8 @@ class BetaRegressor:
         )
 
     def predict(self, geometry: pd.DataFrame | Mapping[str, float]) -> float:
-        """The grid's beta for one backbone, from its train geometry as `farfield.geometry.describe` gives it."""
+        """The grid's beta for one backbone, from its train geometry as `farfield.geometry.describe`
+        gives it."""
         values = as_predictors(geometry) if isinstance(geometry, pd.DataFrame) else geometry
         row = np.array([values.get(name, np.nan) for name in self.predictors], float)
         predicted = (

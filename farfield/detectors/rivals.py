@@ -38,6 +38,7 @@ class Rival(RowsEstimator):
     uses_head: ClassVar[bool] = False
     uses_bank: ClassVar[bool] = False
     head: LinearHead | None = None
+    bank_: Any
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None, logits: ArrayLike | None = None) -> Self:
         """Fit to rows of shape (N, d). No rival needs the labels."""

@@ -32,7 +32,8 @@ def why_no_regression(metrics: pd.DataFrame) -> str | None:
     models, sets = metrics["model"].nunique(), metrics["dataset"].nunique()
     if models >= 3 and sets >= 2:
         return None
-    return f"it needs 3 distinct models and 2 OOD sets, and has {counted(models, 'model')} and {counted(sets, 'set')}"
+    has = f"{counted(models, 'model')} and {counted(sets, 'set')}"
+    return f"it needs 3 distinct models and 2 OOD sets, and has {has}"
 
 
 def choose_betas(
@@ -74,7 +75,8 @@ def fit_regressor(
 
 
 def regression_quality(chosen: pd.DataFrame, metric: str = "fpr95") -> pd.DataFrame:
-    """For each detector and protocol: the MAE and R^2 of the predicted betas, and the mean FPR that they give."""
+    """For each detector and protocol: the MAE and R^2 of the predicted betas, and the mean FPR that
+    they give."""
     best = chosen[chosen["selector"] == "oracle"].set_index(_CASE)["beta"]
     protocols, rows = {"regression": "new_dataset", NEW_MODEL: "new_model"}, []
     for (detector, selector), part in chosen[chosen["selector"].isin(protocols)].groupby(

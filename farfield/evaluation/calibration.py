@@ -1,4 +1,5 @@
-"""Smoothed expected calibration error, from "Smooth ECE: Principled Reliability Diagrams via Kernel Smoothing"."""
+"""Smoothed expected calibration error, from "Smooth ECE: Principled Reliability Diagrams via Kernel
+Smoothing"."""
 
 import numpy as np
 import pandas as pd
@@ -36,7 +37,8 @@ def smooth_ece(confidence: ArrayLike, correct: ArrayLike) -> float:
 
 
 def reliability_curve(confidence: ArrayLike, correct: ArrayLike) -> pd.DataFrame:
-    """Smoothed `accuracy` and `density` at 65 values of `confidence`. Accuracy is NaN where there is no data."""
+    """Smoothed `accuracy` and `density` at 65 values of `confidence`. Accuracy is NaN where there is no
+    data."""
     confidence, correct = _checked(confidence, correct)
     bandwidth = max(smooth_ece(confidence, correct), 0.02)
     density, right = (

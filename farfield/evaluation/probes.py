@@ -17,7 +17,8 @@ _FOLDS = 5
 
 
 def linear_probe(X: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
-    """A weight (K, d) and a bias (K,) for the sorted labels, with C chosen by the log loss over five folds."""
+    """A weight (K, d) and a bias (K,) for the sorted labels, with C chosen by the log loss over five
+    folds."""
     rows = as_rows(X)
     classes, codes = class_codes(y, len(rows))
     if len(classes) < 2:

@@ -33,8 +33,9 @@ class Threshold:
         threshold = cls(np.sort(np.asarray(id_scores, float)), accept)
         if threshold.rank < 1:
             raise InputError(
-                f"Accepting {accept * 100:g}% of ID needs at least {math.ceil(1 / (1 - accept) - 1 - 1e-9):,} "
-                f"calibration samples, and there are {len(threshold.scores):,}. Add some, or accept a smaller share."
+                f"Accepting {accept * 100:g}% of ID needs at least "
+                f"{math.ceil(1 / (1 - accept) - 1 - 1e-9):,} calibration samples, and there are "
+                f"{len(threshold.scores):,}. Add some, or accept a smaller share."
             )
         return threshold
 

@@ -20,7 +20,11 @@ def corrupt(image: Image.Image, kind: str, severity: int, seed: bytes) -> Image.
     """An RGB image under one corruption, at a severity from 1 to 5. The same `seed` gives the same result."""
     apply, strengths = _KINDS[kind]
     generator = np.random.default_rng([*seed, *kind.encode(), severity])
-    return _to_image(apply(np.asarray(image) / 255, strengths[severity - 1], generator))
+    return _to_image(apply(_to_pixels(image), strengths[severity - 1], generator))
+
+
+def _to_pixels(image: Image.Image) -> Array:
+    return np.asarray(image, np.float64) / 255
 
 
 def _to_image(pixels: Array) -> Image.Image:
@@ -85,13 +89,13 @@ def _pixelate(pixels: Array, kept: float, _: Generator) -> Array:
     small = image.resize(
         (max(1, round(image.width * kept)), max(1, round(image.height * kept))), Image.Resampling.BOX
     )
-    return np.asarray(small.resize(image.size, Image.Resampling.NEAREST)) / 255
+    return _to_pixels(small.resize(image.size, Image.Resampling.NEAREST))
 
 
 def _jpeg(pixels: Array, quality: float, _: Generator) -> Array:
     buffer = io.BytesIO()
     _to_image(pixels).save(buffer, "JPEG", quality=int(quality))
-    return np.asarray(Image.open(buffer)) / 255
+    return _to_pixels(Image.open(buffer))
 
 
 _KINDS: dict[str, tuple[Callable[[Array, float, Generator], Array], tuple[float, ...]]] = {

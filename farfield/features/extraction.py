@@ -51,7 +51,7 @@ class Extractor:
         normalised = any(isinstance(module, nn.BatchNorm2d) for module in network.module.modules())
         self._layout = torch.channels_last if normalised and device.type != "mps" else torch.contiguous_format
         if self._layout == torch.channels_last:
-            self._embedder.to(memory_format=self._layout)  # type: ignore[call-overload]
+            self._embedder.to(memory_format=self._layout)
         self._forward: Forward = self._embedder
         self.freezes = freeze
         self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
@@ -112,7 +112,8 @@ class Extractor:
 
 
 def _frozen(embedder: Embedder, batch: Tensor) -> Forward:
-    """The network with batch norms folded in and weights laid out for oneDNN, if that gives the same answer."""
+    """The network with batch norms folded in and weights laid out for oneDNN, if that gives the same
+    answer."""
     with warnings.catch_warnings(), contextlib.suppress(Exception):  # any failure leaves the plain network
         warnings.simplefilter("ignore")
         frozen: Forward = torch.jit.optimize_for_inference(

@@ -10,6 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,11 +37,11 @@ def file_digests(files: Sequence[str], scope: str) -> Array:
 
     def read(span: slice) -> int:
         digests[unknown[span]] = as_digests([_digest(files[row]) for row in unknown[span]])
-        return span.stop - span.start
+        return len(unknown[span])
 
     pool = ThreadPoolExecutor(4)
     try:
-        with tracking(f"read {os.path.basename(scope)}", len(unknown), "files") as advance:  # noqa: PTH119
+        with tracking(f"read {Path(scope).name}", len(unknown), "files") as advance:
             for count in pool.map(read, spans(len(unknown), 512)):
                 advance(count)
     finally:
@@ -55,7 +56,8 @@ def file_digest(file: str) -> str:
 
 
 def remembered(file: str, question: Any, answer: Callable[[], tuple[Any, Array]]) -> tuple[Any, Array]:
-    """What `answer` says of a file or S3 object (a JSON value and an array), asked again only if it changes."""
+    """What `answer` says of a file or S3 object (a JSON value and an array), asked again only if it
+    changes."""
     began = time.time_ns()
     if file.startswith("s3://"):
         from farfield.features.datasets.remote import version_of

@@ -1,6 +1,7 @@
 """Embeddings that were computed elsewhere: `.npz`, `.npy`, Parquet and zarr. All are read as streams."""
 
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
@@ -16,7 +17,7 @@ from farfield.arrays import Array, spans
 from farfield.errors import InputError, some
 from farfield.features.datasets.folders import walk
 from farfield.features.datasets.listing import Labels
-from farfield.features.datasets.streams import explaining
+from farfield.features.datasets.streams import explaining, open_raw
 from farfield.features.fingerprints import file_digest, file_digests
 from farfield.features.npy import label_names, load_small, read_header, read_whole
 from farfield.hashing import digest_bytes
@@ -101,16 +102,13 @@ def columns(path: str, open_zarr: OpenZarr) -> Iterator[dict[str, Column]]:
         elif path.lower().endswith(".parquet"):
             yield _parquet_columns(path)
         elif path.lower().endswith(".npy"):
-            yield {"embedding": _npy_column(lambda: Path(path).open("rb"), path)}  # noqa: SIM115
+            yield {"embedding": _npy_column(functools.partial(open_raw, path), path)}
         elif path.lower().endswith(".npz"):
             archive = stack.enter_context(zipfile.ZipFile(path))
-            yield {
-                name.removesuffix(".npy"): _npy_column(
-                    lambda name=name: archive.open(name), f"{name} in {path}"
-                )  # type: ignore[misc]
-                if name.removesuffix(".npy") in (*MATRICES, "label")
-                else _UNREAD
-                for name in archive.namelist()
+            members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+            yield dict.fromkeys(members, _UNREAD) | {
+                name: _npy_column(functools.partial(archive.open, members[name]), f"'{name}' in {path}")
+                for name in members.keys() & {*MATRICES, "label"}
             }
         else:
             raise InputError(f"{path} must be an .npz, .npy or .parquet file, or a zarr folder.")
@@ -180,7 +178,9 @@ def _parquet_columns(path: str) -> dict[str, Column]:
     def column(name: str) -> Column:
         first = next(table.iter_batches(1, columns=[name]), None) if name in MATRICES else None
         cell = first.column(0)[0].as_py() if first else []
-        shape = (table.metadata.num_rows, len(cell)) if isinstance(cell, list) else (table.metadata.num_rows,)
+        shape: tuple[int, ...] = (
+            (table.metadata.num_rows, len(cell)) if isinstance(cell, list) else (table.metadata.num_rows,)
+        )
 
         def blocks(size: int) -> Iterator[Array]:
             seen, held = 0, np.empty((0, shape[1]), np.float32)

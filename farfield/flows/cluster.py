@@ -128,7 +128,8 @@ def _watcher(client: Client, *, needs_gpu: bool) -> Callable[[], None]:
                     last_seen = now
         if last_asked - last_seen > WORKER_SECONDS:
             raise ClusterLostError(
-                f"The cluster has had no fit worker for {WORKER_SECONDS} s. Run again when it has: finished work is kept."
+                f"The cluster has had no fit worker for {WORKER_SECONDS} s. Run again when it has: "
+                "finished work is kept."
             )
 
     return tend

@@ -67,7 +67,8 @@ def worker_environments(compute: Compute, gpus: list[str], cores: int) -> list[d
 
 @contextlib.contextmanager
 def local_cluster(compute: Compute, *, verbose: bool) -> Iterator[tuple[str, int, int, Callable[[], None]]]:
-    """The scheduler's address, the counts of workers and of GPUs, and a function that replaces dead workers."""
+    """The scheduler's address, the counts of workers and of GPUs, and a function that replaces dead
+    workers."""
     environments = worker_environments(compute, visible_gpus(), children.usable_cores())
     lock, processes, deaths = threading.Lock(), dict[int, "subprocess.Popen[bytes]"](), 0
     with (

@@ -48,7 +48,7 @@ def step(title: str, work: Callable[[], None]) -> None:
 @flow(
     name="farfield-refresh",
     flow_run_name=reporting.run_name,
-    task_runner=ThreadPoolTaskRunner(max_workers=MOST_AT_ONCE),  # type: ignore[arg-type]
+    task_runner=ThreadPoolTaskRunner(max_workers=MOST_AT_ONCE),
     persist_result=False,
 )
 def refresh(
@@ -87,7 +87,8 @@ def verify(study: str) -> None:
 
 
 def refresh_here(state: Run, compute: Compute, *, verbose: bool) -> None:
-    """Run the flow in this process for a study that has been read, with a Prefect of our own if there is none."""
+    """Run the flow in this process for a study that has been read, with a Prefect of our own if there
+    is none."""
     with (
         prefect_api(verbose=verbose) as connect,
         _equipped(state, compute, verbose=verbose) as ready,
@@ -121,7 +122,10 @@ def _start(workshop: Workshop, makers: dict[str, PrefectFuture[None]], batch: Ba
     """Submit a batch as a task. Its inputs are ready, and are named only so that the UI draws the edges."""
     parents = {makers[key] for job in batch for key in job.inputs.values() if key in makers}
     submitted = step.with_options(name=batch[0].step).submit(
-        batch_label(batch), functools.partial(perform, batch, workshop), wait_for=list(parents)
+        batch_label(batch),
+        functools.partial(perform, batch, workshop),
+        wait_for=list(parents),
+        return_state=False,
     )
     outcome: Future[None] = Future()
 

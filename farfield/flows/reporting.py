@@ -4,6 +4,7 @@ import contextlib
 import logging
 import re
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 
 from prefect import get_run_logger, runtime
@@ -16,13 +17,12 @@ from prefect.artifacts import (
 
 from farfield.pipeline.running import Run
 from farfield.progress import Advance, Pace, listening
-from farfield.storage import provenance
 
 _PROGRESS_SECONDS = 5
 
 
 def run_name() -> str:
-    return f"{Path(runtime.flow_run.parameters['study']).name} {provenance.parse_time(provenance.now()):%Y-%m-%d %H:%M}"
+    return f"{Path(runtime.flow_run.parameters['study']).name} {datetime.now(UTC):%Y-%m-%d %H:%M}"
 
 
 @contextlib.contextmanager
@@ -58,7 +58,7 @@ def _progress_artifact(label: str, total: int, unit: str) -> Iterator[Advance]:
                 if artifact is None:
                     artifact = create_progress_artifact(100 * pace.done / total, description=label)
                 else:
-                    update_progress_artifact(artifact, 100 * pace.done / total)  # type: ignore[arg-type]
+                    update_progress_artifact(artifact, 100 * pace.done / total)
 
     yield advance
 

@@ -30,8 +30,8 @@ def prefect_api(*, verbose: bool = False, port: int | None = None) -> Iterator[C
 
     A configured API is used as it is. With a `port`, our own server has the UI and the scheduler too.
     """
-    if url := get_current_settings().api.url:
-        yield lambda: _connected(url, verbose=verbose, check=True)
+    if configured := get_current_settings().api.url:
+        yield lambda: _connected(configured, verbose=verbose, check=True)
         return
     log.info("Starting Prefect.")
     home = _home()
@@ -64,7 +64,8 @@ def prefect_api(*, verbose: bool = False, port: int | None = None) -> Iterator[C
                     output.seek(0)
                     last = "\n".join(output.read().decode(errors="replace").strip().splitlines()[-4:])
                     raise FarfieldError(
-                        f"Prefect's server did not start. Its files in {home} hold only history, and may be deleted.\n{last}"
+                        f"Prefect's server did not start. Its files in {home} hold only history, and "
+                        f"may be deleted.\n{last}"
                     )
                 time.sleep(0.05)
             starting.release()
@@ -97,8 +98,8 @@ def _free_port(wanted: int) -> int:
             return int(probe.getsockname()[1])
     except OSError as error:
         raise InputError(
-            f"Cannot listen on port {wanted}: {os.strerror(error.errno or 0)}. Choose another with --port, or set "
-            "PREFECT_API_URL to use a Prefect server that is running."
+            f"Cannot listen on port {wanted}: {os.strerror(error.errno or 0)}. Choose another with "
+            "--port, or set PREFECT_API_URL to use a Prefect server that is running."
         ) from None
 
 
@@ -120,8 +121,9 @@ def _connected(url: str, *, verbose: bool, check: bool) -> Iterator[str]:
             with get_client(sync_client=True) as client:
                 if error := client.api_healthcheck():
                     raise InputError(
-                        f"The configured Prefect API at {httpx.URL(url).host} does not answer ({type(error).__name__}). "
-                        "Start it, or unset PREFECT_API_URL to let farfield start its own."
+                        f"The configured Prefect API at {httpx.URL(url).host} does not answer "
+                        f"({type(error).__name__}). Start it, or unset PREFECT_API_URL to let "
+                        "farfield start its own."
                     )
         try:
             yield url

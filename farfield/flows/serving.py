@@ -27,8 +27,8 @@ def serve(
         CronSchedule(cron=cron, timezone=timezone)
     except (ValidationError, ValueError):
         raise InputError(
-            f"Cannot schedule {cron!r} in {timezone!r}. Give five cron fields, as in '0 2 * * *', and a zone such "
-            "as Europe/Paris."
+            f"Cannot schedule {cron!r} in {timezone!r}. Give five cron fields, as in '0 2 * * *', and "
+            "a zone such as Europe/Paris."
         ) from None
     with prefect_api(verbose=verbose, port=port) as connect, connect() as url:
         deployment = [name, cron, timezone, {"study": str(study.absolute()), **parameters}]

@@ -49,4 +49,4 @@ def _log_ratio_sums(logs: Array, k: int) -> Array:
     if k > logs.shape[1]:
         return np.empty(0)
     sums: Array = (logs[:, k - 1, None] - logs[:, :k]).sum(1)
-    return sums[sums > 1e-9]  # type: ignore[no-any-return]
+    return sums[sums > 1e-9]

@@ -50,7 +50,7 @@ def _search(queries: Array, reference: Array, k: int, dtype: type[np.floating]) 
         block = (queries[span] - centre).astype(dtype)
         halves = block @ centred.T
         np.subtract(half_squares, halves, out=halves)  # half of |x - q|^2 - |q|^2
-        candidates = np.argpartition(halves, kept - 1, axis=1)[:, :kept]
+        candidates = _smallest(halves, kept)
         exact = np.empty(candidates.shape)
         for few in spans(len(block), max(1, (1 << 17) // (kept * width))):
             differences = np.subtract(reference[candidates[few]], queries[span][few, None], dtype=np.float64)
@@ -65,3 +65,21 @@ def _search(queries: Array, reference: Array, k: int, dtype: type[np.floating]) 
             rounding = (width + 4) * np.finfo(dtype).eps / 2 * (2 * np.sqrt(own) + distances[span, -1]) ** 2
             sure[span] = first_left_out - rounding >= nearest[:, -1]
     return distances, indices, sure
+
+
+def _smallest(values: Array, count: int) -> Array:
+    """The columns of each row's `count` smallest values.
+
+    Selecting is ten times as slow as taking minima. So the columns are dealt into small groups, and only the
+    `count` groups with the lowest minima, which must hold the answer, are searched.
+    """
+    size = int(np.sqrt(values.shape[1] / count))
+    if size < 3:
+        return np.argpartition(values, count - 1, axis=1)[:, :count]
+    groups = values.shape[1] // size
+    minima = values[:, : groups * size].reshape(len(values), size, groups).min(1)
+    best = np.argpartition(minima, count - 1, axis=1)[:, :count]
+    rest = np.tile(np.arange(groups * size, values.shape[1]), (len(values), 1))
+    columns = np.hstack([*(best + member * groups for member in range(size)), rest])
+    within = np.argpartition(np.take_along_axis(values, columns, 1), count - 1, axis=1)[:, :count]
+    return np.take_along_axis(columns, within, 1)

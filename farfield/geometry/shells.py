@@ -45,7 +45,7 @@ def lay_grid(norms: Array, codes: Array, betas: Array) -> Grid | None:
         return None
     curvature = max(np.abs(betas * (betas - 1)).max(), 0.25)
     # Each class must span many cells, or the rescaling would move its mean rather than average out.
-    spacing = max(min(np.sqrt(3 * _WEIGHT_ERROR / curvature), spread / 20), 1e-6)
+    spacing = float(np.clip(spread / 20, 1e-6, np.sqrt(3 * _WEIGHT_ERROR / curvature)))
     cell = np.floor(t / spacing).astype(np.int64)
     nodes = len(np.union1d(cell, cell + 1))
     if 2.5 * len(t) + _NODE_COST * nodes > len(betas) * len(t):

@@ -59,7 +59,7 @@ def spectrum_metrics(eigenvalues: ArrayLike) -> dict[str, float]:
         "participation_ratio": 1 / (shares @ shares),
         "condition_number": values[0] / values[-1],
         "entropy": -shares @ np.log(shares),
-        "dim90": np.searchsorted(shares.cumsum(), 0.9 - 1e-12) + 1,
+        "dim90": int(np.searchsorted(shares.cumsum(), 0.9 - 1e-12)) + 1,
     }
     if len(values) >= 2:
         metrics["slope"] = np.polyfit(ranks, logs, 1)[0]

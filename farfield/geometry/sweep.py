@@ -19,7 +19,8 @@ def bytes_per_beta(classes: int, width: int) -> int:
 
 
 class MomentSweep:
-    """Accumulates blocks of rows. Each block takes the shell method or direct products, whichever suits it."""
+    """Accumulates blocks of rows. Each block takes the shell method or direct products, whichever suits
+    it."""
 
     def __init__(self, betas: Sequence[float], classes: int, arithmetic: Arithmetic = NUMPY) -> None:
         self._betas, self._classes, self._arithmetic = np.array(betas, float), classes, arithmetic

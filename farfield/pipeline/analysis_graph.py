@@ -121,7 +121,8 @@ class Analysis:
             )
 
     def _head(self, logits: Logits | None) -> Job | None:
-        """The head masked to the train classes, if they map onto it, or else a linear probe if one is wanted."""
+        """The head masked to the train classes, if they map onto it, or else a linear probe if one is
+        wanted."""
         study, names = self.survey.study, self.sets[TRAIN].labels.names
         if len(names) < 2:
             return None
@@ -160,7 +161,7 @@ class Analysis:
         parents: dict[str, Job | None] = {"head": head}
         if rival.is_plugin:  # its state cannot be stored without a pickle, so it is fitted where it scores
             source = [rival.detector.partition(":")[2], self.survey.plugins[rival.name]]
-            settings |= {"detector": source, "labels": train.labels.digest}  # type: ignore[dict-item]
+            settings |= {"detector": source, "labels": train.labels.digest}
         elif rival.detector not in LOGIT_DETECTORS:
             parents["fit"] = self._on_train("rival_fit", rival.name, settings, head=head)
         if rival.detector not in LOGIT_DETECTORS:

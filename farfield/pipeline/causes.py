@@ -10,8 +10,9 @@ from farfield.features.datasets.listing import Listing
 from farfield.hashing import canonical_json
 from farfield.pipeline.jobs import Job, Slot
 from farfield.pipeline.planning import CROSS_MODEL, Plan
+from farfield.pipeline.publishing import last_catalog
 from farfield.pipeline.survey import Survey
-from farfield.storage.catalog import Catalog, Entry, find_catalog
+from farfield.storage.catalog import Catalog, Entry
 from farfield.storage.records import Recipe
 
 _CHANGES = {
@@ -37,7 +38,7 @@ class Planned:
 
 
 def explain_plan(survey: Survey, plan: Plan) -> list[Planned]:
-    earlier = find_catalog(survey.store, survey.study.name)
+    earlier = last_catalog(survey)
     causes = _Causes(survey, plan, earlier)
     grouped: dict[tuple[str, str | None, str | None, str], list[str]] = {}
     for job in plan.todo:

@@ -14,7 +14,8 @@ from farfield.storage.store import Store
 
 @dataclass
 class Graph:
-    """Jobs in an order in which they can run. `waiting` gives each model's jobs whose outputs key the rest."""
+    """Jobs in an order in which they can run. `waiting` gives each model's jobs whose outputs key the
+    rest."""
 
     store: Store
     done: Collection[str]
@@ -34,7 +35,8 @@ class Graph:
         context: Mapping[str, Any] | None = None,
         batch: tuple[Any, ...] | None = None,
     ) -> Job:
-        """Add a job. Only `settings` and `parents` enter its key. By default its batch is its (model, dataset)."""
+        """Add a job. Only `settings` and `parents` enter its key. By default its batch is its (model,
+        dataset)."""
         parent_keys, read_keys = (
             {role: job.key for role, job in (jobs or {}).items() if job} for jobs in (parents, reads)
         )

@@ -43,7 +43,7 @@ def make_plan(survey: Survey, models: Collection[str] = (), failed: Collection[s
 
     chosen = set(models or names) - set(survey.faults)
     uses_images = bool(chosen & set(survey.networks))
-    lost, todo = set(failed), {}
+    lost, todo = set(failed), dict[str, Job]()
     for job in graph.jobs:
         if job.key not in graph.done:
             if not lost.isdisjoint(job.inputs.values()):

@@ -13,13 +13,17 @@ from farfield.storage.catalog import Catalog, Entry, Run, find_catalog, write_ca
 from farfield.storage.leases import Lease, job_lease
 
 
+def last_catalog(survey: Survey) -> Catalog | None:
+    try:
+        return find_catalog(survey.store, survey.study.name)
+    except DamagedArtifactError:
+        return None  # the next one takes its place
+
+
 def publish(survey: Survey, plan: Plan, errors: Mapping[str, str], lease: Lease | None) -> str:
     """Publish the catalog unless readers already get the same one, and return the run's id."""
     store, outline = survey.store, _outline(survey)
-    try:
-        earlier = find_catalog(store, survey.study.name)
-    except DamagedArtifactError:
-        earlier = None  # the new one takes its place
+    earlier = last_catalog(survey)
     entries = _entries(survey, plan, errors, earlier)
     if (
         earlier
@@ -81,7 +85,8 @@ def _outline(survey: Survey) -> dict[str, Any]:
 
 
 def _version(survey: Survey, outline: Mapping[str, Any]) -> str:
-    """A digest of the study and its inputs as they were read. It does not depend on what has been computed."""
+    """A digest of the study and its inputs as they were read. It does not depend on what has been
+    computed."""
     images = {
         name: [
             s.listing.content,

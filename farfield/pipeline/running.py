@@ -130,9 +130,9 @@ class Run:
                 if viable := [job for job in batch if job.key not in doomed]:
                     running[start(viable)] = viable
             for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
-                batch = running.pop(future)
-                lost |= self._settle(batch, future.exception())
-                unfinished -= {job.key for job in batch}
+                ended = running.pop(future)
+                lost |= self._settle(ended, future.exception())
+                unfinished -= {job.key for job in ended}
 
     def _settle(self, batch: Batch, error: BaseException | None) -> set[str]:
         """Note a finished batch, and return the keys that it failed to make."""

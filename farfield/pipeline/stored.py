@@ -58,7 +58,7 @@ def read_moments(artifact: Artifact) -> Moments:
 
 def read_gaussians(artifact: Artifact) -> Gaussians:
     arrays = {name: artifact.array(name)[:] for name in ("mean", "within_factor", "total_factor", "centres")}
-    return Gaussians(**arrays, **artifact.record)
+    return Gaussians(**{**arrays, **artifact.record})
 
 
 def read_state(fit: Artifact) -> dict[str, Array]:

@@ -97,7 +97,7 @@ def take_survey(study: Study, *, download: bool = False) -> Survey:
         for model in study.models
         if model.head_classes
     }
-    return Survey(study, read_at, images, embeddings, networks, head_classes, plugins, faults, tuple(notes))  # type: ignore[arg-type]
+    return Survey(study, read_at, images, embeddings, networks, head_classes, plugins, faults, tuple(notes))
 
 
 class _NoDataError(InputError):
@@ -117,7 +117,9 @@ def identify_files(source: Source) -> dict[str, Any]:
 def _identify(model: Model, study: Study) -> tuple[Source, dict[str, Any]]:
     source = model.source(study.folder)
     try:
-        return source, {name: value for name, value in vars(source).items() if name != "folder"} | identify_files(source)
+        return source, {
+            name: value for name, value in vars(source).items() if name != "folder"
+        } | identify_files(source)
     except InputError as error:
         raise InputError(f"The model {model.name}: {error}") from None
 
@@ -151,7 +153,8 @@ def _inspect_embeddings(model: str, files: Embeddings, study: Study) -> Iterator
             if found.widths[matrix] != train.widths[matrix]:
                 raise InputError(
                     f"{name}: '{matrix}' in {file.path} has width {found.widths[matrix]} from row 0, but in "
-                    f"train it has width {train.widths[matrix]}. All sets of a model must come from one network."
+                    f"train it has width {train.widths[matrix]}. All sets of a model must come from "
+                    "one network."
                 )
         if role != "ood":
             _check_labels(name, role, found.labels, train.labels, None)
@@ -180,5 +183,6 @@ def _check_labels(name: str, role: Role, labels: Labels, train: Labels, paths: A
         if all(label.isdigit() for label in unknown) != all(label.isdigit() for label in train.names):
             hint = "Give the integers their names with `class_names:` or `label_space: imagenet-1k`"
         raise InputError(
-            f"{name} has {counted(len(unknown), 'class')} that train lacks: {some([repr(n) for n in unknown])}. {hint}."
+            f"{name} has {counted(len(unknown), 'class')} that train lacks: "
+            f"{some([repr(n) for n in unknown])}. {hint}."
         )

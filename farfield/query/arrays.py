@@ -86,7 +86,8 @@ def scores(view: View, model: str, dataset: str, detector: str | None) -> xr.Dat
         "rival_score", model, dataset, detector
     ):
         raise NotComputedError(
-            f"{detector} needs logits, and {model} has none for the train classes. `linear_probe: true` gives it some."
+            f"{detector} needs logits, and {model} has none for the train classes. `linear_probe: "
+            "true` gives it some."
         )
     artifact = view.get("rival_score", model, dataset, detector)
     if reason := artifact.record.get("skipped"):
@@ -98,7 +99,7 @@ def find_row(view: View, model: str, dataset: str, sample: int | str) -> Array:
     """The embedding (1, d) of a sample, by its number or its path."""
     rows = view.embedding(model, dataset).array("embedding")
     if isinstance(sample, str):
-        paths = samples(view, model, dataset)["path"].dropna().tolist()
+        paths: list[str] = samples(view, model, dataset)["path"].dropna().tolist()
         if sample not in paths:
             require_known(f"image in {dataset}", sample, paths[:5000])
         sample = paths.index(sample)

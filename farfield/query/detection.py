@@ -33,7 +33,8 @@ class Recommendation:
     def __str__(self) -> str:
         if self.fpr is None or self.interval is None:
             return f"{self.choice}. {self.basis}"
-        return f"{self.choice}: {self.metric} {self.fpr:.3f} (95% interval {self.interval[0]:.3f} to {self.interval[1]:.3f}). {self.basis}"
+        spread = "95% interval {:.3f} to {:.3f}".format(*self.interval)
+        return f"{self.choice}: {self.metric} {self.fpr:.3f} ({spread}). {self.basis}"
 
 
 def sourced_metrics(view: View) -> pd.DataFrame:
@@ -126,10 +127,12 @@ def recommendation(view: View) -> Recommendation:
         why = "It is the most accurate backbone. " if keys["key"].nunique() > 1 else ""
         basis = f"{why}The study has no OOD set, so the detection rate was not measured."
         return Recommendation(model, found["detector"], found["beta"], metric, None, None, basis)
-    detector = found["detector"] or next(e.part for e in view.catalog.entries if e.key == found["sources"][0])
+    detector = found["detector"] or next(
+        str(e.part) for e in view.catalog.entries if e.key == found["sources"][0]
+    )
     basis = (
-        f"It has the lowest mean over {counted(sets, 'OOD set')}, {found['in_sample']:.3f}. The quoted figure leaves "
-        "each set out of the choice in turn."
+        f"It has the lowest mean over {counted(sets, 'OOD set')}, {found['in_sample']:.3f}. The "
+        "quoted figure leaves each set out of the choice in turn."
         if sets > 1
         else "It is the best on the only OOD set, which also chose it, so the figure is optimistic."
     )

@@ -61,7 +61,8 @@ def open_store(source: StudyLike, study: str | None = None, run: str | None = No
     catalog = find_catalog(store, name or names[0], run) if names else None
     if catalog is None:
         raise NotComputedError(
-            f"{name or 'No study'} has {'no ' * bool(name)}results in {store.location} yet. `farfield run` computes them."
+            f"{name or 'No study'} has {'no ' * bool(name)}results in {store.location} yet. `farfield "
+            "run` computes them."
         )
     return Results(View(store, catalog), defined)
 
@@ -76,7 +77,7 @@ class Results:
         self._view, self._defined = view, defined
 
     def __repr__(self) -> str:
-        return f"<Results of {self.study!r}, run {self.run}: models {self.models}, data sets {some(self.datasets)}>"
+        return f"<Results of {self.study}, run {self.run}: {some(self.models)}; on {some(self.datasets)}>"
 
     @property
     def study(self) -> str:
@@ -109,7 +110,8 @@ class Results:
         return arrays.features(self._view, model, dataset)
 
     def scores(self, model: str, dataset: str, detector: str | None = None) -> "xr.DataArray":
-        """Scores by (detector, beta, sample). One variant gives (beta, sample), and a rival gives (sample,)."""
+        """Scores by (detector, beta, sample). One variant gives (beta, sample), and a rival gives
+        (sample,)."""
         from farfield.query import arrays
 
         return arrays.scores(self._view, model, dataset, detector)
@@ -124,7 +126,8 @@ class Results:
         k: int = 5,
         beta: float = 1.0,
     ) -> pd.DataFrame:
-        """The nearest train rows to a sample (by number or path) or to an `embedding`, after the radial map."""
+        """The nearest train rows to a sample (by number or path) or to an `embedding`, after the radial
+        map."""
         from farfield.query import arrays
 
         if embedding is None and dataset is not None and sample is not None:
@@ -164,7 +167,8 @@ class Results:
         return detection.choices(self._view, self._metrics, protocol)
 
     def gains(self, protocol: str = "new_dataset") -> pd.DataFrame:
-        """Each selector's FPR and its gain over beta = 1, as means over the OOD sets, with a paired interval."""
+        """Each selector's FPR and its gain over beta = 1, as means over the OOD sets, with a paired
+        interval."""
         return detection.gains(self._view, protocol)
 
     def regression(self) -> pd.DataFrame:
@@ -224,7 +228,8 @@ class Results:
         )
 
     def correlations(self) -> pd.DataFrame:
-        """Spearman's rho across models, of each metric with each variant's FPR at beta = 0. It needs 3 models."""
+        """Spearman's rho across models, of each metric with each variant's FPR at beta = 0. It needs 3
+        models."""
         columns = ["detector", "matrix", "metric", "spearman", "p", "n"]
         return self._view.gather("correlation", "correlations", columns)[columns]
 

@@ -1,4 +1,5 @@
-"""The HTML report, and its figures as functions for notebooks. Each takes `Results` and gives a matplotlib Figure."""
+"""The HTML report, and its figures as functions for notebooks. Each takes `Results` and gives a
+matplotlib Figure."""
 
 from farfield.report.detection import (
     accuracy_against_fpr,

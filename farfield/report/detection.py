@@ -1,6 +1,6 @@
 """Figures about detection and about beta."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -53,7 +53,8 @@ class Focus(NamedTuple):
 def focus(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> Focus:
-    """The recommendation's scores. With a model or a detector named, the rest defaults to `md` at beta = 1."""
+    """The recommendation's scores. With a model or a detector named, the rest defaults to `md` at beta
+    = 1."""
     if model is None and detector is None:
         advised = results.recommendation()
         model, detector, beta = advised.model, advised.detector, advised.beta if beta is None else beta
@@ -94,7 +95,7 @@ def fpr_against_beta(results: Results) -> Figure:
         for (detector, selector), own in chosen[chosen["model"] == model].groupby(
             ["detector", "selector"], sort=False
         ):
-            style = {
+            style: dict[str, Any] = {
                 "markerfacecolor": "white",
                 "markersize": 8 if selector == "oracle" else 5,
                 "markeredgewidth": 0.9,
@@ -145,7 +146,8 @@ def score_histograms(
 def roc_curves(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> Figure:
-    """Nearer the top left is better. Where a curve crosses the dashed line, the horizontal axis reads fpr95."""
+    """Nearer the top left is better. Where a curve crosses the dashed line, the horizontal axis reads
+    fpr95."""
     found = focus(results, model, detector, beta)
     nonempty(pd.DataFrame(list(found.outside)), _OOD)
     figure, (axes,) = panels([found.title], "share of OOD accepted", "share of ID accepted", height=2.8)
@@ -183,7 +185,8 @@ def fpr_by_class(
 
 @styled
 def accuracy_against_fpr(results: Results) -> Figure:
-    """Each point is a backbone at beta = 0. If accuracy foretold detection, the points would fall to the right."""
+    """Each point is a backbone at beta = 0. If accuracy foretold detection, the points would fall to
+    the right."""
     points = (
         mean_fpr(results).join(results.ranking().set_index("model")["accuracy"]).dropna(subset="accuracy")
     )

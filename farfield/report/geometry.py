@@ -55,7 +55,8 @@ def spectra(results: Results) -> Figure:
 
 @styled
 def ratios(results: Results) -> Figure:
-    """The spectra on train divided rank by rank. A high Sb/Sw means that classes lie far apart for their spread."""
+    """The spectra on train divided rank by rank. A high Sb/Sw means that classes lie far apart for
+    their spread."""
     table = nonempty(results.ratios(), "a finished model")
     return _log_y(
         _faceted(

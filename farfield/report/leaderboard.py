@@ -7,7 +7,8 @@ from farfield.query import Results
 
 
 def leaderboard(results: Results) -> pd.DataFrame:
-    """Each (model, detector) at its one beta of lowest mean FPR, with the mean FPR in each group of OOD sets."""
+    """Each (model, detector) at its one beta of lowest mean FPR, with the mean FPR in each group of OOD
+    sets."""
     metrics, metric, candidate = results.metrics(), results.metric, ["model", "detector", "beta"]
     means = metrics.groupby(candidate, as_index=False, dropna=False, sort=False)[[metric, "auroc"]].mean()
     board = best_rows(means, candidate[:2], metric)

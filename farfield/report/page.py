@@ -16,8 +16,9 @@ from farfield.errors import NotComputedError
 from farfield.names import FPR_MEANINGS
 from farfield.progress import tracking
 from farfield.query import Results
+from farfield.query.cautions import cautions
 from farfield.query.formats import cells
-from farfield.query.summary import cautions, safety_table, selector_table
+from farfield.query.summary import safety_table, selector_table
 from farfield.report import detection, geometry, safety
 from farfield.report.drawing import rendered
 from farfield.report.leaderboard import leaderboard
@@ -101,7 +102,7 @@ def write_report(
         results=results,
         advised=advised,
         meaning=FPR_MEANINGS[results.metric],
-        notes=list(cautions(results, ranking)),
+        notes=list(cautions(results)),
         figures=drawn,
         tables={name: cells(table) for name, table in tables.items() if len(table)},
         worst=list(worst_cases(results, detection.focus(results))) if advised else [],

@@ -98,8 +98,9 @@ def collector_lock(store: Store) -> Iterator[Lease]:
     with Lease(store, "collector").held() as lock:
         if holders := lock.others():
             raise StoreError(
-                f"{store.location} is in use by {counted(len(holders), 'other job')}, so nothing was changed. "
-                f"Try again later. A dead job's lease expires within {EXPIRY_SECONDS / 60:.0f} minutes."
+                f"{store.location} is in use by {counted(len(holders), 'other job')}, so nothing was "
+                "changed. Try again later. A dead job's lease expires within "
+                f"{EXPIRY_SECONDS / 60:.0f} minutes."
             )
         yield lock
 

@@ -58,7 +58,8 @@ class Embeddings(Options):
 
 
 class Model(Preprocessing):
-    """A source of embeddings: a timm name, or a mapping with one of timm, hf, factory, embeddings, training."""
+    """A source of embeddings: a timm name, or a mapping with one of timm, hf, factory, embeddings,
+    training."""
 
     name: Name
     timm: str | None = None

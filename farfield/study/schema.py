@@ -31,7 +31,9 @@ class ShiftedSet(Dataset):
         Annotated[list[str], BeforeValidator(lambda v: list(CORRUPTIONS) if v == "all" else v)] | None
     ) = None
     """Corrupt the images, those of val if there is no `path`: `all`, or a list of kinds."""
-    severities: Annotated[list[Annotated[int, Field(ge=1, le=5)]], Field(min_length=1)] = [1, 2, 3, 4, 5]
+    severities: Annotated[list[Annotated[int, Field(ge=1, le=5)]], Field(min_length=1)] = Field(
+        [1, 2, 3, 4, 5]
+    )
 
     @field_validator("corrupt")
     @classmethod
@@ -115,7 +117,7 @@ class Study(ReadingOptions):
     probes: dict[Name, Probe] = Field(default_factory=dict)
     betas: Annotated[list[Beta], Field(max_length=MOST_BETAS)] = Field(
         default_factory=BetaRange, validate_default=True
-    )  # type: ignore[arg-type]
+    )
     """A list, or `start`, `stop` and `step`. 0 and 1 are always computed."""
     shrinkage: Literal["auto", "none"] | float = "auto"
     cut: Literal["sklearn"] | float = 1e-8

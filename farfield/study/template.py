@@ -24,7 +24,7 @@ def write_study(
     """Write a new study. Paths are as the shell sees them, and `models` are already YAML."""
 
     def located(path: str) -> str:
-        if re.match(r"\w\w+:", path):
+        if path.startswith(("s3://", "torchvision:")):
             return scalar(path)
         relative = os.path.relpath(path, file.parent)
         return scalar(

@@ -57,6 +57,10 @@ def parse(text: str, file: str) -> tuple[Any, dict[Place, int]]:
                 raise _too_deep(file)
         root = yaml.compose(text, _LOADER)
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(
+            error.problem
+        ):  # the parser's own limit, which it may meet while reading ahead
+            raise _too_deep(file) from None
         line = error.problem_mark.line if error.problem_mark else 0
         hint = (
             " Indent with spaces, not tabs." if "\t" in text.split("\n")[min(line, text.count("\n"))] else ""

@@ -30,7 +30,8 @@ def read_checkpoint(file: str) -> dict[str, Tensor]:
         ) from None
     except Exception as error:  # each format has errors of its own
         raise InputError(
-            f"Cannot read the checkpoint {file}: {str(error).splitlines()[0] if str(error) else 'it is empty'}"
+            f"Cannot read the checkpoint {file}: "
+            f"{str(error).splitlines()[0] if str(error) else 'it is empty'}"
         ) from None
     while isinstance(content, Mapping) and (
         key := next((k for k in _WRAPPERS if isinstance(content.get(k), Mapping)), None)

@@ -27,8 +27,9 @@ def pin(repository: str, revision: str | None, filenames: Sequence[str]) -> str:
         except Exception as error:  # the hub's client passes on whatever its HTTP library raises
             at = f" at revision {revision}" if revision else ""
             raise InputError(
-                f"Cannot download {repository}{at} from Hugging Face: {explain(error).splitlines()[0]}\nCheck the "
-                "name and the network, run `farfield fetch` where there is one, or give a `checkpoint:` file."
+                f"Cannot download {repository}{at} from Hugging Face: "
+                f"{explain(error).splitlines()[0]}\nCheck the name and the network, run `farfield "
+                "fetch` where there is one, or give a `checkpoint:` file."
             ) from None
     raise InputError(f"Cannot download {repository} from Hugging Face: it has no {filenames[0]}.")
 

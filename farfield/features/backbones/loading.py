@@ -58,7 +58,8 @@ def load_expected(source: Source, expected: Mapping[str, Any], revision: str | N
         if value != expected[name]:
             raise InputError(
                 f"{source.checkpoint or source.name} now has other {name} than were recorded ({value}, not "
-                f"{expected[name]}), so its embeddings would not match. Restore it, or run the study with the change."
+                f"{expected[name]}), so its embeddings would not match. Restore it, or run the study "
+                "with the change."
             )
     return network
 

@@ -60,7 +60,8 @@ class Embedder(nn.Module):
             if feature.layer and feature.layer not in layers:
                 choices = [name for name in layers if name and name.count(".") <= feature.layer.count(".")]
                 raise InputError(
-                    f"{network.architecture} has no layer {feature.layer!r}. {suggestion(feature.layer, choices)}"
+                    f"{network.architecture} has no layer {feature.layer!r}. "
+                    f"{suggestion(feature.layer, choices)}"
                 )
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:

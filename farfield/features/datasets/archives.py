@@ -6,6 +6,7 @@ import re
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -34,7 +35,7 @@ def read_archives(files: Sequence[str], options: Dataset) -> Listing:
     """
     parts, names = [], []
     for file in files:
-        found, digests = remembered(file, ["archive", options.label_column], lambda: _scan(file, options))  # noqa: B023
+        found, digests = remembered(file, ["archive", options.label_column], partial(_scan, file, options))
         prefix = (
             f"{stem}/" if re.fullmatch(r"n\d{8}", stem := PurePosixPath(file).stem) and len(files) > 1 else ""
         )

@@ -104,8 +104,8 @@ def _shards(folder: str, files: Sequence[str]) -> list[str]:
     """The shards or Parquet files that a folder without images stands for."""
     if raw := [file for file in files if IDX.search(file) or file.endswith((".bin", ".npy"))]:
         raise InputError(
-            f"{folder} holds {some([Path(file).name for file in sorted(raw)], 4)}. Name the file that you mean, "
-            "or several with `*`."
+            f"{folder} holds {some([Path(file).name for file in sorted(raw)], 4)}. Name the file that "
+            "you mean, or several with `*`."
         )
     shards = sorted(
         (file for file in files if file.lower().endswith((*TAR_SUFFIXES, ".parquet"))), key=natural_order
@@ -115,7 +115,8 @@ def _shards(folder: str, files: Sequence[str]) -> list[str]:
     )
     if len(splits := {found[0] for found in words if found}) > 1:
         raise InputError(
-            f"{folder} holds several splits: {some(sorted(splits))}. Choose one by a pattern such as `train-*`."
+            f"{folder} holds several splits: {some(sorted(splits))}. Choose one by a pattern such as "
+            "`train-*`."
         )
     return shards
 
@@ -138,7 +139,7 @@ def _local_files(path: str) -> list[str]:
         return [path]
     if "*" in path:
         pattern = "*".join(map(glob.escape, path.split("*")))
-        files = sorted(glob.glob(pattern), key=natural_order)  # noqa: PTH207 (Path.glob needs a relative pattern)
+        files = sorted(glob.glob(pattern), key=natural_order)  # noqa: PTH207 (an absolute pattern)
         if not files:
             raise InputError(f"No file matches {path}.")
         return files

@@ -14,7 +14,26 @@ from farfield.arrays import Array
 from farfield.hashing import DIGEST_BYTES, digest_bytes, digest_json
 
 IMAGE_SUFFIXES = tuple(
-    f".{name}" for name in "jpg jpeg jpe jfif mpo png webp gif tif tiff bmp ppm pgm pbm pnm avif jp2".split()
+    f".{name}"
+    for name in [
+        "jpg",
+        "jpeg",
+        "jpe",
+        "jfif",
+        "mpo",
+        "png",
+        "webp",
+        "gif",
+        "tif",
+        "tiff",
+        "bmp",
+        "ppm",
+        "pgm",
+        "pbm",
+        "pnm",
+        "avif",
+        "jp2",
+    ]
 )
 UNREAD_SUFFIXES = (".heic", ".heif", ".dcm", ".svg", ".cr2", ".nef", ".arw", ".dng", ".jxl")
 """Pictures that farfield cannot decode. Passing over them in silence would drop rows."""

@@ -163,8 +163,8 @@ def _table_rows(file: str, text: str, header_line: int, delimiter: str, options:
                 "\n" in cells[at] for at in (path_at, label_at) if at is not None and at < len(cells)
             ):
                 raise InputError(
-                    f"{file}, line {line}: the cells do not match the header's {len(names)} columns. Check its "
-                    f"quotes, and put them round any value that holds {delimiter!r}."
+                    f"{file}, line {line}: the cells do not match the header's {len(names)} columns. "
+                    f"Check its quotes, and put them round any value that holds {delimiter!r}."
                 )
             cells += [""] * (len(names) - len(cells))
             if any(cells[index].lower() != value.lower() for index, value in filters.items()):
@@ -205,8 +205,8 @@ def _plain_rows(file: str, text: str) -> Iterator[Row]:
         first = first or (number, bool(label))
         if first[1] != bool(label):
             raise InputError(
-                f"{file}, line {number}: this line has {'a' if label else 'no'} label, unlike line {first[0]}. "
-                "Write -1 for an image without a class."
+                f"{file}, line {number}: this line has {'a' if label else 'no'} label, unlike line "
+                f"{first[0]}. Write -1 for an image without a class."
             )
         yield _row(number, path, label or None)
 
@@ -220,5 +220,6 @@ def _require_one_spelling(file: str, rows: Sequence[Row]) -> None:
         if other != label:
             raise InputError(
                 f"{file}, line {first_lines[label]}: the label {label!r} is spelled {other!r} on line "
-                f"{first_lines[other]}. Spell one class one way, and give two classes clearly different names."
+                f"{first_lines[other]}. Spell one class one way, and give two classes clearly "
+                "different names."
             )

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -31,7 +32,7 @@ def read_parquet(files: Sequence[str], options: Dataset) -> Listing:
     ]
     parts = []
     for file in files:
-        found, digests = remembered(file, question, lambda: _scan(file, options))  # noqa: B023
+        found, digests = remembered(file, question, partial(_scan, file, options))
         count = len(digests)
         parts.append(
             Listing(
@@ -105,10 +106,10 @@ def _scan(file: str, options: Dataset) -> tuple[dict[str, Any], Array]:
         chosen = choose_column(file, images, options.path_column, (), "path_column")
         if chosen is None and len(images) != 1:
             raise InputError(
-                f"{file} has {len(images)} columns of image bytes, and needs one. Choose with `path_column:`; "
-                "precomputed embeddings go under a model's `embeddings:`."
+                f"{file} has {len(images)} columns of image bytes, and needs one. Choose with "
+                "`path_column:`; precomputed embeddings go under a model's `embeddings:`."
             )
-        column, paths, digests = images[chosen or 0], [], []
+        column, paths, digests = images[chosen or 0], list[str](), []
         for batch in table.iter_batches(256, columns=[column], use_threads=False):
             for cell in batch.column(0).to_pylist():
                 own = cell.get("path") if isinstance(cell, dict) else None

@@ -45,8 +45,8 @@ def read_npy(files: Sequence[str], options: Dataset) -> Listing:
         pixels = (sides[1], sides[2], sides[0], True) if planar else (*sides, False)
         if dtype != np.uint8 or len(shape) not in (3, 4) or by_column or pixels[2] not in (1, 3):
             raise InputError(
-                f"{file} holds {dtype} of shape {shape}, but images are uint8, in C order, of shape (N, H, W) "
-                "or (N, H, W, 3). Precomputed embeddings go under a model's `embeddings:`."
+                f"{file} holds {dtype} of shape {shape}, but images are uint8, in C order, of shape "
+                "(N, H, W) or (N, H, W, 3). Precomputed embeddings go under a model's `embeddings:`."
             )
         source = _label_file(options, Path(file).with_name("labels.npy"))
         labels = label_names(load_small(source), source).per_row() if source else None

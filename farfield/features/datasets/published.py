@@ -72,8 +72,8 @@ def _convert(name: str, split: str, file: Path) -> None:
             )
         except (OSError, RuntimeError) as error:
             raise InputError(
-                f"Cannot download {PREFIX}{name}/{split}: {explain(error)}\nCheck the network, or point `path:` "
-                "at a copy on disk."
+                f"Cannot download {PREFIX}{name}/{split}: {explain(error)}\nCheck the network, or "
+                "point `path:` at a copy on disk."
             ) from None
         staged = file.with_suffix(".partial")
         schema = pa.schema({"image": pa.binary(), "label": pa.string()})

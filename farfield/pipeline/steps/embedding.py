@@ -1,4 +1,5 @@
-"""Embedding images, block by block. A row that the same extractor has made before is copied, not made again."""
+"""Embedding images, block by block. A row that the same extractor has made before is copied, not made
+again."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

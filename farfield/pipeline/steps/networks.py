@@ -47,8 +47,12 @@ def resolve_jobs(jobs: Sequence[Job], store: Store) -> None:
     """Resolve several features of one network. A feature that fails leaves the others resolved."""
     with local_source(jobs[0].context, store) as source:
         network = load_network(source)
-    if source.kind != "trained" and identify_files(source) != {name: jobs[0].settings[name] for name in ("name", "checkpoint")}:
-        raise InputError(f"{source.checkpoint or source.name} changed after it was indexed. Run again to take it in.")
+    if source.kind != "trained" and identify_files(source) != {
+        name: jobs[0].settings[name] for name in ("name", "checkpoint")
+    }:
+        raise InputError(
+            f"{source.checkpoint or source.name} changed after it was indexed. Run again to take it in."
+        )
     faults = []
     for job in jobs:
         try:
@@ -69,7 +73,7 @@ def resolve_jobs(jobs: Sequence[Job], store: Store) -> None:
             if found.head
             else {}
         )
-        store.save(job.recipe, record=record, arrays=arrays)  # type: ignore[arg-type]
+        store.save(job.recipe, record=record, arrays=arrays)
     if faults:
         raise InputError("\n".join(faults))
 

@@ -1,6 +1,5 @@
 """Fitting and scoring the rival detectors, and users' own."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,12 +14,12 @@ from farfield.plugins import load_plugin
 from farfield.progress import tracking
 from farfield.storage.store import Artifact, Store
 
-log = logging.getLogger(__name__)
-
 
 def _unfitted(job: Job, store: Store) -> tuple[Rival, Head | None]:
     head = Head.read(job.open(store, "head")) if "head" in job.inputs else None
-    return make_rival(job.settings["detector"], job.settings["arguments"], head and head.linear), head
+    return make_rival(
+        job.settings["detector"], job.settings["arguments"], head.linear if head else None
+    ), head
 
 
 def _with_logits(rows: Artifact, head: Head | None) -> Iterator[tuple[Array, Any]]:
@@ -52,7 +51,6 @@ def score(jobs: Sequence[Job], workshop: Workshop) -> None:
         workshop.call(_score_plugin, jobs, store)
         return
     if "fit" in jobs[0].inputs and (reason := jobs[0].open(store, "fit").record.get("skipped")):
-        log.info("%s is left out for %s: %s", jobs[0].part, jobs[0].model, reason)
         for job in jobs:
             store.save(job.recipe, record={"skipped": reason})
         return
@@ -95,7 +93,8 @@ def _score_plugin(jobs: Sequence[Job], store: Store) -> None:
         )
         if scores.shape != (len(rows),):
             raise InputError(
-                f"{job.part}.score_samples must give one number for each row, but gave the shape {scores.shape}."
+                f"{job.part}.score_samples must give one number for each row, but gave the shape "
+                f"{scores.shape}."
             )
         _save(job, store, scores)
 

@@ -118,7 +118,8 @@ def fit(jobs: Sequence[Job], workshop: Workshop) -> None:
             shrunk += [intensity] * (intensity > 0)
     if shrunk and jobs[0].settings["shrinkage"] == "auto":
         log.info(
-            "%s has few train rows for its width (N - K < 4d), so Ledoit-Wolf shrinkage applies, at %.2g to %.2g.",
+            "%s has few train rows for its width (N - K < 4d), so Ledoit-Wolf shrinkage applies, at "
+            "%.2g to %.2g.",
             *(jobs[0].model, min(shrunk), max(shrunk)),
         )
 
@@ -152,13 +153,12 @@ def score(jobs: Sequence[Job], workshop: Workshop) -> None:
     classes, width = jobs[0].open(store, "fit").array("centres").shape
     most = max(1, SUMS_BYTES // (6 * bytes_per_beta(classes, width)))
     groups = _even_groups(jobs, max(2 * workshop.workers.count, -(-len(jobs) // most)))
-    zeros = 0
+    calls, zero_rows = [(group, store, device) for group in groups], 0
     with tracking(label(*jobs[0].slot[:3]), len(jobs), "betas") as advance:
-        for number, zeros in workshop.workers.map(
-            _score, [(g, store, device) for g in groups], gpu=device is not None
-        ):  # noqa: B007
+        for number, zeros in workshop.workers.map(_score, calls, gpu=device is not None):
             advance(len(groups[number]))
-    _warn_of_zeros(jobs[0], zeros)
+            zero_rows += zeros
+    _warn_of_zeros(jobs[0], zero_rows // len(groups))
 
 
 def _score(jobs: Sequence[Job], store: Store, device: str | None) -> int:

@@ -1,0 +1,89 @@
+"""Embedding JPEGs on the CPU, against a plain timm loop: `python -m benchmarks.extraction CLASS_FOLDERS`."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+
+import farfield
+from benchmarks.baselines import timed
+from benchmarks.sweep import run_farfield
+from farfield.children import KEEP_FREED_MEMORY, usable_cores
+from farfield.features.backbones.loading import load_network
+from farfield.features.backbones.options import Feature, Source
+from farfield.features.extraction import Extractor
+
+
+class Files(torch.utils.data.Dataset):
+    def __init__(self, files, transform):
+        self.files, self.transform = files, transform
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        return self.transform(Image.open(self.files[index]).convert("RGB"))
+
+
+@torch.inference_mode()
+def plain_loop(model, files, workers, batch_size):
+    transform = timm.data.create_transform(**timm.data.resolve_data_config({}, model=model))
+    loader = torch.utils.data.DataLoader(Files(files, transform), batch_size, num_workers=workers)
+    return torch.cat(
+        [model.forward_head(model.forward_features(batch), pre_logits=True) for batch in loader]
+    ).numpy()
+
+
+def bare_rate(name):
+    """Images a second of the frozen network alone, on one thread, with nothing to decode."""
+    extractor = Extractor(load_network(Source("timm", name)), [Feature()], torch.device("cpu"), freeze=True)
+    batch = torch.randn(extractor.batch_size, 3, 224, 224)
+    times = [timed(extractor.run, batch)[1] for _ in range(12)]
+    return len(batch) / np.median(times[2:])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("--model", default="resnet18.a1_in1k")
+    parser.add_argument("--per-class", type=int, default=77)
+    parser.add_argument("--loop-images", type=int, default=128, help="how many the plain loop is timed on")
+    options, cores = parser.parse_args(), usable_cores()
+
+    with tempfile.TemporaryDirectory() as store:
+        images = {"path": options.folder, "limit_per_class": options.per_class}
+        study = {"store": store, "models": [options.model], "train": images, "val": images}
+        seconds, _ = run_farfield(study, cores, {"resolve": {"resolve", "index"}, "embed": {"embed"}})
+        ours = farfield.open_store(study).features(options.model, "train").load()
+    rate = ours.sizes["sample"] / seconds["embed"]
+    print(f"farfield: {rate:.1f} images/s over {ours.sizes['sample']}, with loading, freezing and storing")
+
+    model, best = timm.create_model(options.model, pretrained=True).eval(), 0.0
+    files = [f"{options.folder}/{path}" for path in ours.path.values[: options.loop_images]]
+    plain_loop(model, files[:8], 0, 8)
+    for workers in range(min(cores, 4) + 1):
+        expected, took = timed(plain_loop, model, files, workers, 32)
+        print(f"plain loop with {workers} workers: {len(files) / took:.1f} images/s")
+        best = max(best, len(files) / took)
+    error = np.abs(ours.embedding.values[: len(files)] - expected).max()
+    code = f"from benchmarks.extraction import bare_rate; print(bare_rate({options.model!r}))"
+    environment = {**os.environ, **KEEP_FREED_MEMORY, "OMP_NUM_THREADS": "1"}
+    bare = cores * float(
+        subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, check=True).stdout
+    )
+    print(
+        f"{rate / best:.2f} times the best loop, {rate / bare:.0%} of the bare {bare:.1f} images/s; "
+        f"largest difference {error:.1e}"
+    )
+    if error > 1e-4:
+        raise SystemExit("The embeddings disagree.")
+
+
+if __name__ == "__main__":
+    main()

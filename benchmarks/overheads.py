@@ -1,0 +1,101 @@
+"""The cost of doing little: `python -m benchmarks.overheads plan FILES MODELS`, or `... step`."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.baselines import timed
+from farfield.flows.server import prefect_api
+from farfield.pipeline.running import Run
+from farfield.pipeline.survey import take_survey
+from farfield.study import load_study
+
+
+def command(*arguments, env=None):
+    call = [sys.executable, "-m", "farfield", *map(str, arguments)]
+    done, seconds = timed(
+        lambda: subprocess.run(call, env=os.environ | (env or {}), capture_output=True, text=True, check=True)
+    )
+    return done.stdout, seconds
+
+
+def plan(folder: Path, files: int, models: int):
+    """Planning reads only the files' times and the store's manifests, so the files are a few bytes each, and
+    the manifests are written without computing their artifacts."""
+    sizes = {"train": files * 9 // 10, "val": files // 20} | {
+        f"ood{number}": files // 100 for number in range(5)
+    }
+    for name, count in sizes.items():
+        for number in range(count):
+            if number < 1000:
+                (folder / name / f"n{number:08d}").mkdir(parents=True)
+            (folder / f"{name}/n{number % 1000:08d}/image_{number}.JPEG").write_text(f"{name} {number}")
+    fields = {
+        "models": [{"name": f"m{n}", "timm": "resnet18", "input_size": 64 + n} for n in range(models)],
+        "train": "train",
+        "val": "val",
+    }
+    (study := folder / "study.yaml").write_text(
+        json.dumps(fields | {"ood": {name: name for name in list(sizes)[2:]}})
+    )
+    state, first = timed(lambda: Run(take_survey(load_study(study))))
+    state.survey.store.initialise()
+    while todo := state.plan(fresh=True).todo:
+        for job in todo:
+            record = {"network": job.key, "logits": 0} if job.step == "resolve" else {}
+            state.survey.store.publish(job.recipe, "none", {}, record)
+    state.publish()
+    out, seconds = min((command("plan", study) for _ in range(2)), key=lambda result: result[1])
+    assert "Nothing to do" in out
+    print(
+        f"plan with nothing to do, {sum(sizes.values()):,} files and {models} models: {seconds:.1f} s "
+        f"(first reading: {first:.0f} s)"
+    )
+
+
+def step(folder: Path):
+    generator = np.random.default_rng(0)
+    for name in ("train", "val", "ood"):
+        np.savez(folder / f"{name}.npz", embedding=generator.normal(size=(500, 32)), label=np.arange(500) % 5)
+    fields = {
+        "models": [
+            {"name": "m", "embeddings": {"train": "train.npz", "val": "val.npz", "ood": {"o": "ood.npz"}}}
+        ],
+        "betas": [],
+    }
+    (study := folder / "study.yaml").write_text(json.dumps(fields))
+
+    def one_step(env):
+        (selection,) = (
+            job for job in Run(take_survey(load_study(study))).plan().graph.jobs if job.step == "selection"
+        )
+        (folder / f"store/manifests/{selection.key}.json").unlink()
+        out, seconds = command("run", study, "--json", env=env)
+        assert len(json.loads(out)["computed"]) == 1
+        return seconds
+
+    with prefect_api() as connect, connect() as url:
+        command("run", study, env={"PREFECT_API_URL": url})
+        print(
+            "one small step with a server running: "
+            f"{min(one_step({'PREFECT_API_URL': url}) for _ in range(2)):.1f} s"
+        )
+    home = {"PREFECT_HOME": str(folder / "prefect")}
+    print(f"starting its own, in a new home: {one_step(home):.1f} s; afterwards: {one_step(home):.1f} s")
+    print(f"a run with nothing to do: {command('run', study)[1]:.1f} s")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["plan", "step"])
+    parser.add_argument("sizes", type=int, nargs="*")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["FARFIELD_CACHE"] = f"{scratch}/cache"
+        {"plan": plan, "step": step}[options.what](Path(scratch), *options.sizes)

@@ -1,0 +1,153 @@
+"""The 21-beta sweep through the real pipeline, beside both baselines: `python -m benchmarks.sweep --help`."""
+
+import argparse
+import contextlib
+import dataclasses
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import farfield
+from benchmarks import baselines
+from benchmarks.workload import BETAS, Workload
+from farfield.children import usable_cores
+from farfield.flows.pipeline import refresh_here
+from farfield.pipeline.jobs import Compute
+from farfield.pipeline.running import Run
+from farfield.pipeline.survey import take_survey
+from farfield.study import load_study
+
+SIZES = {
+    "quick": Workload(60_000, 6_800, 256, 100),
+    "tenth": Workload(128_117, 13_600),
+    "full": Workload(),
+    "wide": Workload(40_000, 2_720, width=2048),
+    "many": Workload(105_000, 2_720, classes=21_000),
+}
+PHASES = {"import": {"index", "import"}, "fit": {"moments", "fit"}, "score": {"score"}, "rest": None}
+CHECKED_BETAS = (-2.0, 3.0)  # the ends of the grid, where the fast paths are furthest from exact
+
+
+class PhasedRun(Run):
+    """An ordinary run that does one phase at a time, and times each."""
+
+    phases = PHASES
+    only = None
+
+    def plan(self, *, fresh=False):
+        plan = super().plan(fresh=fresh)
+        return dataclasses.replace(
+            plan, todo=[job for job in plan.todo if not self.only or job.step in self.only]
+        )
+
+    def compute(self, start, lease):
+        self.seconds = {}
+        for name, steps in self.phases.items():
+            self.only = steps
+            _, self.seconds[name] = baselines.timed(super().compute, start, lease)
+
+
+@contextlib.contextmanager
+def peak_memory():
+    """Yields a list whose one item is the peak summed PSS of this process and all its children, in GB."""
+    peak, stop = [0.0], threading.Event()
+
+    def watch():
+        while not stop.wait(0.5):
+            with contextlib.suppress(psutil.Error):
+                family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+                peak[0] = max(peak[0], sum(member.memory_full_info().pss for member in family) / 1e9)
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield peak
+    stop.set()
+
+
+def run_farfield(study, workers, phases):
+    state = PhasedRun(take_survey(load_study(study)))
+    state.phases = phases
+    with peak_memory() as peak:
+        refresh_here(state, Compute(workers=workers), verbose=False)
+    return state.seconds, peak[0]
+
+
+def compare(files, results, seconds, with_pytorch_ood):
+    rows, labels = np.load(files["train"]["path"]), np.load(files["train"]["labels"])
+    sets = {"val": files["val"], **files["ood"]}
+    queries = np.concatenate([np.load(file["path"]) for file in sets.values()])
+    stored = np.concatenate([results.scores("m", name).sel(beta=list(CHECKED_BETAS)) for name in sets], 2)
+    fits, scorings, error = [], [], 0.0
+    for index, beta in enumerate(CHECKED_BETAS):
+        fit, fitting = baselines.timed(baselines.numpy_fit, rows, labels, beta)
+        expected, scoring = baselines.timed(baselines.numpy_score, fit, queries, beta)
+        fits.append(fitting), scorings.append(scoring)
+        error = max(error, baselines.worst_error(stored[:, index], expected))
+    ours, careful = seconds["fit"] + seconds["score"], len(BETAS) * (min(fits) + min(scorings))
+    print(
+        f"careful NumPy: {careful:,.0f} s, the faster of 2 betas times 21. farfield is "
+        f"{careful / ours:.1f} times as fast"
+    )
+    print(
+        f"one direct fit: {min(fits):.1f} s. Fitting 21 betas takes {seconds['fit'] / min(fits):.2f} "
+        "times that"
+    )
+    print(f"worst error on any sample at those betas: {error:.1e}")
+    if error > 1e-4:
+        raise SystemExit("The answers disagree.")
+    if with_pytorch_ood:
+        each, difference = baselines.pytorch_ood_seconds(rows, labels, queries, len(queries))
+        print(
+            f"pytorch-ood: {each * len(BETAS):,.0f} s, scaled from slices. farfield is "
+            f"{each * len(BETAS) / ours:,.0f} times as fast"
+        )
+        print(f"pytorch-ood's float32 against NumPy on its slice: {difference:.1e}")
+        if difference > 1e-2:
+            raise SystemExit("The baselines disagree.")
+    print(
+        f"matrix products: {baselines.product_rate('f8'):.0f} GFLOP/s in float64, "
+        f"{baselines.product_rate('f4'):.0f} in float32"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", choices=SIZES, default="quick")
+    parser.add_argument("--spread", type=float, default=0.27, help="the deviation of log-norm")
+    parser.add_argument(
+        "--workers", type=int, default=usable_cores(), help="for fewer, run under taskset too"
+    )
+    parser.add_argument("--skip", nargs="*", default=[], choices=["rest", "baselines", "pytorch-ood"])
+    parser.add_argument("--data", type=Path, help="keep the generated rows here, for the next time")
+    options = parser.parse_args()
+    workload = dataclasses.replace(SIZES[options.size], spread=options.spread)
+    with tempfile.TemporaryDirectory(dir=options.data) as scratch:
+        files = workload.write((options.data or Path(scratch)) / f"{options.size}-{options.spread}")
+        study = {
+            "store": f"{scratch}/store",
+            "shrinkage": "none",
+            "models": [{"name": "m", "embeddings": files}],
+        }
+        began = time.perf_counter()
+        seconds, memory = run_farfield(
+            study,
+            options.workers,
+            {name: steps for name, steps in PHASES.items() if name not in options.skip},
+        )
+        print(f"{workload}, on {options.workers} of {usable_cores()} cores")
+        print(
+            ", ".join(f"{name} {value:.1f} s" for name, value in seconds.items())
+            + f"; {time.perf_counter() - began:.0f} s with start-up"
+        )
+        print(
+            f"the sweep: {seconds['fit'] + seconds['score']:.1f} s. Peak memory: {memory:.2f} GB", flush=True
+        )
+        if "baselines" not in options.skip:
+            compare(files, farfield.open_store(study), seconds, "pytorch-ood" not in options.skip)
+
+
+if __name__ == "__main__":
+    main()
