@@ -120,6 +120,7 @@ def test_lists_as_people_save_them(listed, text, encoding):
         (CSV + "dog/x.png,\n", "line 5: the column 'label' is empty"),
         (CSV + "dog/x.png,1,2\n", "line 5: the cells do not match"),
         (CSV + "dog/x.png,03\n", "line 5: the label '03' is spelled '3' on line 2"),
+        ("path,label\ndog/x.png,Dog.\ndog/x.png,dog\n", "line 3: the label 'dog' is spelled 'Dog.'"),
         ("path,label,class\ndog/x.png,1,2\n", "'label', 'class', and any could be meant"),
         ("path,noisy_0,noisy_5\ndog/x.png,1,2\n", "cannot tell which of noisy_0, noisy_5"),
         (LIST + "gone.png 1\nlost.png 1\n", r"2 missing files.*\n  line 4: gone.png\n  line 5: lost.png"),

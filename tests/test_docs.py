@@ -1,4 +1,4 @@
-"""The manual's examples run. `bash` and `python` blocks run in order on each page; `console` blocks are parsed."""
+"""The manual's examples: `bash` and `python` blocks run in order, and `console` blocks are parsed."""
 
 import doctest
 import importlib

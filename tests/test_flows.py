@@ -35,8 +35,6 @@ from support import (
     write_embeddings,
 )
 
-pytestmark = pytest.mark.xdist_group("flows")
-
 
 @contextlib.contextmanager
 def service(*command, env=None, cwd=None):
@@ -77,7 +75,7 @@ def api():
     port = free_port()
     url = f"http://127.0.0.1:{port}/api"
     quick = {
-        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "3",
+        "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
         "PREFECT_SERVER_UI_ENABLED": "false",
     }
@@ -86,11 +84,18 @@ def api():
         yield {"PREFECT_API_URL": url}
 
 
+def post(api, path, body):
+    """A busy SQLite answers 503, which Prefect's own client retries too."""
+    for _ in range(20):
+        time.sleep(0.5)
+        reply = httpx.post(f"{api['PREFECT_API_URL']}/{path}", json=body, trust_env=False, timeout=60)
+        if reply.status_code != 503:
+            break
+    return reply.raise_for_status().json()
+
+
 def ask(api, kind, **filters):
-    time.sleep(0.3)
-    return httpx.post(
-        f"{api['PREFECT_API_URL']}/{kind}/filter", json=filters, trust_env=False, timeout=60
-    ).json()
+    return post(api, f"{kind}/filter", filters)
 
 
 SCRIPT = """
@@ -203,13 +208,10 @@ def test_a_deployment_runs_on_schedule_and_rereads_the_study(tmp_path, api):
 
     def schedule_soon(deployment):
         """A schedule of one occurrence, since nobody can wait for the night."""
-        when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(time.time() + 6))
+        when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(time.time() + 10))
         rule = {"rrule": f"DTSTART:{when}\nRRULE:FREQ=DAILY;COUNT=1"}
-        base = f"{api['PREFECT_API_URL']}/deployments/{deployment['id']}"
-        httpx.post(
-            f"{base}/schedules", json=[{"schedule": rule, "active": True}], trust_env=False
-        ).raise_for_status()
-        httpx.post(f"{base}/schedule", json={}, trust_env=False).raise_for_status()
+        post(api, f"deployments/{deployment['id']}/schedules", [{"schedule": rule, "active": True}])
+        post(api, f"deployments/{deployment['id']}/schedule", {})
 
     with service(
         "prefect",
@@ -250,11 +252,7 @@ def test_serve_deploys_runs_and_dies_whole(tmp_path, api):
     try:
         (deployment,) = wait_for(lambda: ask(api, "deployments", deployments={"name": {"any_": ["served"]}}))
         assert deployment["schedules"][0]["schedule"]["timezone"] == "Europe/Paris"
-        httpx.post(
-            f"{api['PREFECT_API_URL']}/deployments/{deployment['id']}/create_flow_run",
-            json={},
-            trust_env=False,
-        ).raise_for_status()
+        post(api, f"deployments/{deployment['id']}/create_flow_run", {})
         wait_for(lambda: list(tmp_path.glob("store/runs/*/*")))
         family = psutil.Process(process.pid).children(recursive=True)
     finally:

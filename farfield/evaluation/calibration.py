@@ -40,7 +40,7 @@ def reliability_curve(confidence: ArrayLike, correct: ArrayLike) -> pd.DataFrame
     """Smoothed `accuracy` and `density` at 65 values of `confidence`. Accuracy is NaN where there is no
     data."""
     confidence, correct = _checked(confidence, correct)
-    bandwidth = max(smooth_ece(confidence, correct), 0.02)
+    bandwidth = max(smooth_ece(confidence, correct), 0.05)  # any narrower, and the curve is mostly noise
     density, right = (
         _smoothed(_cosine_series(confidence, weights), bandwidth)[::64]
         for weights in (np.ones_like(correct), correct)

@@ -131,8 +131,8 @@ def recommendation(view: View) -> Recommendation:
         str(e.part) for e in view.catalog.entries if e.key == found["sources"][0]
     )
     basis = (
-        f"It has the lowest mean over {counted(sets, 'OOD set')}, {found['in_sample']:.3f}. The "
-        "quoted figure leaves each set out of the choice in turn."
+        f"It has the lowest mean over {counted(sets, 'OOD set')}, {found['in_sample']:.3f}, but they also "
+        "chose it. The quoted figure is what choosing this way gave on each set when it was left out."
         if sets > 1
         else "It is the best on the only OOD set, which also chose it, so the figure is optimistic."
     )

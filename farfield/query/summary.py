@@ -35,7 +35,7 @@ def selector_table(results: Results, *, by_dataset: bool = False) -> pd.DataFram
             if gains[*names, selector] > 0 and selector != "oracle":
                 text += "*"
             if selector not in ("standard", "plus_plus"):
-                median = part["beta"].quantile(0.5, interpolation="lower")
+                median = part["beta"].median()
                 text += f" ({'~' if part['beta'].nunique() > 1 else ''}{median:g})"
             row[HEADINGS.get(selector, selector)] = text
         rows.append(row)
@@ -90,11 +90,18 @@ def summary_sections(results: Results) -> list[Section]:
 
 
 def safety_table(results: Results) -> pd.DataFrame:
-    """Measures down, and configurations across."""
+    """Measures against configurations, with whichever there are more of going down."""
     table = results.safety_summary()
     text = [
         f"{row.mean:.3f}" + (f" ± {row.deviation:.3f}" if row.seeds > 1 else "") for row in table.itertuples()
     ]
     wide = table.assign(text=text).pivot(index="measure", columns="configuration", values="text")
-    ordered = wide.reindex(index=table["measure"].unique(), columns=table["configuration"].unique())
-    return ordered.fillna("").rename_axis(index="measure", columns=None).reset_index()
+    ordered = wide.reindex(
+        index=pd.Index(table["measure"]).unique(), columns=pd.Index(table["configuration"]).unique()
+    )
+    return (
+        (ordered if ordered.shape[0] >= ordered.shape[1] else ordered.T)
+        .fillna("")
+        .rename_axis(columns=None)
+        .reset_index()
+    )

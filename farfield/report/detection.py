@@ -164,8 +164,7 @@ def roc_curves(
 def fpr_by_class(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> Figure:
-    """The classes of each OOD set that slip through most often, at the threshold that keeps 95% of val. In
-    brackets is each class's number of images."""
+    """The classes of each OOD set that slip through most often, at the threshold that keeps 95% of val."""
     found, tables = focus(results, model, detector, beta), {}
     for name, outside in found.outside.items():
         labels = samples(results._view, found.model, name)["label"]
@@ -175,11 +174,12 @@ def fpr_by_class(
     nonempty(pd.DataFrame(list(tables)), "an OOD set with classes")
     figure, grid = panels(list(tables), f"share accepted by {plain(found.title, 70)}", "", columns=3)
     for axes, rates in zip(grid, tables.values(), strict=True):
-        axes.barh(range(len(rates)), rates["mean"], color=COLOURS[1])
-        axes.set_yticks(
-            range(len(rates)), [f"{plain(name, 22)} ({size})" for name, size in rates["size"].items()]
+        bars = axes.barh(range(len(rates)), rates["mean"], color=COLOURS[1])
+        axes.bar_label(
+            bars, [f"{share * size:.0f} of {size:.0f}" for share, size in rates.to_numpy()], padding=3
         )
-        axes.set_xlim(0, 1)
+        axes.set_yticks(range(len(rates)), [plain(name, 22) for name in rates.index])
+        axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1])
     return figure
 
 

@@ -121,12 +121,19 @@ def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str, order: Iter
         if len(own := table[table[by] == name].groupby(x)[y].mean()):
             marker = "o" if len(own) < 8 else None
             axes.plot(
-                own.index, own.to_numpy(), label=plain(name), marker=marker, markersize=3, **line_style(index)
+                own.index,
+                own.to_numpy(),
+                label=plain(name),
+                marker=marker,
+                markersize=3,
+                zorder=1.9 - index / 100,
+                **line_style(index),
             )
 
 
 def model_points(axes: Axes, points: pd.DataFrame, x: str, y: str, models: Sequence[str]) -> None:
     """One marker for each model. Colour and shape together tell up to 32 apart."""
+    axes.locator_params(axis="x", nbins=4)
     for index, name in enumerate(models):
         if name in points.index:
             marker = "os^D"[index // len(COLOURS) % 4]

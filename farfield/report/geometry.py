@@ -29,9 +29,9 @@ def _faceted(
     return with_legend(figure)
 
 
-def _log_y(figure: Figure) -> Figure:
+def _scaled(figure: Figure, **scales: str) -> Figure:
     for axes in figure.axes:
-        axes.set_yscale("log")
+        axes.set(**scales)
     return figure
 
 
@@ -40,7 +40,7 @@ def spectra(results: Results) -> Figure:
     """The eigenvalues on train of the total (C), within-class (Sw) and between-class (Sb) scatter. A steep Sw
     means that each class varies along few directions."""
     table = nonempty(results.spectra(), "a finished model")
-    return _log_y(
+    return _scaled(
         _faceted(
             table[table["dataset"] == TRAIN],
             "matrix",
@@ -49,7 +49,8 @@ def spectra(results: Results) -> Figure:
             "model",
             results.models,
             ("rank", "eigenvalue"),
-        )
+        ),
+        yscale="log",
     )
 
 
@@ -58,7 +59,7 @@ def ratios(results: Results) -> Figure:
     """The spectra on train divided rank by rank. A high Sb/Sw means that classes lie far apart for
     their spread."""
     table = nonempty(results.ratios(), "a finished model")
-    return _log_y(
+    return _scaled(
         _faceted(
             table[table["dataset"] == TRAIN],
             "ratio",
@@ -67,7 +68,8 @@ def ratios(results: Results) -> Figure:
             "model",
             results.models,
             ("rank", "ratio"),
-        )
+        ),
+        xscale="log",
     )
 
 

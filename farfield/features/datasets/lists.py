@@ -102,7 +102,7 @@ def _existing(file: str) -> str:
     """The file under whichever spelling of its accents exists, or nothing."""
     if os.path.isfile(file):  # noqa: PTH113 (much faster than Path, a million times over)
         return file
-    spellings = (unicodedata.normalize(form, file) for form in ("NFC", "NFD"))
+    spellings = (os.fsdecode(unicodedata.normalize(form, file).encode()) for form in ("NFC", "NFD"))
     return next(filter(os.path.isfile, spellings), "")
 
 
@@ -216,7 +216,8 @@ def _require_one_spelling(file: str, rows: Sequence[Row]) -> None:
     first_lines = {row.label: row.line for row in reversed(rows) if row.label is not None}
     seen: dict[str, str] = {}
     for label in sorted(first_lines, key=first_lines.__getitem__):
-        other = seen.setdefault(re.sub(r"\s+", " ", label.casefold()).lstrip("+0"), label)
+        plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+        other = seen.setdefault(plain.lstrip("+0").rstrip("."), label)
         if other != label:
             raise InputError(
                 f"{file}, line {first_lines[label]}: the label {label!r} is spelled {other!r} on line "
