@@ -1,4 +1,5 @@
 import argparse
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +13,11 @@ from farfield.errors import InputError
 from farfield.features.backbones.loading import identify, load_expected, load_network, resolve
 from farfield.features.backbones.options import Feature, Source
 from farfield.features.extraction import Extractor
-from support import TINY, cli, draw, save_checkpoint, steps
+from farfield.pipeline.jobs import Workshop
+from farfield.pipeline.running import Run, run_in_process
+from farfield.pipeline.survey import take_survey
+from farfield.study import load_study
+from support import TINY, cli, draw, save_checkpoint, steps, write_images
 
 PICTURES = [draw(seed, seed, 48) for seed in range(7)]
 CPU = torch.device("cpu")
@@ -214,3 +219,19 @@ def test_fetch_needs_no_images(images):
     model.save_pretrained(images.folder / "net"), processor.save_pretrained(images.folder / "net")
     status, out, _ = cli("fetch", images.edit(models=[{"name": "local", "hf": "./net"}], train="absent").file)
     assert status == 0 and "local" in out
+
+
+def test_the_threads_of_one_worker_do_not_mix_up_their_layers(images):
+    class Threads:
+        count = 4
+
+        def map(self, function, calls, gpu=False):
+            with ThreadPoolExecutor(4) as pool:
+                yield from enumerate(pool.map(lambda call: function(*call), calls))
+
+    write_images(images.folder / "data/train", 100)
+    survey = take_survey(load_study(images.edit(models=[TINY | {"layer": "layer2"}]).file))
+    run_in_process(Run(survey), Workshop(survey.store, Threads()))
+    threaded = images.results().features("tiny", "train").embedding.values
+    images.edit(store="alone").run()
+    np.testing.assert_allclose(threaded, images.results().features("tiny", "train").embedding, atol=1e-5)

@@ -5,7 +5,7 @@ import itertools
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
@@ -66,25 +66,29 @@ class Extractor:
         return [torch.cat(parts).cpu().numpy() for parts in zip(*outputs, strict=True)]
 
     def _batches(self, items: Iterable[Item], open_image: Callable[[Item], Image.Image]) -> Iterator[Tensor]:
-        """On an accelerator, threads decode and pin the next batches while this one runs."""
+        """With more than one thread, the next two batches are decoded while this one runs."""
 
-        def prepare(group: Sequence[Item]) -> Tensor:
-            batch = torch.stack([self._transform(open_image(item)) for item in group])
-            return batch.pin_memory() if self.device.type == "cuda" else batch
+        def prepare(item: Item) -> Tensor:
+            return self._transform(open_image(item))
 
-        threads = torch.get_num_threads()
+        def stacked(images: list[Tensor]) -> Tensor:
+            pinned = torch.empty(
+                (len(images), *images[0].shape), dtype=images[0].dtype, pin_memory=self.device.type == "cuda"
+            )
+            return torch.stack(images, out=pinned)
+
         remaining = iter(items)
         groups = iter(lambda: list(itertools.islice(remaining, self.batch_size)), [])
-        if threads == 1 and self.device.type == "cpu":
-            yield from map(prepare, groups)
+        if torch.get_num_threads() == 1 and self.device.type == "cpu":
+            yield from (stacked(list(map(prepare, group))) for group in groups)
             return
-        with ThreadPoolExecutor(threads) as pool:
-            ahead: deque[Future[Tensor]] = deque()
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            ahead: deque[Iterator[Tensor]] = deque()
             for group in groups:
-                ahead.append(pool.submit(prepare, group))
-                if len(ahead) > threads:
-                    yield ahead.popleft().result()
-            yield from (future.result() for future in ahead)
+                ahead.append(pool.map(prepare, group))
+                if len(ahead) > 2:
+                    yield stacked(list(ahead.popleft()))
+            yield from (stacked(list(images)) for images in ahead)
 
     def run(self, batch: Tensor) -> tuple[Tensor, ...]:
         """Embed preprocessed images. A batch that does not fit in memory is halved, for good, and retried."""

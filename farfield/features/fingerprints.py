@@ -25,7 +25,7 @@ from farfield.progress import tracking
 def file_digests(files: Sequence[str], scope: str) -> Array:
     """The digests (N, 16) of local files. `scope` names the group that they are remembered in."""
     began = time.time_ns()
-    stamps = np.fromiter(map(_stamp, files), (np.int64, 5), len(files))
+    stamps = file_stamps(files)
     known = _recall(["files", scope])
     if known and np.array_equal(known["stamps"], stamps):
         return known["digests"]
@@ -49,6 +49,11 @@ def file_digests(files: Sequence[str], scope: str) -> Array:
     settled = _settled(stamps, began)
     _remember(["files", scope], {"stamps": stamps[settled], "digests": digests[settled]})
     return digests
+
+
+def file_stamps(files: Sequence[str]) -> Array:
+    """A row for each file, which changes whenever the file does."""
+    return np.fromiter(map(_stamp, files), (np.int64, 5), len(files))
 
 
 def file_digest(file: str) -> str:

@@ -61,12 +61,19 @@ class Precomputed:
     labels: Labels
 
 
+def files_of(path: str) -> list[str]:
+    """The file itself, or those in a folder. zarr 2 keeps its metadata in hidden ones."""
+    if not Path(path).is_dir():
+        return [path]
+    return sorted([*(f"{path}/{name}" for name in walk(path)), *map(str, Path(path).rglob(".z*"))])
+
+
 def content_digest(path: str) -> str:
     if not Path(path).is_dir():
         return file_digest(path)
-    names = sorted([*walk(path), *(str(item.relative_to(path)) for item in Path(path).rglob(".z*"))])
-    digests = file_digests([f"{path}/{name}" for name in names], path)
-    return digest_bytes("\0".join(names).encode() + digests.tobytes()).hex()
+    files = files_of(path)
+    names = "\0".join(file.removeprefix(path) for file in files)
+    return digest_bytes(names.encode() + file_digests(files, path).tobytes()).hex()
 
 
 def inspect(file: EmbeddingFile, open_zarr: OpenZarr) -> Precomputed:

@@ -1,6 +1,6 @@
 """The second half of the graph: everything that is computed from embeddings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from farfield.errors import InputError
@@ -242,51 +242,3 @@ class Analysis:
                         reads={"index": item.index},
                         batch=(self.model, probe),
                     )
-
-
-def compare_models(graph: Graph, survey: Survey, finished: Sequence[str]) -> None:
-    """Add the cross-model jobs. Names stay out of their keys, so they go by position in an order of keys."""
-    wanted = ("id_only", "geometry", "accuracy", "metrics", "bootstrap")
-    plugins = set(survey.plugins)
-    own: dict[str, dict[tuple[str, str | None, str | None], Job]] = {model: {} for model in finished}
-    for job in graph.jobs:
-        if job.model in own and job.step in wanted:
-            own[job.model][job.step, job.dataset, job.part] = job
-    # Two names for the same embeddings are one model, or the regression would test on its training rows.
-    distinct = {jobs["id_only", None, None].key: jobs for jobs in own.values()}
-    models = [distinct[key] for key in sorted(distinct)]
-    if not models:
-        return
-    measured = {(dataset, part) for jobs in models for step, dataset, part in jobs if step == "metrics"}
-
-    def keys(dataset: str | None, part: str | None) -> list[str]:
-        return [job.key if (job := jobs.get(("metrics", dataset, part))) else "" for jobs in models]
-
-    datasets = sorted(
-        {dataset for dataset, _ in measured if dataset}, key=lambda dataset: keys(dataset, None)
-    )
-    rivals = sorted(
-        {part for _, part in measured if part and part not in plugins},
-        key=lambda part: [keys(d, part) for d in datasets],
-    )
-    parents: dict[str, Job | None] = {}
-    for m, jobs in enumerate(models):
-        parents |= {
-            f"id_only {m}": jobs["id_only", None, None],
-            f"geometry {m}": jobs["geometry", TRAIN, None],
-            f"accuracy {m}": jobs.get(("accuracy", VAL, None)),
-        }
-        for d, dataset in enumerate(datasets):
-            for r, part in enumerate([None, *rivals]):
-                parents |= {
-                    f"{step} {m} {d} {r}": jobs.get((step, dataset, part))
-                    for step in ("metrics", "bootstrap")
-                }
-    settings = {"metric": survey.study.metric}
-    graph.add("selection", settings=settings, parents=parents)
-    if datasets and len(models) >= 3:
-        graph.add(
-            "correlation",
-            settings=settings,
-            parents={role: job for role, job in parents.items() if not role.startswith("bootstrap")},
-        )

@@ -1,7 +1,8 @@
 """Reading all of a study's image sets."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -32,96 +33,96 @@ class ImageSet:
 
 
 Found = Iterator[tuple[str, ImageSet]]
+Others = Mapping[str, tuple[Dataset, Role]]
 
 
 def read_image_sets(study: Study, *, download: bool) -> dict[str, ImageSet]:
     """Every set by name. The faults of all sets are reported together."""
     assert study.train and study.val
-    sets: dict[str, ImageSet] = {}
-    faults = []
+    reader = _Reader(study, download)
+    held: dict[str, tuple[Dataset, Role]] = {VAL: (study.val, "val")}
+    if study.calibration:
+        held[CALIBRATION] = (study.calibration, "calibration")
+    reader.add_task(TRAIN, study.train, "train", held)
+    for name, ood in study.ood.items():
+        reader.add(name, reader.whole(name, ood, "ood", group=ood.group))
+    for name, shifted in study.shifted.items():
+        reader.add(name, reader.shifted(name, shifted))
+    for name, probe in study.probes.items():
+        tests: Others = {f"{name}/{test}": (options, "probe_test") for test, options in probe.test.items()}
+        reader.add_task(f"{name}/{TRAIN}", probe.train, "probe_train", tests, family=name)
+    if reader.faults:
+        raise InputError("\n".join(reader.faults))
+    return dict(sorted(reader.sets.items(), key=lambda item: (item[0] != TRAIN, item[0] != VAL)))
 
-    def filled(options: Options) -> Options:
-        unset = [name for name in ReadingOptions.model_fields if getattr(options, name) is None]
-        return options.model_copy(update={name: getattr(study, name) for name in unset})
 
-    def read(name: str, options: Dataset, role: Role, **about: Any) -> ImageSet:
+@dataclass
+class _Reader:
+    study: Study
+    download: bool
+    sets: dict[str, ImageSet] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+
+    def add(self, entry: str, found: Found) -> None:
+        """Take in the sets of one entry of the study, or note why they cannot be read."""
         try:
-            # An OOD set's labels are its own, and have nothing to do with the study's label space.
-            options = filled(options).model_copy(
-                update={"label_space": options.label_space} if role == "ood" else {}
-            )
-            return ImageSet(role, read_dataset(options, download=download), options.on_error == "skip", about)
+            for name, image_set in found:
+                if self.sets.setdefault(name, image_set) is not image_set:
+                    raise InputError(f"Two data sets would be named {name!r}. Rename one.")
         except InputError as error:
-            raise InputError(f"{name}: {error}") from None
+            self.faults.append(f"{entry}: {error}")
 
-    def with_splits(
-        name: str, options: Dataset, role: Role, others: Mapping[str, tuple[Dataset, Role]], **about: Any
-    ) -> Found:
-        column = next((other.group_column for other, _ in others.values() if other.group_column), None)
-        whole = read(name, options.model_copy(update={"group_column": column}), role, **about)
-        rest = whole.listing
-        for other_name, (other, other_role) in others.items():
-            if other.hold_out:
-                rest, held = hold_out(rest, other, of=len(whole.listing))
-                yield (
-                    other_name,
-                    ImageSet(other_role, select(held, other).but(notes=()), whole.skips_undecodable, about),
-                )
-        yield name, ImageSet(role, rest, whole.skips_undecodable, about)
+    def add_task(self, name: str, options: Dataset, role: Role, others: Others, **about: Any) -> None:
+        """A train set, and the `others` that go with it: either held out of it, or sets of their own."""
+        held = {other: entry for other, entry in others.items() if entry[0].hold_out}
+        self.add(name, self._split(name, options, role, held, about))
+        for other, (other_options, other_role) in others.items():
+            if other not in held:
+                self.add(other, self.whole(other, other_options, other_role, **about))
 
-    def shifted(name: str, options: ShiftedSet) -> Found:
-        skips = filled(options).on_error == "skip"
-        if options.corrupt and (options.path or VAL in sets):
-            base = (
-                read(name, options, "shifted").listing if options.path else select(sets[VAL].listing, options)
-            )
-            parts = [
-                (kind, level, base.but(corruption=(kind, level), notes=()))
-                for kind in options.corrupt
-                for level in options.severities
-            ]
-            skips = skips or (not options.path and sets[VAL].skips_undecodable)
-        else:
-            parts = list(read_corrupted(filled(options), options.severities)) if options.path else []
+    def whole(self, name: str, options: Dataset, role: Role, **about: Any) -> Found:
+        yield name, self._read(options, role, about)
+
+    def shifted(self, name: str, options: ShiftedSet) -> Found:
+        options = self._with_defaults(options, "shifted")
+        skips, parts = options.on_error == "skip", []
+        if not options.corrupt:
+            parts = list(read_corrupted(options, options.severities))
+        elif base := self._read(options, "shifted", {}) if options.path else self.sets.get(VAL):
+            skips, clean = base.skips_undecodable, select(base.listing, options).but(notes=())
+            pairs = itertools.product(options.corrupt, options.severities)
+            parts = [(kind, level, clean.but(corruption=(kind, level))) for kind, level in pairs]
         for kind, level, listing in parts:
             about = {"family": name, "corruption": kind, "severity": level, "derived": bool(options.corrupt)}
             yield f"{name}/{kind}/{level}", ImageSet("shifted", listing, skips, about)
         if options.path and not parts:
-            yield name, read(name, options, "shifted", family=name)
+            yield from self.whole(name, options, "shifted", family=name)
 
-    def gather(found: Callable[..., Any], *arguments: Any, **about: Any) -> None:
-        try:
-            result = found(*arguments, **about)
-            for name, image_set in [(arguments[0], result)] if isinstance(result, ImageSet) else result:
-                if sets.setdefault(name, image_set) is not image_set:
-                    raise InputError(f"Two data sets would be named {name!r}. Rename one.")
-        except InputError as error:
-            faults.append(str(error))
+    def _split(
+        self, name: str, options: Dataset, role: Role, held: Others, about: Mapping[str, Any]
+    ) -> Found:
+        column = next((other.group_column for other, _ in held.values() if other.group_column), None)
+        whole = self._read(options.model_copy(update={"group_column": column}), role, about)
+        rest = whole.listing
+        for other, (other_options, other_role) in held.items():
+            rest, taken = hold_out(rest, other_options, of=len(whole.listing))
+            yield other, replace(whole, role=other_role, listing=select(taken, other_options).but(notes=()))
+        yield name, replace(whole, listing=rest)
 
-    def gather_task(
-        name: str, options: Dataset, role: Role, others: Mapping[str, tuple[Dataset, Role]], **about: Any
-    ) -> None:
-        gather(with_splits, name, options, role, others, **about)
-        for other_name, (other, other_role) in others.items():
-            if other.path:
-                gather(read, other_name, other, other_role, **about)
+    def _read(self, options: Dataset, role: Role, about: Mapping[str, Any]) -> ImageSet:
+        options = self._with_defaults(options, role)
+        return ImageSet(
+            role, read_dataset(options, download=self.download), options.on_error == "skip", about
+        )
 
-    held: dict[str, tuple[Dataset, Role]] = {VAL: (study.val, "val")}
-    if study.calibration:
-        held[CALIBRATION] = (study.calibration, "calibration")
-    gather_task(TRAIN, study.train, "train", held)
-    for name, ood in study.ood.items():
-        gather(read, name, ood, "ood", group=ood.group)
-    for name, shift in study.shifted.items():
-        gather(shifted, name, shift)
-    for name, probe in study.probes.items():
-        tests: dict[str, tuple[Dataset, Role]] = {
-            f"{name}/{n}": (test, "probe_test") for n, test in probe.test.items()
-        }
-        gather_task(f"{name}/{TRAIN}", probe.train, "probe_train", tests, family=name)
-    if faults:
-        raise InputError("\n".join(faults))
-    return {name: sets[name] for name in sorted(sets, key=lambda name: (name != TRAIN, name != VAL))}
+    def _with_defaults(self, options: Options, role: Role) -> Options:
+        """OOD sets and probes have classes of their own, so the study's label space does not reach them."""
+        names = set(ReadingOptions.model_fields)
+        if role in ("ood", "probe_train", "probe_test"):
+            names.remove("label_space")
+        return options.model_copy(
+            update={n: getattr(self.study, n) for n in names if getattr(options, n) is None}
+        )
 
 
 def overlaps(sets: Mapping[str, ImageSet]) -> Iterator[str]:

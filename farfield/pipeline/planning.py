@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from farfield.errors import require_known
-from farfield.pipeline.analysis_graph import Analysis, compare_models
+from farfield.pipeline.analysis_graph import Analysis
+from farfield.pipeline.comparison_graph import compare_models
 from farfield.pipeline.embedding_graph import embed_images, import_embeddings, index_images
 from farfield.pipeline.graph import Graph
 from farfield.pipeline.jobs import Job
@@ -51,21 +52,7 @@ def make_plan(survey: Survey, models: Collection[str] = (), failed: Collection[s
             if job.key not in lost and (job.model in chosen or (job.model is None and uses_images)):
                 todo.setdefault(job.key, job)
 
-    # A failed probe, or a failed detector of the user, does not keep a model out of the comparison.
-    unfinished = {
-        job.model
-        for job in graph.jobs
-        if job.key not in graph.done and job.key not in todo and _is_compared(job, survey)
-    }
-    before = len(graph.jobs)
-    compare_models(
-        graph, survey, [n for n in names if n not in {*unfinished, *survey.faults, *graph.waiting}]
-    )
-    todo |= {job.key: job for job in graph.jobs[before:] if job.key not in graph.done and job.key not in lost}
+    for job in compare_models(graph, survey, {*graph.done, *todo}):
+        if job.key not in graph.done and job.key not in lost:
+            todo[job.key] = job
     return Plan(graph, list(todo.values()))
-
-
-def _is_compared(job: Job, survey: Survey) -> bool:
-    if job.step in ("metrics", "bootstrap"):
-        return job.part not in survey.plugins
-    return job.step == "id_only" or (job.step, job.dataset) in (("geometry", "train"), ("accuracy", "val"))

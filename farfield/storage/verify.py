@@ -70,24 +70,28 @@ def _damaged_paths(store: Store, key: str) -> Iterator[str]:
         yield manifest_path(key)
     elif store.has(key):
         artifact = store.open(key)
+    if artifact is None or artifact.record.get("dear"):
+        checkpoints = list_checkpoints(store, key)
+        yield from (path for path in checkpoints if not _reads(read_checked, store, path, None, key))
     if artifact and artifact.manifest.attempt != SHARED:
-        yield from (f"{artifact.folder}/{n}" for n in artifact.manifest.files if not _reads(artifact.read, n))
-        return
+        names = artifact.manifest.files
+        yield from (f"{artifact.folder}/{name}" for name in names if not _reads(artifact.read, name))
+    else:
+        yield from _damaged_blocks(store, key, complete=artifact is not None)
 
-    yield from (
-        path for path in list_checkpoints(store, key) if not _reads(read_checked, store, path, None, key)
-    )
+
+def _damaged_blocks(store: Store, key: str, *, complete: bool) -> Iterator[str]:
     header = f"{attempt_folder(key, SHARED)}/{HEADER}"
     blocks = Blocks.find(store, key) if _reads(Blocks.find, store, key) else None
     if blocks is None:
-        if artifact or store.backend.exists(header):
+        if complete or store.backend.exists(header):
             yield header
             # Without a header the chunks can still vouch for themselves; the rest is written anew.
             for item in store.backend.list(attempt_folder(key, SHARED)):
                 if not _reads(read_checked, store, item.path, None, key):
                     yield item.path
         return
-    expected = set(range(blocks.layout.blocks)) - set(() if artifact else blocks.missing())
+    expected = set(range(blocks.layout.blocks)) - set(() if complete else blocks.missing())
     yield from (
         f"{blocks.folder}/{name}"
         for block in expected

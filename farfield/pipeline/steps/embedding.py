@@ -40,9 +40,10 @@ def resolve(jobs: Sequence[Job], workshop: Workshop) -> None:
 
 
 def _resolve(jobs: Sequence[Job], store: Store) -> None:
-    from farfield.pipeline.steps.networks import resolve_jobs
+    from farfield.pipeline.steps.networks import TURN, resolve_jobs
 
-    resolve_jobs(jobs, store)
+    with TURN:
+        resolve_jobs(jobs, store)
 
 
 def chunk_rows(count: int) -> int:
@@ -139,13 +140,14 @@ def _fill_blocks(
         return 0, None
     count, device_name, outputs = 0, None, []
     if len(images):
-        from farfield.pipeline.steps.networks import embed_listing
+        from farfield.pipeline.steps.networks import TURN, embed_listing
 
         _, first, twin = np.unique(as_items(images.digests), return_index=True, return_inverse=True)
         features, store = [share.feature for share in shares], shares[0].target.store
-        distinct, device_name = embed_listing(
-            images.take(first), context, features, store, device, freeze=freeze
-        )
+        with TURN:
+            distinct, device_name = embed_listing(
+                images.take(first), context, features, store, device, freeze=freeze
+            )
         count, outputs = len(first), [values[twin] for values in distinct]
     new = np.any([share.origin < 0 for share in shares], 0)
     for index, share in enumerate(shares):

@@ -4,7 +4,8 @@ import numpy as np
 
 from farfield.arrays import require_finite
 from farfield.errors import InputError
-from farfield.features.precomputed import Precomputed, columns, content_digest
+from farfield.features.fingerprints import file_stamps
+from farfield.features.precomputed import Precomputed, columns, content_digest, files_of
 from farfield.pipeline.jobs import Job
 from farfield.storage.blocks import Blocks
 from farfield.storage.store import Store
@@ -22,7 +23,8 @@ def import_embeddings(job: Job, store: Store) -> None:
         for name, width in file.widths.items()
     }
     target = Blocks.begin(store, job.key, layouts, {})
-    missing = set(target.missing())
+    missing, parts = set(target.missing()), files_of(file.path)
+    stamps, unchanged = file_stamps(parts), content_digest(file.path) == file.content
     with columns(file.path, open_foreign) as found:
         streams = [found[name].blocks(target.layout.chunk_rows) for name in layouts]
         for block, arrays in enumerate(zip(*streams, strict=True)):
@@ -37,7 +39,7 @@ def import_embeddings(job: Job, store: Store) -> None:
                     values[name] = array.astype(np.float32, copy=False)
                 require_finite(values[name], what, target.layout.rows_of(block).start)
             # Checked after reading and before writing, since chunks are kept for later attempts.
-            if content_digest(file.path) != file.content:
+            if not (unchanged and np.array_equal(file_stamps(parts), stamps)):
                 raise InputError(f"{file.path} changed after it was indexed. Run again to take it in.")
             target.write(block, values)
     target.finish(job.recipe, {"rows": file.rows, "width": file.widths["embedding"]})

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from farfield.pipeline.stored import WEIGHTS
 from farfield.pipeline.survey import identify_files
 from farfield.storage.store import Store
 
+# A cluster's worker may have several threads, but hooks and torch's seed belong to the whole process.
+TURN = threading.Lock()
 _extractors: dict[str, Extractor] = {}  # the one in use, kept between a worker's tasks
 
 

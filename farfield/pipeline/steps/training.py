@@ -82,10 +82,11 @@ def _sensitivity(job: Job, store: Store, device: str) -> None:
 
     from farfield.anchoring.perturbation import sensitivity as perturb
     from farfield.features.extraction import Extractor, choose_device
-    from farfield.pipeline.steps.networks import resolved_network
+    from farfield.pipeline.steps.networks import TURN, resolved_network
 
     listing, head = job.context["listing"], Head.read(job.open(store, "head"))
-    network = resolved_network(job.context, store)
+    with TURN:
+        network = resolved_network(job.context, store)
     first_anchor = dataclasses.replace(network, views=lambda images: network.views(images)[:1])
     extractor = Extractor(first_anchor, [job.context["feature"]], choose_device(device), freeze=True)
     images = torch.stack([network.transform(picture(listing, *item)) for item in sorted(read_bytes(listing))])
