@@ -263,17 +263,17 @@ def test_serve_deploys_runs_and_dies_whole(tmp_path, api):
 
 
 SLOW = """
-import time, torch, torchvision
+import time, numpy, torch
 
 class Slow(torch.nn.Module):
     def forward(self, images):
         with open(__file__ + ".log", "a") as log:
             log.write("." * len(images))
         time.sleep(0.004 * len(images))
-        return images[:, :, :2, 0].flatten(1)
+        return images[:, :2, 0].flatten(1)
 
 def build():
-    return Slow(), torchvision.transforms.ToTensor()
+    return Slow(), lambda image: torch.tensor(numpy.array(image)) / 255
 """
 
 
@@ -299,7 +299,7 @@ def test_kills_and_interrupts_lose_at_most_the_blocks_in_flight(slow, api):
     study, generator = variant(slow, "killed"), random.Random(0)
     signals = (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
     for number in signals:
-        before, process = chunks(study), start("run", study.file, "--workers", "2", env=api)
+        before, process = chunks(study), start("run", study.file, "--workers", "1", env=api)
         wait_for(lambda before=before: chunks(study) > before)
         time.sleep(generator.uniform(0, 0.3))
         family = psutil.Process(process.pid).children(recursive=True)
@@ -313,12 +313,12 @@ def test_kills_and_interrupts_lose_at_most_the_blocks_in_flight(slow, api):
                 and "Traceback" not in err
             )
         assert not verify(study.store).damage
-    assert "embed" in steps(run_json(study, env=api)[0])
+    assert "embed" in steps(study.run())
     pd.testing.assert_frame_equal(study.results().metrics(), slow.results().metrics())
     np.testing.assert_allclose(
         study.results().scores("slow", "val"), slow.results().scores("slow", "val"), atol=1e-6
     )
-    assert len((slow.folder / "slow_net.py.log").read_text()) <= 1338 + 1 + len(signals) * 2 * 64
+    assert len((slow.folder / "slow_net.py.log").read_text()) <= 1338 + 1 + len(signals) * 64
 
 
 def test_a_separate_scheduler_and_s3_give_the_local_result_though_a_worker_dies(slow, api, monkeypatch):

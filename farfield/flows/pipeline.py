@@ -29,6 +29,12 @@ from farfield.study import load_study
 _READY: contextvars.ContextVar[tuple[Run, Workshop, Lease]] = contextvars.ContextVar("ready")
 
 
+def _handed_over() -> tuple[Run, Workshop, Lease] | None:
+    """What `refresh_here` prepared. A served flow is pickled with the globals that it names, and a context
+    variable cannot be, so the flow calls this."""
+    return _READY.get(None)
+
+
 def _may_pass(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:
     return isinstance(state.data, TransientError | ConnectionError | TimeoutError)
 
@@ -61,7 +67,7 @@ def refresh(
     """Read the study, compute what it lacks, and publish. The store is the only cache."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(reporting.to_prefect())
-        if (ready := _READY.get(None)) is None:
+        if (ready := _handed_over()) is None:
             state = stack.enter_context(prepared(study, models or ()))
             ready = stack.enter_context(_equipped(state, checked_compute(scheduler, workers, device, None)))
         state, workshop, lease = ready
