@@ -1,5 +1,4 @@
-# Plain, anchored and RAM training of the small network on CIFAR-10, on a CPU. See docs/anchoring.md.
-# `data/cifar` holds class folders of CIFAR-10 and of the OOD sets that docs/results.md lists.
+# Plain, anchored and RAM training of the small network on CIFAR-10, on a CPU. docs/results.md has the results.
 name: cifar-anchoring
 store: ./store
 
@@ -26,7 +25,7 @@ ood:
   textures: {path: data/cifar/ood-far-dtd, group: far}
   scenes: {path: data/cifar/ood-far-scenes, group: far}
 shifted:
-  derived: {corrupt: all, limit_per_class: 30}
+  derived: {corrupt: [gaussian_noise, gaussian_blur, fog, jpeg], limit_per_class: 30}
 
 betas: [0, 1]
 sensitivity: true

@@ -1,4 +1,4 @@
-# Linear probes across the domains of PACS. docs/anchoring.md has the results.
+# Linear probes across the domains of PACS. docs/results.md has the data and the results.
 name: pacs-probes
 store: ./store
 
