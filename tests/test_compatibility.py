@@ -68,7 +68,7 @@ def write_fixture(folder):
         "layer": "body.2",
     }
     models = [write_embeddings(folder, "given", 0, logits=True), TINY | {"layer": "layer1"}, trained]
-    study.edit(models=models, detectors=["knn"], on_error="skip", linear_probe=True, sensitivity=True)
+    study.edit(models=models, detectors=["knn"], on_error="skip", linear_probe=True)
     study.edit(
         shifted={"fog": {"corrupt": ["fog"], "severities": [1]}},
         probes={"p": {"train": "data/train", "test": {"t": "data/val"}}},

@@ -16,4 +16,4 @@ def load(source: Source) -> Network:
     network = adapt(inner, card.architecture, card.preprocessing, head_classes=card.classes)
     if not isinstance(model, Anchored):
         return network
-    return dataclasses.replace(network, module=model.eval(), logits=model, views=model.views)
+    return dataclasses.replace(network, module=model.eval(), logits=model, views=model.views, inner=inner)

@@ -20,8 +20,8 @@ class Network:
 
     `run` gives the last feature map (None if it has none) and the default embedding. `logits` is the
     network's own classification, which `head` should reproduce from that embedding. An anchored network
-    has several `views` of an image, and its embedding is their mean. `save` writes a folder, for a network
-    that cannot be rebuilt from its weights alone.
+    has several `views` of an image, its embedding is their mean, and its layers go by their names in
+    `inner`. `save` writes a folder, for a network that cannot be rebuilt from its weights alone.
     """
 
     module: nn.Module
@@ -36,6 +36,7 @@ class Network:
     prefix_tokens: int = 0
     maps_are_channels_last: bool = False
     views: Callable[[Tensor], list[Tensor]] = lambda images: [images]
+    inner: nn.Module | None = None
     save: Callable[[str], object] | None = None
 
 
@@ -55,7 +56,7 @@ class Embedder(nn.Module):
     def __init__(self, network: Network, features: Sequence[Feature]) -> None:
         super().__init__()
         self.module, self._network, self._features = network.module, network, features
-        layers = dict(network.module.named_modules())
+        self._layers = layers = dict((network.inner or network.module).named_modules())
         for feature in features:
             if feature.layer and feature.layer not in layers:
                 choices = [name for name in layers if name and name.count(".") <= feature.layer.count(".")]
@@ -82,11 +83,7 @@ class Embedder(nn.Module):
 
             return hook
 
-        hooks = [
-            self.module.get_submodule(f.layer).register_forward_hook(tap(f))
-            for f in self._features
-            if f.layer
-        ]
+        hooks = [self._layers[f.layer].register_forward_hook(tap(f)) for f in self._features if f.layer]
         try:
             last_map, default = self._network.run(inputs)
         finally:
