@@ -44,6 +44,7 @@ def prefect_api(*, verbose: bool = False, port: int | None = None) -> Iterator[C
         environment = {
             "PREFECT_HOME": str(home),
             "PREFECT_UI_API_URL": url,
+            "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
             "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
         }
         mode = "full" if port else "ephemeral"
