@@ -40,10 +40,10 @@ def lay_grid(norms: Array, codes: Array, betas: Array) -> Grid | None:
     t = np.log(norms)
     counts = np.bincount(codes)
     deviation = t - (np.bincount(codes, t) / np.maximum(counts, 1))[codes]
-    spread = np.sqrt(deviation @ deviation / max(len(t) - np.count_nonzero(counts), 1))
+    spread = float(np.sqrt(deviation @ deviation / max(len(t) - int(np.count_nonzero(counts)), 1)))
     if spread <= 1e-3 * t.std():  # classes this tight would lose their scatter to cancellation
         return None
-    curvature = max(np.abs(betas * (betas - 1)).max(), 0.25)
+    curvature = max(float(np.abs(betas * (betas - 1)).max()), 0.25)
     # Each class must span many cells, or the rescaling would move its mean rather than average out.
     spacing = float(np.clip(spread / 20, 1e-6, np.sqrt(3 * _WEIGHT_ERROR / curvature)))
     cell = np.floor(t / spacing).astype(np.int64)
