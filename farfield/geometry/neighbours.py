@@ -7,7 +7,7 @@ import numpy as np
 from farfield.arrays import Array, spans, squared_norms
 from farfield.errors import InputError
 
-_TILE = 1 << 23  # entries of the distance matrix held at once
+_TILE = 1 << 25  # entries of the distance matrix held at once
 _SPARE = 16  # candidates kept beyond k, so that rounding rarely decides who is in
 
 

@@ -4,6 +4,7 @@ import io
 import json
 import uuid
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ FORMAT = 1
 GROUP = "arrays.zarr"
 SHARED = "shared"  # the attempt that all writers of a resumable artifact have in common
 _MARKER = "farfield-store.json"
+_WRITERS = 8
 _FOLDERS = ("artifacts", "manifests", "runs", "extractors", "leases", "set-aside")
 
 Named = tuple[tuple[str, ...], Array]
@@ -120,8 +122,9 @@ class Store:
 
             contents |= {f"{GROUP}/{name}": data for name, data in encode_group(arrays).items()}
         attempt = uuid.uuid4().hex[:12]
-        for name, data in contents.items():
-            self.backend.create(f"{attempt_folder(recipe.key, attempt)}/{name}", data)
+        paths = [f"{attempt_folder(recipe.key, attempt)}/{name}" for name in contents]
+        with ThreadPoolExecutor(_WRITERS) as pool:  # a small file's cost is the wait for a disk or a server
+            list(pool.map(self.backend.create, paths, contents.values()))
         self.publish(recipe, attempt, {name: checksum(data) for name, data in contents.items()}, record or {})
 
     def publish(
