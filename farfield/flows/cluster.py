@@ -94,7 +94,9 @@ def open_workers(state: Run, compute: Compute, lease: Lease, *, verbose: bool) -
             count, gpus = check_cluster(client, state, compute, lease, WORKER_SECONDS)
             tend = _watcher(client, needs_gpu=bool(gpus))
         else:
-            address, count, gpus, tend = stack.enter_context(local_cluster(compute, verbose=verbose))
+            todo = state.plan().todo
+            loaders = {job.context["source"].loader for job in todo if job.step in ("resolve", "embed")}
+            address, count, gpus, tend = stack.enter_context(local_cluster(compute, loaders, verbose=verbose))
             if not gpus and "cuda" in (compute.device, compute.sweep_device):
                 raise InputError("CUDA was asked for, but this machine shows no GPU. Try --device auto.")
             client = stack.enter_context(_connect(address))

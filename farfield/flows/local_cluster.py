@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import psutil
 from distributed import LocalCluster
@@ -66,9 +66,13 @@ def worker_environments(compute: Compute, gpus: list[str], cores: int) -> list[d
 
 
 @contextlib.contextmanager
-def local_cluster(compute: Compute, *, verbose: bool) -> Iterator[tuple[str, int, int, Callable[[], None]]]:
-    """The scheduler's address, the counts of workers and of GPUs, and a function that replaces dead
-    workers."""
+def local_cluster(
+    compute: Compute, modules: Collection[str], *, verbose: bool
+) -> Iterator[tuple[str, int, int, Callable[[], None]]]:
+    """The scheduler's address, the counts of workers and of GPUs, and a function that replaces dead workers.
+
+    The workers import `modules` at once and together, which would otherwise hold up each one's first task.
+    """
     environments = worker_environments(compute, visible_gpus(), children.usable_cores())
     lock, processes, deaths = threading.Lock(), dict[int, "subprocess.Popen[bytes]"](), 0
     with (
@@ -97,6 +101,7 @@ def local_cluster(compute: Compute, *, verbose: bool) -> Iterator[tuple[str, int
                         "farfield.flows.worker_process",
                         cluster.scheduler_address,
                         gpus,
+                        *modules,
                         env=environment,
                         output=None if verbose else output,
                     )

@@ -1,6 +1,8 @@
-"""A Dask worker on loopback, as a child process: `SCHEDULER GPUS`."""
+"""A Dask worker on loopback, as a child process: `SCHEDULER GPUS [MODULE ...]`."""
 
 import asyncio
+import contextlib
+import importlib
 import sys
 
 from farfield.children import end_with_parent
@@ -24,4 +26,7 @@ async def _work(scheduler: str, gpus: int) -> None:
 
 if __name__ == "__main__":
     end_with_parent()
+    for module in sys.argv[3:]:
+        with contextlib.suppress(Exception):  # the step that needs it reports the fault
+            importlib.import_module(module)
     asyncio.run(_work(sys.argv[1], int(sys.argv[2])))

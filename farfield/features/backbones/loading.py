@@ -16,13 +16,6 @@ from farfield.errors import InputError
 from farfield.features.backbones.network import Embedder, Network, weights_digest
 from farfield.features.backbones.options import Feature, Source
 
-_LOADERS = {
-    "timm": "from_timm",
-    "hf": "from_transformers",
-    "factory": "from_factory",
-    "trained": "from_training",
-}
-
 
 @dataclass(frozen=True)
 class Resolved:
@@ -36,7 +29,7 @@ class Resolved:
 
 
 def load_network(source: Source) -> Network:
-    network: Network = importlib.import_module(f"{__package__}.{_LOADERS[source.kind]}").load(source)
+    network: Network = importlib.import_module(source.loader).load(source)
     return network
 
 

@@ -9,6 +9,12 @@ from pydantic import Field
 from farfield.options import Options
 
 Kind = Literal["timm", "hf", "factory", "trained"]
+_LOADERS = {
+    "timm": "from_timm",
+    "hf": "from_transformers",
+    "factory": "from_factory",
+    "trained": "from_training",
+}
 
 
 class Preprocessing(Options):
@@ -47,3 +53,8 @@ class Source:
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     precision: str = "float32"
     folder: str | None = None
+
+    @property
+    def loader(self) -> str:
+        """The module that loads this kind of network. Importing it brings in torch."""
+        return f"{__package__}.{_LOADERS[self.kind]}"
