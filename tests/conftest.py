@@ -4,6 +4,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
+from services import prefect_server
 from support import embedding_study, image_study
 
 # Before anything imports prefect or reads the cache: tests must not touch the user's own.
@@ -41,3 +42,9 @@ def compared(tmp_path_factory):
     study.edit(betas=[-1, 0, 0.5, 1, 2], detectors=["knn"])
     study.run()
     return study
+
+
+@pytest.fixture(scope="module")
+def api():
+    with prefect_server() as environment:
+        yield environment
