@@ -116,14 +116,19 @@ class Extractor:
 
 
 def _frozen(embedder: Embedder, batch: Tensor) -> Forward:
-    """The network with batch norms folded in and weights laid out for oneDNN, if that gives the same
-    answer."""
-    with warnings.catch_warnings(), contextlib.suppress(Exception):  # any failure leaves the plain network
+    """The network with batch norms folded in and layers fused by oneDNN, if that gives the same answer.
+
+    It is compiled and checked for one shape of batch, so any other takes the plain network.
+    """
+    shape, fusing = batch.shape, torch.jit.onednn_fusion_enabled()
+    with warnings.catch_warnings(), contextlib.suppress(Exception), contextlib.ExitStack() as stack:
         warnings.simplefilter("ignore")
-        frozen: Forward = torch.jit.optimize_for_inference(
-            torch.jit.trace(embedder, batch[:1], check_trace=False)
-        )
-        pairs = zip(frozen(batch[-2:]), embedder(batch[-2:]), strict=True)
+        stack.callback(torch.jit.enable_onednn_fusion, fusing)
+        torch.jit.enable_onednn_fusion(True)
+        frozen: Forward = torch.jit.freeze(torch.jit.trace(embedder, batch, check_trace=False))
+        for _ in range(2):  # the first call records shapes, and the second compiles
+            frozen(batch)
+        pairs = zip(frozen(batch), embedder(batch), strict=True)
         if all(a.shape == b.shape and (a - b).abs().max() <= 2e-5 * b.abs().max() for a, b in pairs):
-            return frozen
-    return embedder
+            return lambda images: frozen(images) if images.shape == shape else embedder(images)
+    return embedder  # after any failure
