@@ -52,14 +52,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("--model", default="resnet18.a1_in1k")
-    parser.add_argument("--per-class", type=int, default=77)
-    parser.add_argument("--loop-images", type=int, default=128, help="how many the plain loop is timed on")
+    parser.add_argument("--per-class", type=int, default=220)
+    parser.add_argument("--loop-images", type=int, default=320, help="how many the plain loop is timed on")
     options, cores = parser.parse_args(), usable_cores()
 
     with tempfile.TemporaryDirectory() as store:
         images = {"path": options.folder, "limit_per_class": options.per_class}
         study = {"store": store, "models": [options.model], "train": images, "val": images}
-        seconds, _ = run_farfield(study, cores, {"resolve": {"resolve", "index"}, "embed": {"embed"}})
+        seconds = run_farfield(study, cores, {"resolve": {"resolve", "index"}, "embed": {"embed"}})
         ours = farfield.open_store(study).features(options.model, "train").load()
     rate = ours.sizes["sample"] / seconds["embed"]
     print(f"farfield: {rate:.1f} images/s over {ours.sizes['sample']}, with loading, freezing and storing")

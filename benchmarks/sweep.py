@@ -70,9 +70,8 @@ def peak_memory():
 def run_farfield(study, workers, phases):
     state = PhasedRun(take_survey(load_study(study)))
     state.phases = phases
-    with peak_memory() as peak:
-        refresh_here(state, Compute(workers=workers), verbose=False)
-    return state.seconds, peak[0]
+    refresh_here(state, Compute(workers=workers), verbose=False)
+    return state.seconds
 
 
 def compare(files, results, seconds, with_pytorch_ood):
@@ -132,18 +131,16 @@ def main():
             "models": [{"name": "m", "embeddings": files}],
         }
         began = time.perf_counter()
-        seconds, memory = run_farfield(
-            study,
-            options.workers,
-            {name: steps for name, steps in PHASES.items() if name not in options.skip},
-        )
+        phases = {name: steps for name, steps in PHASES.items() if name not in options.skip}
+        with peak_memory() as peak:
+            seconds = run_farfield(study, options.workers, phases)
         print(f"{workload}, on {options.workers} of {usable_cores()} cores")
         print(
             ", ".join(f"{name} {value:.1f} s" for name, value in seconds.items())
             + f"; {time.perf_counter() - began:.0f} s with start-up"
         )
         print(
-            f"the sweep: {seconds['fit'] + seconds['score']:.1f} s. Peak memory: {memory:.2f} GB", flush=True
+            f"the sweep: {seconds['fit'] + seconds['score']:.1f} s. Peak memory: {peak[0]:.2f} GB", flush=True
         )
         if "baselines" not in options.skip:
             compare(files, farfield.open_store(study), seconds, "pytorch-ood" not in options.skip)
