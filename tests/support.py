@@ -114,9 +114,9 @@ def write_images(folder, count, seed=0, classes=CLASSES):
     return folder
 
 
-def image_study(folder, train=8, val=4):
-    write_images(folder / "data/train", train)
-    write_images(folder / "data/val", val, 5000)
+def image_study(folder, train=8, val=4, classes=CLASSES):
+    write_images(folder / "data/train", train, classes=classes)
+    write_images(folder / "data/val", val, 5000, classes)
     write_images(folder / "data/odd", 3, 6000, ("fern", "moss"))
     sets = {"train": "data/train", "val": "data/val", "ood": {"odd": "data/odd"}}
     return Study(folder / "study.yaml").edit(store="store", models=[TINY], betas=[0, 1], **sets)

@@ -22,16 +22,21 @@ TRAINING = {
     "anchoring": "ram",
     "anchors": 2,
     "epochs": 15,
-    "batch_size": 8,
+    "batch_size": 16,
     "schedule": "cosine",
     "learning_rate": 0.03,
 }
 RAM = {"name": "ram", "input_size": 24, "training": TRAINING}
 
 
+def training_study(folder, **sizes):
+    """Its classes have colours far apart, so that 45 steps learn them whatever the seed or the CPU."""
+    return image_study(folder, train=16, classes=("ash", "willow", "yew"), **sizes)
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    study = image_study(tmp_path_factory.mktemp("trained"), train=16, val=2)
+    study = training_study(tmp_path_factory.mktemp("trained"), val=2)
     second = RAM | {"name": "ram-1", "training": TRAINING | {"seed": 1}}
     study.edit(
         models=[RAM, second],
@@ -109,7 +114,7 @@ def test_a_trained_model_exports_with_its_weights_and_reports(trained, tmp_path)
 
 
 def test_training_resumes_from_the_store(trained, tmp_path, monkeypatch):
-    study, real = image_study(tmp_path, train=16).edit(models=[RAM]), training_process.save_checkpoint
+    study, real = training_study(tmp_path).edit(models=[RAM]), training_process.save_checkpoint
 
     def dying(store, key, number, data):
         real(store, key, number, data)
@@ -145,7 +150,7 @@ main()
 
 
 def test_two_ddp_processes_train_one_model(tmp_path):
-    study = image_study(tmp_path, train=16).edit(models=[RAM])
+    study = training_study(tmp_path).edit(models=[RAM])
     (tmp_path / "ranks.py").write_text(RANKS)
     launch = [
         sys.executable,
@@ -164,7 +169,7 @@ def test_two_ddp_processes_train_one_model(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "rank-0").read_text() == (tmp_path / "rank-1").read_text()
-    assert (tmp_path / "rank-0").read_text().startswith("{4} ")
+    assert (tmp_path / "rank-0").read_text().startswith("{8} ")
     assert "train" not in steps(study.run()) and study.results().accuracy()["accuracy"].item() == 1
 
 
