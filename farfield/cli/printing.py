@@ -14,6 +14,8 @@ from farfield.display import printable
 if TYPE_CHECKING:
     from farfield.query import Results
 
+_WHOLE_NAME = 24
+
 
 def _console() -> Console:
     console = Console(markup=False, highlight=False, emoji=False)
@@ -22,8 +24,9 @@ def _console() -> Console:
     return console
 
 
-def say(text: str = "", style: str | None = None) -> None:
-    _console().print(printable(text), style=style)
+def say(text: str = "", style: str | None = None, *, prose: bool = False) -> None:
+    """Only prose is broken into lines, so that commands and paths can be copied whole."""
+    _console().print(printable(text), style=style, soft_wrap=not prose)
 
 
 def print_json(value: Any) -> None:
@@ -35,6 +38,8 @@ def print_rows(rows: Sequence[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for heading in rows[0]:
         table.add_column(Text(printable(heading)), overflow="fold")
+    # A narrow terminal folds the other cells before it breaks a name.
+    table.columns[0].no_wrap = max(len(row[0]) for row in rows) <= _WHOLE_NAME
     for row in rows[1:]:
         table.add_row(*(Text(printable(text)) for text in row))
     console = _console()
@@ -55,7 +60,7 @@ def print_summary(results: "Results") -> None:
         if section.table is not None:
             print_rows(cells(section.table))
         for line in section.lines:
-            say(line, "dim" if section.table is not None else None)
+            say(line, "dim" if section.table is not None else None, prose=True)
 
 
 def size(count: float) -> str:
