@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -257,3 +258,14 @@ def test_names_stay_text_in_every_format():
 def test_mistakes_exit_2_with_a_few_lines(compared, arguments, words):
     status, out, err = cli(*(compared.file if item == "STUDY" else item for item in arguments))
     assert (status, out) == (2, "") and words in err and err.count("\n") <= 2
+
+
+def test_a_narrow_terminal_breaks_no_word_of_a_table(monkeypatch, capsys):
+    from farfield.cli.printing import print_rows
+
+    monkeypatch.setenv("TTY_COMPATIBLE", "1"), monkeypatch.setenv("COLUMNS", "36")
+    rows = [["model", "regression", "oracle (bound)"], ["resnet18-layer3", "0.261 (~-0.25)", "0.249 (1)"]]
+    print_rows(rows)
+    shown = re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out)
+    assert max(map(len, shown.splitlines())) <= 36
+    assert {word for row in rows for cell in row for word in cell.split()} <= set(shown.split())

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -13,8 +14,6 @@ from farfield.display import printable
 
 if TYPE_CHECKING:
     from farfield.query import Results
-
-_WHOLE_NAME = 24
 
 
 def _console() -> Console:
@@ -35,20 +34,36 @@ def print_json(value: Any) -> None:
 
 def print_rows(rows: Sequence[Sequence[str]]) -> None:
     """A table whose first row is its header."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for heading in rows[0]:
-        table.add_column(Text(printable(heading)), overflow="fold")
-    # A narrow terminal folds the other cells before it breaks a name.
-    table.columns[0].no_wrap = max(len(row[0]) for row in rows) <= _WHOLE_NAME
-    for row in rows[1:]:
-        table.add_row(*(Text(printable(text)) for text in row))
-    console = _console()
+    console, texts = _console(), [list(map(printable, row)) for row in rows]
+    widths = _squeezed(texts, console.width)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, int(not widths), 0, 0))
+    for index, heading in enumerate(texts[0]):
+        table.add_column(Text(heading), overflow="fold", width=widths[index] if widths else None)
+    for row in texts[1:]:
+        table.add_row(*map(Text, row))
     if console.is_terminal:
         console.print(table)
         return
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _squeezed(rows: Sequence[Sequence[str]], room: int) -> list[int] | None:
+    """Column widths that fit a wide table into `room` without breaking a word, if that is needed and can be.
+
+    rich would narrow the widest columns, and so break names and numbers.
+    """
+    columns = list(zip(*rows, strict=True))
+    whole = [max(map(cell_len, column)) for column in columns]
+    widths = [max(map(cell_len, " ".join(column).split()), default=1) for column in columns]
+    spare = room - sum(widths) - (len(columns) - 1)
+    if sum(whole) + 2 * (len(columns) - 1) <= room or spare < 0:
+        return None
+    while spare and (folded := [index for index, width in enumerate(widths) if width < whole[index]]):
+        widths[max(folded, key=lambda index: whole[index] - widths[index])] += 1
+        spare -= 1
+    return widths
 
 
 def print_summary(results: "Results") -> None:
