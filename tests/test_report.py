@@ -72,3 +72,10 @@ def test_a_report_needs_neither_images_nor_ood_sets(images):
     page = (images.folder / "r.html").read_text()
     assert "was not measured" in page and "image/jpeg" not in page
     assert {"spectra.svg", "spectra.pdf"} <= {file.name for file in (images.folder / "figures").iterdir()}
+
+
+def test_precomputed_rows_are_named_by_number(compared, tmp_path):
+    results = compared.results()
+    report.write_report(results, tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert page.count("<br>row ") == 3 * 8 and "<br>nan" not in page

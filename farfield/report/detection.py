@@ -233,6 +233,7 @@ def predicted_against_best(results: Results) -> Figure:
     figure, grid = panels(titles, "best beta", "predicted beta", share_y=True, height=2.6)
     for axes, variant in zip(grid, quality["detector"], strict=True):
         counts = pairs[pairs["detector"] == variant].value_counts(["oracle", "regression"]).reset_index()
+        axes.margins(0.09)
         axes.plot(betas, betas, color=INK, linestyle="--", linewidth=1)
         axes.scatter(
             counts["oracle"],

@@ -33,7 +33,7 @@ _STYLE: Any = {
     "lines.linewidth": 1.3,
     "figure.labelsize": 9,
 }
-_WIDTH = 9.6
+_WIDTH, _LEGEND_ROW = 9.6, 0.18  # inches
 
 
 class Picture(Figure):
@@ -101,7 +101,7 @@ def panels(
 
 
 def with_legend(figure: Figure) -> Figure:
-    """One legend above all the panels."""
+    """One legend above all the panels. The figure grows to hold it."""
     entries = {
         label: handle
         for axes in figure.axes
@@ -109,6 +109,7 @@ def with_legend(figure: Figure) -> Figure:
     }
     if entries:
         columns = max(1, int(figure.get_figwidth() / (0.55 + 0.07 * max(map(len, entries)))))
+        figure.set_figheight(figure.get_figheight() + _LEGEND_ROW * (math.ceil(len(entries) / columns) - 1))
         figure.legend(
             entries.values(), entries.keys(), loc="outside upper center", ncols=min(columns, len(entries))
         )

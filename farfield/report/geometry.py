@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from farfield.names import TRAIN, VARIANTS
 from farfield.query import Results
@@ -32,6 +33,10 @@ def _faceted(
 def _scaled(figure: Figure, **scales: str) -> Figure:
     for axes in figure.axes:
         axes.set(**scales)
+        for axis in (axes.xaxis, axes.yaxis):
+            if axis.get_scale() == "log":  # labels such as 2 x 10^0 would run into each other
+                axis.set_major_formatter("{x:g}")
+                axis.set_minor_formatter(LogFormatter())
     return figure
 
 

@@ -44,7 +44,7 @@ def worst_cases(results: Results, found: Focus) -> Iterator[tuple[str, list[Thum
             dataset,
             [
                 Thumbnail(
-                    paths[row] or f"row {row}",
+                    paths[row] if isinstance(paths[row], str) else f"row {row}",
                     scores[row],
                     scores[row] >= found.threshold,
                     _encoded(listing, place),
