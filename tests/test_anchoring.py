@@ -107,6 +107,8 @@ def test_the_recipes():
         Training(arch="x", recipe="imagenet", anchoring=kind).settings() for kind in ("none", "ram")
     )
     assert anchored["epochs"] == plain["epochs"] + 20 and "alpha" not in plain
+    sizes = [Training(arch="small").settings(images)["batch_size"] for images in (225, 2200, 50_000)]
+    assert sizes == [16, 68, 128] and Training(arch="x", batch_size=200).settings(225)["batch_size"] == 200
 
 
 def test_label_noise_flips_an_exact_seeded_share_to_other_classes():

@@ -30,6 +30,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 _EXTRA_ANCHORED_EPOCHS = 20
 _FINE_TUNING_SLOWDOWN = 10
+_LEAST_BATCH, _LEAST_STEPS = 16, 32
 
 
 class Training(Options):
@@ -59,9 +60,11 @@ class Training(Options):
     warmup: Share | None = None
     """The share of the training over which the rate rises from 0."""
 
-    def settings(self) -> dict[str, Any]:
-        """Every setting that has an effect, with the recipe's values filled in."""
+    def settings(self, images: int | None = None) -> dict[str, Any]:
+        """Every setting that has an effect, with the recipe's values for that many train images filled in."""
         defaults = dict(RECIPES[self.recipe])
+        if images is not None:  # the recipe's batch would leave a small set a step or two an epoch
+            defaults["batch_size"] = min(defaults["batch_size"], max(_LEAST_BATCH, images // _LEAST_STEPS))
         if self.recipe == "imagenet" and self.anchoring != "none":
             defaults["epochs"] += _EXTRA_ANCHORED_EPOCHS
         if self.pretrained:

@@ -138,7 +138,7 @@ def measure_sensitivity(graph: Graph, val: Embedded, head: Job) -> None:
 def _train(graph: Graph, model: Model, source: Source, identity: Mapping[str, Any], listing: Listing) -> Job:
     assert model.training
     settings = {
-        **model.training.settings(),
+        **model.training.settings(len(listing)),
         "revision": identity["revision"],
         "preprocessing": identity["preprocessing"],
         "images": listing.content,

@@ -6,6 +6,7 @@ from typing import Any
 
 from farfield.errors import DamagedArtifactError
 from farfield.hashing import canonical_json, digest_json
+from farfield.names import TRAIN
 from farfield.pipeline.planning import Plan, make_plan
 from farfield.pipeline.survey import Survey
 from farfield.storage import provenance
@@ -76,7 +77,11 @@ def _outline(survey: Survey) -> dict[str, Any]:
             known |= {key: value for key, value in found.about.items() if known.get(key) is None}
     return {
         "models": [model.name for model in study.models],
-        "training": {model.name: model.training.settings() for model in study.models if model.training},
+        "training": {
+            model.name: model.training.settings(len(survey.images[TRAIN].listing))
+            for model in study.models
+            if model.training
+        },
         "datasets": datasets,
         "detectors": {rival.name: rival.detector for rival in study.rivals},
         "notes": list(survey.notes),
