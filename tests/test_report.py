@@ -79,3 +79,11 @@ def test_precomputed_rows_are_named_by_number(compared, tmp_path):
     report.write_report(results, tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()
     assert page.count("<br>row ") == 3 * 8 and "<br>nan" not in page
+
+
+def test_long_names_that_differ_in_the_middle_keep_their_own_legend_entries(arrays):
+    (model,) = arrays.fields["models"]
+    names = [f"vit_base_patch16_clip_224.{part}_ft_in12k_in1k_and_more" for part in ("openai", "laion2")]
+    arrays.edit(models=[model | {"name": name} for name in names]).run()
+    first, second = (text.get_text() for text in report.spectra(arrays.results()).legends[0].get_texts())
+    assert first != second

@@ -17,6 +17,7 @@ from farfield.report.drawing import (
     COLOURS,
     INK,
     curves,
+    distinct,
     line_style,
     model_points,
     nonempty,
@@ -151,11 +152,12 @@ def roc_curves(
     found = focus(results, model, detector, beta)
     nonempty(pd.DataFrame(list(found.outside)), _OOD)
     figure, (axes,) = panels([found.title], "share of OOD accepted", "share of ID accepted", height=2.8)
-    for index, (name, outside) in enumerate(found.outside.items()):
+    labels = distinct(found.outside)
+    for index, outside in enumerate(found.outside.values()):
         false, true, _ = roc_curve(
             np.r_[np.ones(len(found.inside)), np.zeros(len(outside))], np.r_[found.inside, outside]
         )
-        axes.plot(false, true, label=plain(name), **line_style(index))
+        axes.plot(false, true, label=labels[index], **line_style(index))
     axes.axhline(0.95, color=INK, linestyle="--", linewidth=1)
     return with_legend(figure)
 
@@ -178,7 +180,7 @@ def fpr_by_class(
         axes.bar_label(
             bars, [f"{share * size:.0f} of {size:.0f}" for share, size in rates.to_numpy()], padding=3
         )
-        axes.set_yticks(range(len(rates)), [plain(name, 22) for name in rates.index])
+        axes.set_yticks(range(len(rates)), distinct(rates.index, 22))
         axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1])
     return figure
 
@@ -215,7 +217,7 @@ def best_betas(results: Results) -> Figure:
             alpha=0.75,
         )
         axes.set(xlim=(betas[0] - 0.3, betas[-1] + 0.3), ylim=(len(sets) - 0.4, -0.6))
-        axes.set_yticks(range(len(sets)), map(plain, sets))
+        axes.set_yticks(range(len(sets)), distinct(sets))
     return figure
 
 

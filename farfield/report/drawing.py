@@ -68,6 +68,14 @@ def plain(name: object, most: int = 32) -> str:
     return (" " * text.startswith("_") + text).replace("$", r"\$")
 
 
+def distinct(names: Iterable[object], most: int = 32) -> list[str]:
+    """Labels for names, shortened only as far as leaves them different from each other."""
+    texts = list(map(str, names))
+    while len({plain(text, most) for text in texts}) < len(set(texts)) and most < max(map(len, texts)):
+        most += 8
+    return [plain(text, most) for text in texts]
+
+
 def nonempty(table: pd.DataFrame, need: str) -> pd.DataFrame:
     if not len(table):
         raise NotComputedError(f"This figure needs {need}.")
@@ -91,8 +99,8 @@ def panels(
         (min(_WIDTH, 4.8 * across + 1), height * rows + (1.5 if across < 3 else 0.9)), layout="constrained"
     )
     grid = list(figure.subplots(rows, across, squeeze=False, sharey=share_y).flat)
-    for axes, title in zip(grid, titles, strict=False):
-        axes.set_title(plain(title, 34 if across > 2 else 60))
+    for axes, title in zip(grid, distinct(titles, 34 if across > 2 else 60), strict=False):
+        axes.set_title(title)
     for spare in grid[len(titles) :]:
         spare.remove()
     figure.supxlabel(x)
@@ -116,15 +124,15 @@ def with_legend(figure: Figure) -> Figure:
     return figure
 
 
-def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str, order: Iterable[object]) -> None:
+def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str, order: Sequence[object]) -> None:
     """One line for each value of `by`, styled by its place in `order`."""
-    for index, name in enumerate(order):
+    for index, (name, label) in enumerate(zip(order, distinct(order), strict=True)):
         if len(own := table[table[by] == name].groupby(x)[y].mean()):
             marker = "o" if len(own) < 8 else None
             axes.plot(
                 own.index,
                 own.to_numpy(),
-                label=plain(name),
+                label=label,
                 marker=marker,
                 markersize=3,
                 zorder=1.9 - index / 100,
@@ -135,13 +143,13 @@ def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str, order: Iter
 def model_points(axes: Axes, points: pd.DataFrame, x: str, y: str, models: Sequence[str]) -> None:
     """One marker for each model. Colour and shape together tell up to 32 apart."""
     axes.locator_params(axis="x", nbins=4)
-    for index, name in enumerate(models):
+    for index, (name, label) in enumerate(zip(models, distinct(models), strict=True)):
         if name in points.index:
             marker = "os^D"[index // len(COLOURS) % 4]
             axes.plot(
                 *points.loc[name, [x, y]],
                 marker,
                 color=line_style(index)["color"],
-                label=plain(name),
+                label=label,
                 markersize=6,
             )
