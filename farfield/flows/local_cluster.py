@@ -71,9 +71,11 @@ def local_cluster(
 ) -> Iterator[tuple[str, int, int, Callable[[], None]]]:
     """The scheduler's address, the counts of workers and of GPUs, and a function that replaces dead workers.
 
-    The workers import `modules` at once and together, which would otherwise hold up each one's first task.
+    The workers that run networks (the GPUs', or else all) import `modules` as they start, which would
+    otherwise hold up each one's first task.
     """
     environments = worker_environments(compute, visible_gpus(), children.usable_cores())
+    has_gpu = [bool(environment["CUDA_VISIBLE_DEVICES"]) for environment in environments]
     lock, processes, deaths = threading.Lock(), dict[int, "subprocess.Popen[bytes]"](), 0
     with (
         tempfile.TemporaryFile() as output,
@@ -96,24 +98,18 @@ def local_cluster(
                         continue
                     if (deaths := deaths + (number in processes)) > _MOST_DEATHS:
                         raise ClusterLostError("The local workers keep dying. Run with --verbose to see why.")
-                    gpus = str(int(bool(environment["CUDA_VISIBLE_DEVICES"])))
                     processes[number] = children.spawn(
                         "farfield.flows.worker_process",
                         cluster.scheduler_address,
-                        gpus,
-                        *modules,
+                        str(int(has_gpu[number])),
+                        *(modules if has_gpu[number] or not any(has_gpu) else ()),
                         env=environment,
                         output=None if verbose else output,
                     )
 
         try:
             revive()
-            yield (
-                cluster.scheduler_address,
-                len(environments),
-                sum(bool(e["CUDA_VISIBLE_DEVICES"]) for e in environments),
-                revive,
-            )
+            yield cluster.scheduler_address, len(environments), sum(has_gpu), revive
         finally:
             with lock:
                 environments.clear()

@@ -1,4 +1,4 @@
-"""Loading a job's network in a worker. This is where workers first import torch."""
+"""Loading a job's network in a worker. Steps import this late, since it brings in torch."""
 
 import contextlib
 import dataclasses
