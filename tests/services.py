@@ -9,10 +9,8 @@ import time
 import httpx
 import psutil
 
-from support import (
-    free_port,
-    wait_for,
-)
+from farfield import children
+from support import free_port, wait_for
 
 
 @contextlib.contextmanager
@@ -27,11 +25,7 @@ def service(*command, env=None, cwd=None):
     try:
         yield process
     finally:
-        with contextlib.suppress(psutil.Error):
-            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
-                with contextlib.suppress(psutil.Error):
-                    member.kill()
-        process.wait()
+        children.stop(process)
 
 
 def answers(url):
