@@ -5,7 +5,7 @@ import time
 import numpy as np
 from scipy import sparse
 
-from farfield.arrays import spans
+from farfield._utils.arrays import spans
 
 
 def timed(function, *arguments):

@@ -14,10 +14,11 @@ from PIL import Image
 import farfield
 from benchmarks.baselines import timed
 from benchmarks.sweep import run_farfield
-from farfield.children import KEEP_FREED_MEMORY, usable_cores
+from farfield._utils.children import KEEP_FREED_MEMORY, usable_cores
 from farfield.features.backbones.loading import load_network
-from farfield.features.backbones.options import Feature, Source
-from farfield.features.extraction import Extractor
+from farfield.features.backbones.options import Feature
+from farfield.features.backbones.sources import TimmSource
+from farfield.features.extractor import Extractor
 
 
 class Files(torch.utils.data.Dataset):
@@ -42,7 +43,7 @@ def plain_loop(model, files, workers, batch_size):
 
 def bare_rate(name):
     """Images a second of the frozen network alone, on one thread, with nothing to decode."""
-    extractor = Extractor(load_network(Source("timm", name)), [Feature()], torch.device("cpu"), freeze=True)
+    extractor = Extractor(load_network(TimmSource(name)), [Feature()], torch.device("cpu"), freeze=True)
     batch = torch.randn(extractor.batch_size, 3, 224, 224)
     times = [timed(extractor.run, batch)[1] for _ in range(12)]
     return len(batch) / np.median(times[2:])

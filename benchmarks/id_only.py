@@ -14,14 +14,14 @@ from scipy import stats
 
 import farfield
 from benchmarks.workload import BETAS
-from farfield.arrays import Array, squared_norms
+from farfield._utils.arrays import Array, squared_norms
+from farfield._utils.names import VARIANTS
 from farfield.detectors.gaussians import Gaussians, fit_gaussians, shrinkage_intensity
 from farfield.detectors.id_only import id_only_beta, tail_spread
 from farfield.detectors.scoring import Scorer
 from farfield.evaluation.ood import false_positive_rates, ood_metrics
 from farfield.geometry.radial import row_norms
 from farfield.geometry.sweep import MomentSweep
-from farfield.names import VARIANTS
 
 
 def _scores(fit: Gaussians, rows: Array) -> Array:

@@ -14,7 +14,7 @@ import psutil
 import farfield
 from benchmarks import baselines
 from benchmarks.workload import BETAS, Workload
-from farfield.children import usable_cores
+from farfield._utils.children import usable_cores
 from farfield.flows.pipeline import refresh_here
 from farfield.pipeline.jobs import Compute
 from farfield.pipeline.running import Run

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from farfield.arrays import spans
+from farfield._utils.arrays import spans
 
 BETAS = np.arange(-2, 3.01, 0.25)
 SETS = {

@@ -48,13 +48,13 @@ class RunFailedError(FarfieldError):
         self.record = record or {}
 
 
-def some(items: Sequence[object], most: int = 8, separator: str = ", ") -> str:
+def abbreviate(items: Sequence[object], most: int = 8, separator: str = ", ") -> str:
     """The first few items, and a count of the rest."""
     shown = separator.join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown}{separator}and {len(items) - most:,} more"
 
 
-def counted(number: int, noun: str) -> str:
+def pluralise(number: int, noun: str) -> str:
     """`1 file`, `1,200 files`."""
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
 
@@ -64,7 +64,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in known}
     if close := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[close[0]]!r}?"
-    return f"Choose from: {some(list(by_lower_case.values()), 20)}." if by_lower_case else "There are none."
+    return (
+        f"Choose from: {abbreviate(list(by_lower_case.values()), 20)}."
+        if by_lower_case
+        else "There are none."
+    )
 
 
 def require_known(kind: str, name: str, known: Iterable[str]) -> None:

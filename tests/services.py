@@ -9,7 +9,7 @@ import time
 import httpx
 import psutil
 
-from farfield import children
+from farfield._utils import children
 from support import free_port, wait_for
 
 

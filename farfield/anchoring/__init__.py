@@ -1,20 +1,5 @@
 """Anchored networks and Random Anchor Masking (RAM), for any PyTorch training loop."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from farfield.lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from farfield.anchoring.anchored import Anchored, Prediction, draw_anchors
-    from farfield.anchoring.perturbation import sensitivity
-
-__all__ = ["Anchored", "Prediction", "draw_anchors", "sensitivity"]
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "Anchored": "anchored",
-        "Prediction": "anchored",
-        "draw_anchors": "anchored",
-        "sensitivity": "perturbation",
-    },
-)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

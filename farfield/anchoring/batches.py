@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
-from farfield.arrays import Array, spans
+from farfield._utils.arrays import Array, spans
 
 _MOST_HELD_BYTES = 2 << 30
 

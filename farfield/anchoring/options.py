@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from farfield.options import Options
+from farfield._utils.options import Options
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 

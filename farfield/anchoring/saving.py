@@ -14,7 +14,7 @@ from farfield.anchoring.architectures import SMALL_IMAGE_NETWORKS
 
 
 @dataclass(frozen=True)
-class Card:
+class NetworkCard:
     """What is needed to rebuild a network around its weights."""
 
     architecture: str
@@ -23,7 +23,7 @@ class Card:
     anchored: bool
 
 
-def build(card: Card) -> nn.Module:
+def build(card: NetworkCard) -> nn.Module:
     """The untrained, unanchored network."""
     if card.architecture in SMALL_IMAGE_NETWORKS:
         return SMALL_IMAGE_NETWORKS[card.architecture](len(card.classes))
@@ -37,13 +37,13 @@ def plain_tensors(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
 
 
-def dump_trained(model: nn.Module, card: Card) -> bytes:
+def dump_trained(model: nn.Module, card: NetworkCard) -> bytes:
     return safetensors.torch.save(plain_tensors(model.state_dict()), {"farfield": json.dumps(vars(card))})
 
 
-def load_trained(file: str) -> tuple[nn.Module, Card]:
+def load_trained(file: str) -> tuple[nn.Module, NetworkCard]:
     with safetensors.safe_open(file, "pt") as opened:
-        card = Card(**json.loads(opened.metadata()["farfield"]))
+        card = NetworkCard(**json.loads(opened.metadata()["farfield"]))
     model = Anchored(build(card)) if card.anchored else build(card)
     model.load_state_dict(safetensors.torch.load_file(file))
     return model.eval(), card

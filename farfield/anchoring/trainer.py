@@ -16,12 +16,12 @@ from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 from torch.nn import functional
 
+from farfield._utils.arrays import Array
+from farfield._utils.progress import Advance
 from farfield.anchoring.anchored import Anchored
 from farfield.anchoring.batches import Augmented, OpenImages, epoch_rows, flip_labels, seed_everything
-from farfield.anchoring.saving import Card, dump_trained, plain_tensors
-from farfield.arrays import Array
+from farfield.anchoring.saving import NetworkCard, dump_trained, plain_tensors
 from farfield.errors import InputError
-from farfield.progress import Advance
 
 
 def learning_rate(settings: Mapping[str, Any], progress: float) -> float:
@@ -40,7 +40,7 @@ class Trainer:
     def __init__(
         self,
         network: nn.Module,
-        card: Card,
+        card: NetworkCard,
         settings: Mapping[str, Any],
         open_images: OpenImages,
         targets: Array,

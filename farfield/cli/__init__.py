@@ -6,8 +6,8 @@ import sys
 
 import typer
 
-from farfield.cli import computing, deploying, reading, starting, upkeep
-from farfield.display import printable, showing_progress
+from farfield._utils.display import printable, showing_progress
+from farfield.cli import export_commands, result_commands, run_commands, setup_commands, store_commands
 from farfield.errors import FarfieldError, InputError, NotComputedError
 
 app = typer.Typer(
@@ -18,19 +18,22 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(
-        starting.demo,
-        starting.init,
-        computing.plan,
-        computing.run,
-        reading.results,
-        reading.report,
-        reading.neighbours,
-    ),
-    *(deploying.export, deploying.score, computing.fetch, computing.train, computing.serve, starting.schema),
+    setup_commands.demo,
+    setup_commands.init,
+    run_commands.plan,
+    run_commands.run,
+    result_commands.results,
+    result_commands.report,
+    result_commands.neighbours,
+    export_commands.export,
+    export_commands.score,
+    run_commands.fetch,
+    run_commands.train,
+    run_commands.serve,
+    setup_commands.schema,
 ):
     app.command()(command)
-app.add_typer(upkeep.app, name="store")
+app.add_typer(store_commands.app, name="store")
 
 
 def main() -> None:

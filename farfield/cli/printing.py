@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from farfield.display import printable
+from farfield._utils.display import printable
 
 if TYPE_CHECKING:
     from farfield.query import Results

@@ -1,14 +1,5 @@
 """Exported detectors. Loading and using one needs no store, Prefect or Dask."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from farfield.lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from farfield.deploy.detector import Detector, Verdict, load_detector
-    from farfield.deploy.exporting import export
-
-__all__ = ["Detector", "Verdict", "export", "load_detector"]
-__getattr__ = lazy_exports(
-    __name__, {"export": "exporting", **dict.fromkeys(("Detector", "Verdict", "load_detector"), "detector")}
-)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

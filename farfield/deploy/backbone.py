@@ -11,22 +11,23 @@ import numpy as np
 import safetensors.torch
 from PIL import Image
 
+from farfield._utils.arrays import Array
+from farfield._utils.plugins import source_file
 from farfield.anchoring.saving import plain_tensors
-from farfield.arrays import Array
 from farfield.errors import InputError
 from farfield.features.backbones.loading import load_expected
 from farfield.features.backbones.network import Network
-from farfield.features.backbones.options import Feature, Source
+from farfield.features.backbones.options import Feature
+from farfield.features.backbones.sources import Source
 from farfield.features.decoding import decode, to_rgb
-from farfield.features.extraction import Extractor, choose_device
-from farfield.plugins import source_file
+from farfield.features.extractor import Extractor, choose_device
 
 ImageLike = str | os.PathLike[str] | Image.Image
 
 
 def load_backbone(backbone: Mapping[str, Any], folder: Path, checkpoint: str | None = None) -> Network:
     """The network that the detector was fitted on. Any other is refused."""
-    source = Source(**backbone["source"])
+    source = Source.from_json(backbone["source"])
     if checkpoint and source.kind == "hf":
         source = dataclasses.replace(source, name=checkpoint)
     elif checkpoint or source.checkpoint:

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import digest_bytes
+from farfield._utils.names import CALIBRATION, TRAIN, VAL, VARIANTS, beta_name
 from farfield.detectors.calibrating import Candidate, choose, halves
 from farfield.detectors.recommendation import most_accurate
-from farfield.errors import InputError, counted, require_known
+from farfield.errors import InputError, pluralise, require_known
 from farfield.features.fingerprints import as_digests, find_rows
-from farfield.hashing import digest_bytes
-from farfield.names import CALIBRATION, TRAIN, VAL, VARIANTS, beta_name
 from farfield.pipeline.stored import blocks, read_scores
 from farfield.query import Results
 from farfield.query.view import View
@@ -125,7 +125,7 @@ def _refuse_repeats(view: View, model: str, dataset: str, rows: Array) -> None:
     for other in (TRAIN, VAL) if dataset == CALIBRATION else (TRAIN,):
         if repeats := int(np.count_nonzero(find_rows(own, _digests(view.embedding(model, other))) >= 0)):
             raise InputError(
-                f"{dataset} repeats {counted(repeats, 'sample')} of {other}, so a threshold set on it "
+                f"{dataset} repeats {pluralise(repeats, 'sample')} of {other}, so a threshold set on it "
                 f"would reject more ID than promised. Remove them from {dataset}, and run again."
             )
 

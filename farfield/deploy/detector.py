@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from farfield.arrays import Array, as_rows, spans
+from farfield._utils.arrays import Array, as_rows, spans
+from farfield._utils.names import VARIANTS
+from farfield._utils.progress import tracking
 from farfield.deploy.folder import read_folder, under
 from farfield.detectors.gaussians import Gaussians
 from farfield.detectors.scoring import Scorer
 from farfield.errors import InputError
 from farfield.evaluation.threshold import Threshold
-from farfield.names import VARIANTS
-from farfield.progress import tracking
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

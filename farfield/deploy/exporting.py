@@ -10,15 +10,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
+from farfield._utils.names import PLAIN, TRAIN, VAL, beta_name
 from farfield.deploy.choosing import choose_and_calibrate
 from farfield.deploy.detector import Detector
 from farfield.deploy.folder import Card, is_export, prefixed, write_folder
 from farfield.detectors.calibrating import Candidate
 from farfield.errors import InputError
 from farfield.evaluation.threshold import Threshold
-from farfield.features.backbones.options import Source
-from farfield.names import PLAIN, TRAIN, VAL, beta_name
+from farfield.features.backbones.sources import (
+    Source,
+    TrainedSource,
+)
 from farfield.pipeline.stored import WEIGHTS, Head, read_gaussians, read_state
 from farfield.query import Results, open_store
 from farfield.storage.store import Artifact
@@ -124,15 +127,9 @@ def _backbone(results: Results, model: str, folder: Path, *, weights: bool) -> d
     settings, network = resolved.manifest.recipe.settings, resolved.record["network"]
     if network["kind"] == "trained":
         (folder / WEIGHTS).write_bytes(view.get("train", model, TRAIN).read(WEIGHTS))
-        source = Source("trained", network["architecture"], WEIGHTS, precision=network["precision"])
+        source = TrainedSource(network["architecture"], WEIGHTS, precision=network["precision"])
     else:
-        source = Source(
-            **{
-                field.name: settings[field.name]
-                for field in dataclasses.fields(Source)
-                if field.name in settings
-            }
-        )
+        source = Source.from_json({k: v for k, v in settings.items() if k not in ("layer", "pool")})
         if source.checkpoint or not resolved.record["name"]:  # the store knows local files by digest alone
             entry = (
                 next((entry for entry in results._defined.models if entry.name == model), None)
@@ -152,7 +149,7 @@ def _backbone(results: Results, model: str, folder: Path, *, weights: bool) -> d
                 folder=local.folder if entry.factory else None,
             )
     backbone = {
-        "source": vars(source),
+        "source": source.to_json(),
         "network": network,
         "revision": resolved.record["revision"],
         "feature": {name: settings[name] for name in ("layer", "pool")},

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import digest_file, digest_json
 from farfield.errors import InputError
-from farfield.hashing import digest_file, digest_json
 
 FORMAT = 1
 _CARD, _ARRAYS = "detector.json", "arrays.safetensors"

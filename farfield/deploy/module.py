@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from farfield.arrays import Array, squared_norms
+from farfield._utils.arrays import Array, squared_norms
 from farfield.detectors.gaussians import Gaussians
 
 

@@ -2,42 +2,27 @@
 
 from typing import TYPE_CHECKING
 
-from farfield.lazy import lazy_exports
+import lazy_loader
+
+from farfield.detectors.registry import RIVALS
 
 if TYPE_CHECKING:
-    from farfield.detectors.directions import Directions
-    from farfield.detectors.id_only import id_only_beta
-    from farfield.detectors.mahalanobis import Mahalanobis
-    from farfield.detectors.regression import BetaRegressor
-    from farfield.detectors.rivals import GEN, KNN, SCALE, Energy, MaxLogit, MaxSoftmax, NNGuide, ViM
-    from farfield.detectors.selectors import beta_targets, choose_betas
-
-__all__ = [
-    "GEN",
-    "KNN",
-    "SCALE",
-    "BetaRegressor",
-    "Directions",
-    "Energy",
-    "Mahalanobis",
-    "MaxLogit",
-    "MaxSoftmax",
-    "NNGuide",
-    "ViM",
-    "beta_targets",
-    "choose_betas",
-    "id_only_beta",
-]
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "Mahalanobis": "mahalanobis",
-        "Directions": "directions",
-        "BetaRegressor": "regression",
-        "id_only_beta": "id_only",
-        **dict.fromkeys(("beta_targets", "choose_betas"), "selectors"),
-        **dict.fromkeys(
-            ("GEN", "KNN", "SCALE", "Energy", "MaxLogit", "MaxSoftmax", "NNGuide", "ViM"), "rivals"
-        ),
-    },
-)
+    from farfield.detectors.directions import Directions as Directions
+    from farfield.detectors.id_only import id_only_beta as id_only_beta
+    from farfield.detectors.mahalanobis import Mahalanobis as Mahalanobis
+    from farfield.detectors.regression import BetaRegressor as BetaRegressor
+    from farfield.detectors.rivals import *  # noqa: F403
+    from farfield.detectors.selectors import beta_targets as beta_targets
+    from farfield.detectors.selectors import choose_betas as choose_betas
+else:  # not a stub file as in the other packages, so that the registry names the rivals
+    __getattr__, __dir__, __all__ = lazy_loader.attach(
+        __name__,
+        submod_attrs={
+            "directions": ["Directions"],
+            "id_only": ["id_only_beta"],
+            "mahalanobis": ["Mahalanobis"],
+            "regression": ["BetaRegressor"],
+            "rivals": [rival.estimator for rival in RIVALS.values()],
+            "selectors": ["beta_targets", "choose_betas"],
+        },
+    )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 from farfield.detectors.recommendation import comparable, lowest_mean_fpr
 from farfield.evaluation.ood import ood_metrics
 
@@ -32,8 +32,10 @@ def choose(
     OOD set."""
     rows = []
     for number, candidate in enumerate(candidates):
-        inside, outside = scores(candidate)
+        id_scores, ood_scores = scores(candidate)
         own = {**candidate._asdict(), "number": number}
-        rows += [{**own, "dataset": name, **ood_metrics(inside, values)} for name, values in outside.items()]
+        rows += [
+            {**own, "dataset": name, **ood_metrics(id_scores, values)} for name, values in ood_scores.items()
+        ]
     best = lowest_mean_fpr(comparable(pd.DataFrame(rows).astype({"beta": float})), metric)
     return candidates[int(best["number"].iloc[0])]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import blas
 
-from farfield.arrays import Array, spans
+from farfield._utils.arrays import Array, spans
 from farfield.detectors.gaussians import covariances, whitening_basis
 from farfield.detectors.scoring import Distances
 from farfield.geometry.moments import Moments

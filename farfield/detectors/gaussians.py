@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from farfield.arrays import Array, squared_norms
+from farfield._utils.arrays import Array, squared_norms
 from farfield.errors import InputError
 from farfield.geometry.moments import Moments
 from farfield.geometry.radial import radial_map

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from farfield.arrays import Array
-from farfield.names import VARIANTS
+from farfield._utils.arrays import Array
+from farfield._utils.names import VARIANTS
 
 
 def tail_spread(scores: Array) -> Array:

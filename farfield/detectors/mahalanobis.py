@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from farfield.arrays import Array, require_finite, spans
+from farfield._utils.arrays import Array, require_finite, spans
+from farfield._utils.names import VARIANTS
 from farfield.detectors.gaussians import (
     Gaussians,
     Shrinkage,
@@ -21,7 +22,6 @@ from farfield.errors import require_known
 from farfield.geometry.moments import class_codes
 from farfield.geometry.spectra import CUT
 from farfield.geometry.sweep import MomentSweep
-from farfield.names import VARIANTS
 
 
 class RowsEstimator(BaseEstimator):  # type: ignore[misc]

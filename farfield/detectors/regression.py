@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 
 _PENALTIES = np.logspace(3, -3, 13)  # strongest first, so that a tie goes to the simpler fit
 _MOST_CORRELATED = 0.9

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp, softmax
 
-from farfield.arrays import Array, as_rows, spans
+from farfield._utils.arrays import Array, as_rows, spans
+from farfield._utils.hashing import JsonObject
 from farfield.detectors.mahalanobis import RowsEstimator
+from farfield.detectors.registry import RIVALS, Needs
 from farfield.errors import InputError, require_known
 from farfield.geometry.neighbours import nearest_in_blocks
 from farfield.geometry.radial import radial_map, row_norms
@@ -34,11 +36,15 @@ class Rival(RowsEstimator):
     that can be sliced by rows, so it need not be in memory.
     """
 
-    uses_logits: ClassVar[bool] = True
-    uses_head: ClassVar[bool] = False
-    uses_bank: ClassVar[bool] = False
+    needs: ClassVar[Needs] = Needs(logits=True)
     head: LinearHead | None = None
     bank_: Any
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for entry in RIVALS.values():
+            if (__name__, entry.estimator) == (cls.__module__, cls.__name__):
+                cls.needs = entry.needs
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None, logits: ArrayLike | None = None) -> Self:
         """Fit to rows of shape (N, d). No rival needs the labels."""
@@ -56,7 +62,7 @@ class Rival(RowsEstimator):
 
     def restore(self, state: dict[str, Array], bank: Any = None) -> Self:
         """Become fitted, with what `learn` returned."""
-        self.state_, self.bank_ = state, bank if self.uses_bank else None
+        self.state_, self.bank_ = state, bank if self.needs.searches_train else None
         return self
 
     def _score(self, rows: Array, logits: Any) -> Array:
@@ -68,9 +74,9 @@ class Rival(RowsEstimator):
         return np.asarray(self.head[0], np.float64), np.asarray(self.head[1], np.float64)
 
     def _logits(self, rows: Array, given: ArrayLike | None) -> Array | None:
-        if not self.uses_logits:
+        if not self.needs.logits:
             return None
-        if given is None or self.uses_head:
+        if given is None or self.needs.head:
             weight, bias = self._linear_head()
             return np.asarray(rows @ weight.T + bias)
         if len(logits := as_rows(given, "logits")) != len(rows):
@@ -134,8 +140,6 @@ class GEN(Rival):
 class KNN(Rival):
     """Minus the distance to the `k`-th nearest train row, with all rows scaled to length 1."""
 
-    uses_logits, uses_bank = False, True
-
     def __init__(self, *, k: int = 50) -> None:
         self.k = k
 
@@ -149,8 +153,6 @@ class KNN(Rival):
 
 class NNGuide(Rival):
     """The energy, times the mean of the `k` largest products of a train row's energy and its cosine."""
-
-    uses_bank = True
 
     def __init__(self, head: LinearHead | None = None, *, k: int = 10) -> None:
         self.head, self.k = head, k
@@ -174,8 +176,6 @@ class ViM(Rival):
 
     The subspace has 1,000 `dimensions` from width 1,500, 512 from width 768, and otherwise half the width.
     """
-
-    uses_head = True
 
     def __init__(self, head: LinearHead | None = None, *, dimensions: int | None = None) -> None:
         self.head, self.dimensions = head, dimensions
@@ -209,8 +209,6 @@ class ViM(Rival):
 class SCALE(Rival):
     """The energy of a row scaled by exp(its sum / the sum of its values above `percentile`)."""
 
-    uses_head = True
-
     def __init__(self, head: LinearHead | None = None, *, percentile: float = 0.85) -> None:
         self.head, self.percentile = head, percentile
 
@@ -232,21 +230,10 @@ class SCALE(Rival):
         return _energy((rows * np.exp(sharpness)[:, None]) @ weight.T + bias)
 
 
-BY_NAME: dict[str, type[Rival]] = {
-    "msp": MaxSoftmax,
-    "max_logit": MaxLogit,
-    "energy": Energy,
-    "gen": GEN,
-    "knn": KNN,
-    "vim": ViM,
-    "nnguide": NNGuide,
-    "scale": SCALE,
-}
-
-
-def make_rival(name: str, arguments: dict[str, Any], head: LinearHead | None) -> Rival:
-    rival = BY_NAME[name]()
+def make_rival(name: str, arguments: JsonObject, head: LinearHead | None) -> Rival:
+    """An unfitted rival, by its name in a study."""
+    rival: Rival = globals()[RIVALS[name].estimator]()
     for argument in arguments:
         require_known(f"argument of {name}", argument, set(rival.get_params()) - {"head"})
-    rival.set_params(**arguments, **({"head": head} if rival.uses_logits else {}))
+    rival.set_params(**arguments, **({"head": head} if rival.needs.logits else {}))
     return rival

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from farfield.arrays import Array, spans, squared_norms
+from farfield._utils.arrays import Array, spans, squared_norms
+from farfield._utils.names import VARIANTS
 from farfield.detectors.gaussians import Gaussians
 from farfield.geometry.arithmetic import NUMPY, Arithmetic
 from farfield.geometry.radial import radial_scales, row_norms
-from farfield.names import VARIANTS
 
 _TILE = 1 << 20  # entries in the widest temporary, so that it stays in cache
 _ALLOWED_ERROR = 5e-5  # half of what is promised, since `rmd` adds two errors
@@ -32,17 +32,19 @@ class Distances:
 class Scorer:
     """Scores rows against fitted Gaussians.
 
-    With `single`, rows are mapped and centred in float64 and multiplied in float32, at twice the speed.
+    With `float32`, rows are mapped and centred in float64 and multiplied in float32, at twice the speed.
     Each row's rounding error is estimated from above, and rows that might be off are done again in float64.
     """
 
-    def __init__(self, gaussians: Gaussians, arithmetic: Arithmetic = NUMPY, *, single: bool = False) -> None:
+    def __init__(
+        self, gaussians: Gaussians, arithmetic: Arithmetic = NUMPY, *, float32: bool = False
+    ) -> None:
         self._fit, self._arithmetic = gaussians, arithmetic
         halves = squared_norms(gaussians.centres) / 2
         exact = (gaussians.within_factor, gaussians.total_factor, gaussians.centres, halves)
         self._exact = tuple(map(arithmetic.put, exact))
-        self._single = single and arithmetic.allows_single and gaussians.within_rank > 0
-        if self._single:
+        self._float32 = float32 and arithmetic.allows_float32 and gaussians.within_rank > 0
+        if self._float32:
             # In units of the within-class spread, so that float32 neither overflows nor underflows.
             self._unit = 1 / np.abs(gaussians.within_factor).max()
             rounded = (exact[0] * self._unit, exact[1] * self._unit, *exact[2:])
@@ -55,7 +57,7 @@ class Scorer:
         for span in spans(len(rows), max(256, _TILE // max(self._fit.centres.shape))):
             centred = rows[span] * scales[span, None]
             centred -= self._fit.mean
-            tile = self._in_single(centred) if self._single else self._in_double(centred)
+            tile = self._in_float32(centred) if self._float32 else self._in_float64(centred)
             found.to_class[span], found.to_mean[span], found.nearest[span] = tile
         if len(self._fit.centres) == 1:
             found.to_mean[:] = found.to_class  # Sw is C, so `rmd` is zero and not rounding noise
@@ -70,12 +72,12 @@ class Scorer:
         to_mean = self._arithmetic.row_squares(self._arithmetic.times_lower(centred, total_factor))
         return whitened, closeness.argmax(1), to_mean
 
-    def _in_double(self, centred: Array) -> tuple[Array, Array, Array]:
+    def _in_float64(self, centred: Array) -> tuple[Array, Array, Array]:
         whitened, nearest, to_mean = self._products(self._arithmetic.put(centred), self._exact)
         whitened -= self._exact[2][nearest]
         return self._arithmetic.row_squares(whitened), to_mean, self._arithmetic.get(nearest)
 
-    def _in_single(self, centred: Array) -> tuple[Array, Array, Array]:
+    def _in_float32(self, centred: Array) -> tuple[Array, Array, Array]:
         with np.errstate(over="ignore", invalid="ignore"):  # such rows fail the check below
             rounded = np.multiply(centred, 1 / self._unit, out=np.empty(centred.shape, np.float32))
             whitened, nearest, to_mean = self._products(rounded, self._rounded)
@@ -96,6 +98,6 @@ class Scorer:
             )
             doubtful = np.flatnonzero(~(sure & np.isfinite(allowed)))
         if len(doubtful):
-            to_class[doubtful], to_mean[doubtful], nearest[doubtful] = self._in_double(centred[doubtful])
-            self._single = len(doubtful) <= max(len(centred) // 2, 16)  # else float32 only adds work
+            to_class[doubtful], to_mean[doubtful], nearest[doubtful] = self._in_float64(centred[doubtful])
+            self._float32 = len(doubtful) <= max(len(centred) // 2, 16)  # else float32 only adds work
         return to_class, to_mean, nearest

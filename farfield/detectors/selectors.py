@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pandas as pd
 
+from farfield._utils.names import NEW_MODEL
 from farfield.detectors.regression import BetaRegressor
-from farfield.errors import counted
-from farfield.names import NEW_MODEL
+from farfield.errors import pluralise
 
 _CASE = ["model", "dataset", "detector"]
 
@@ -32,7 +32,7 @@ def why_no_regression(metrics: pd.DataFrame) -> str | None:
     models, sets = metrics["model"].nunique(), metrics["dataset"].nunique()
     if models >= 3 and sets >= 2:
         return None
-    has = f"{counted(models, 'model')} and {counted(sets, 'set')}"
+    has = f"{pluralise(models, 'model')} and {pluralise(sets, 'set')}"
     return f"it needs 3 distinct models and 2 OOD sets, and has {has}"
 
 

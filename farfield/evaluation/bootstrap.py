@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 from farfield.evaluation.ood import at_least_95_percent
 
 REPLICATES = 200
@@ -34,9 +34,9 @@ class Resampled:
     below: Array
 
     @classmethod
-    def of(cls, scores: Array, *, inside: bool) -> "Resampled":
+    def of(cls, scores: Array, *, is_id: bool) -> "Resampled":
         order = np.argsort(scores)
-        draws = _draws(len(scores), int(inside))[order]
+        draws = _draws(len(scores), int(is_id))[order]
         below = np.zeros((len(scores) + 1, REPLICATES), np.int32)
         below[1:] = draws
         _accumulate(below)
@@ -67,14 +67,14 @@ def _accumulate(counts: Array) -> None:
         counts[start : start + stride] += counts[start - 1]
 
 
-def replicate_metrics(inside: Resampled, outside: Resampled) -> Array:
+def replicate_metrics(id_draws: Resampled, ood_draws: Resampled) -> Array:
     """Shape (3, REPLICATES), in the order of `BOOTSTRAPPED`."""
-    n, m = len(inside.scores), len(outside.scores)
-    lower = inside.below[np.searchsorted(inside.scores, outside.scores, "left")]
-    lower += inside.below[np.searchsorted(inside.scores, outside.scores, "right")]
-    auroc = 1 - np.einsum("jr,jr->r", lower, outside.draws, dtype=np.int64) / (2 * n * m)
-    fpr = 1 - outside.share_below(inside.lowest(n - at_least_95_percent(n) + 1), inclusive=False)
-    fpr_openood = inside.share_below(outside.lowest(at_least_95_percent(m)), inclusive=True)
+    n, m = len(id_draws.scores), len(ood_draws.scores)
+    lower = id_draws.below[np.searchsorted(id_draws.scores, ood_draws.scores, "left")]
+    lower += id_draws.below[np.searchsorted(id_draws.scores, ood_draws.scores, "right")]
+    auroc = 1 - np.einsum("jr,jr->r", lower, ood_draws.draws, dtype=np.int64) / (2 * n * m)
+    fpr = 1 - ood_draws.share_below(id_draws.lowest(n - at_least_95_percent(n) + 1), inclusive=False)
+    fpr_openood = id_draws.share_below(ood_draws.lowest(at_least_95_percent(m)), inclusive=True)
     return np.stack([auroc, fpr, fpr_openood])
 
 
@@ -86,6 +86,6 @@ def interval(replicates: Array) -> tuple[float, float]:
 
 def bootstrap_intervals(id_scores: ArrayLike, ood_scores: ArrayLike) -> dict[str, tuple[float, float]]:
     """95% intervals for `auroc`, `fpr95` and `fpr95_openood`, from resampling both sets."""
-    inside = Resampled.of(np.asarray(id_scores, float), inside=True)
-    outside = Resampled.of(np.asarray(ood_scores, float), inside=False)
-    return dict(zip(BOOTSTRAPPED, map(interval, replicate_metrics(inside, outside)), strict=True))
+    id_draws = Resampled.of(np.asarray(id_scores, float), is_id=True)
+    ood_draws = Resampled.of(np.asarray(ood_scores, float), is_id=False)
+    return dict(zip(BOOTSTRAPPED, map(interval, replicate_metrics(id_draws, ood_draws)), strict=True))

@@ -6,7 +6,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import fft, optimize
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 from farfield.errors import InputError
 
 _NODES = 4097

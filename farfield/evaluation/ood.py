@@ -6,7 +6,7 @@ Every figure is exact, with ties handled as in scikit-learn. A higher score mean
 import numpy as np
 from numpy.typing import ArrayLike
 
-from farfield.arrays import Array, require_finite
+from farfield._utils.arrays import Array, require_finite
 from farfield.errors import InputError
 
 
@@ -21,13 +21,13 @@ def ood_metrics(id_scores: ArrayLike, ood_scores: ArrayLike) -> dict[str, float]
     >>> found["auroc"], found["fpr95"], found["fpr95_openood"]
     (0.895, 0.75, 0.19)
     """
-    inside, outside = _ascending(id_scores, "id_scores"), _ascending(ood_scores, "ood_scores")
-    beaten = np.searchsorted(outside, inside, "left") + np.searchsorted(outside, inside, "right")
+    id_sorted, ood_sorted = _ascending(id_scores, "id_scores"), _ascending(ood_scores, "ood_scores")
+    beaten = np.searchsorted(ood_sorted, id_sorted, "left") + np.searchsorted(ood_sorted, id_sorted, "right")
     return {
-        "auroc": float(beaten.sum() / (2 * len(inside) * len(outside))),
-        "aupr_in": _average_precision(inside, outside),
-        "aupr_out": _average_precision(-outside[::-1], -inside[::-1]),
-        **false_positive_rates(inside, outside),
+        "auroc": float(beaten.sum() / (2 * len(id_sorted) * len(ood_sorted))),
+        "aupr_in": _average_precision(id_sorted, ood_sorted),
+        "aupr_out": _average_precision(-ood_sorted[::-1], -id_sorted[::-1]),
+        **false_positive_rates(id_sorted, ood_sorted),
     }
 
 

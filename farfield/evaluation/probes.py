@@ -8,7 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, StratifiedKFold
 
-from farfield.arrays import Array, as_rows
+from farfield._utils.arrays import Array, as_rows
 from farfield.errors import InputError
 from farfield.geometry.moments import class_codes
 

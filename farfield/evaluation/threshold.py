@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 from farfield.errors import InputError
 
 

@@ -13,7 +13,7 @@ from numpy.random import Generator
 from PIL import Image
 from scipy import ndimage
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 
 
 def corrupt(image: Image.Image, kind: str, severity: int, seed: bytes) -> Image.Image:

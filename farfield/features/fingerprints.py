@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from farfield.arrays import Array, spans
-from farfield.caches import cache_folder
+from farfield._utils.arrays import Array, spans
+from farfield._utils.caches import cache_folder
+from farfield._utils.hashing import DIGEST_BYTES, digest_file, digest_json
+from farfield._utils.progress import tracking
 from farfield.errors import InputError
-from farfield.hashing import DIGEST_BYTES, digest_file, digest_json
-from farfield.progress import tracking
 
 
 def file_digests(files: Sequence[str], scope: str) -> Array:

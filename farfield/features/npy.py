@@ -4,7 +4,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 from farfield.errors import InputError
 from farfield.features.datasets.listing import Labels, class_name
 from farfield.features.datasets.streams import opened

@@ -13,15 +13,15 @@ from typing import IO, Any
 
 import numpy as np
 
-from farfield.arrays import Array, spans
-from farfield.errors import InputError, some
+from farfield._utils.arrays import Array, spans
+from farfield._utils.hashing import digest_bytes
+from farfield._utils.options import Location, Options
+from farfield.errors import InputError, abbreviate
 from farfield.features.datasets.folders import walk
 from farfield.features.datasets.listing import Labels
 from farfield.features.datasets.streams import explaining, open_raw
 from farfield.features.fingerprints import file_digest, file_digests
 from farfield.features.npy import label_names, load_small, read_header, read_whole
-from farfield.hashing import digest_bytes
-from farfield.options import Location, Options
 
 MATRICES = ("embedding", "logits")
 OpenZarr = Callable[[str], Any]
@@ -82,7 +82,7 @@ def inspect(file: EmbeddingFile, open_zarr: OpenZarr) -> Precomputed:
     with columns(path, open_zarr) as found:
         if "embedding" not in found:
             raise InputError(
-                f"{path} has no array named 'embedding'. It has: {some(list(found)) or 'nothing'}."
+                f"{path} has no array named 'embedding'. It has: {abbreviate(list(found)) or 'nothing'}."
             )
         shapes = {name: found[name].shape for name in MATRICES if name in found}
         rows = next(iter(shapes["embedding"]), 0)

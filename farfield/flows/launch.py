@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from farfield.display import showing_progress
-from farfield.errors import InputError, RunFailedError, require_known, some
+from farfield._utils.display import showing_progress
+from farfield.errors import InputError, RunFailedError, abbreviate, require_known
 from farfield.pipeline.jobs import Compute, label
 from farfield.pipeline.running import Run
 from farfield.pipeline.survey import take_survey
@@ -90,4 +90,4 @@ def raise_failures(state: Run) -> None:
             f"{label(item['step'], item['model'], item['dataset'])} failed: {item['error']}"
             for item in failed
         ]
-        raise RunFailedError(some(lines, 12, "\n") + "\nEverything else was published.", record)
+        raise RunFailedError(abbreviate(lines, 12, "\n") + "\nEverything else was published.", record)

@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Iterator
 import psutil
 from distributed import LocalCluster
 
-from farfield import children
+from farfield._utils import children
 from farfield.errors import ClusterLostError
 from farfield.pipeline.jobs import Compute
 

@@ -14,7 +14,7 @@ from prefect.client.schemas.objects import State, TaskRun
 from prefect.futures import PrefectFuture
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from farfield.errors import DamagedArtifactError, TransientError, counted, some
+from farfield.errors import DamagedArtifactError, TransientError, abbreviate, pluralise
 from farfield.flows import reporting
 from farfield.flows.cluster import open_workers
 from farfield.flows.launch import checked_compute, prepared, raise_failures
@@ -84,12 +84,10 @@ def verify(study: str) -> None:
     from farfield.storage.verify import verify as verify_store
 
     verdict = verify_store(Store(load_study(study).store))
-    summary = (
-        f"{counted(verdict.artifacts, 'artifact')} checked, {counted(len(verdict.damage), 'file')} damaged."
-    )
+    summary = f"{pluralise(verdict.artifacts, 'artifact')} checked, {pluralise(len(verdict.damage), 'file')} damaged."
     create_markdown_artifact(summary, key="farfield-verify")
     if verdict.damage:
-        raise DamagedArtifactError(f"{summary} {some([item.path for item in verdict.damage])}")
+        raise DamagedArtifactError(f"{summary} {abbreviate([item.path for item in verdict.damage])}")
 
 
 def refresh_here(state: Run, compute: Compute, *, verbose: bool) -> None:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from distributed import Client
 
-from farfield.errors import InputError, explain, some
+from farfield._utils.plugins import source_file
+from farfield.errors import InputError, abbreviate, explain
 from farfield.features.datasets.streams import open_raw
 from farfield.pipeline.jobs import Compute
 from farfield.pipeline.running import Run
-from farfield.plugins import source_file
 from farfield.storage.leases import Lease
 from farfield.storage.store import Store
 
@@ -51,7 +51,7 @@ def check_cluster(
             faults += [f"{host} has no {device} device" for host, has in able.items() if not has]
     if faults:
         raise InputError(
-            f"The cluster at {compute.scheduler} cannot do this run:\n  " + some(faults, 10, "\n  ")
+            f"The cluster at {compute.scheduler} cannot do this run:\n  " + abbreviate(faults, 10, "\n  ")
         )
     return sum(worker["nthreads"] for worker in workers.values()), len(with_gpu) * (
         compute.device != "cpu" or compute.sweep_device == "cuda"
@@ -93,7 +93,7 @@ def _lacks(store: Store, lease: str, files: list[str]) -> list[str]:
 
 
 def _has_device(device: str) -> bool:
-    from farfield.features.extraction import choose_device
+    from farfield.features.extractor import choose_device
 
     try:
         choose_device(device)

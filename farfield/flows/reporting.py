@@ -15,8 +15,8 @@ from prefect.artifacts import (
     update_progress_artifact,
 )
 
+from farfield._utils.progress import Advance, Pace, listening
 from farfield.pipeline.running import Run
-from farfield.progress import Advance, Pace, listening
 
 _PROGRESS_SECONDS = 5
 

@@ -15,7 +15,7 @@ import httpx
 from filelock import FileLock
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-from farfield import children
+from farfield._utils import children
 from farfield.errors import FarfieldError, InputError
 
 _START_SECONDS = 180

@@ -2,7 +2,7 @@
 
 import sys
 
-from farfield.children import end_with_parent
+from farfield._utils.children import end_with_parent
 
 if __name__ == "__main__":
     end_with_parent()

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from farfield import children
+from farfield._utils import children
 from farfield.errors import FarfieldError, InputError
 from farfield.study import load_study
 

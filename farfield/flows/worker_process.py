@@ -5,7 +5,7 @@ import contextlib
 import importlib
 import sys
 
-from farfield.children import end_with_parent
+from farfield._utils.children import end_with_parent
 
 
 async def _work(scheduler: str, gpus: int) -> None:

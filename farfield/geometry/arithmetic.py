@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 
 
 class Arithmetic:
     """NumPy arrays. Symmetric matrices are packed, which halves both the work and the memory."""
 
-    allows_single = True
+    allows_float32 = True
 
     def put(self, values: Array) -> Any:
         return values
@@ -50,7 +50,7 @@ class Arithmetic:
 class TorchArithmetic(Arithmetic):
     """float64 tensors on a torch device."""
 
-    allows_single = False
+    allows_float32 = False
 
     def __init__(self, device: str) -> None:
         import torch

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from farfield.arrays import Array, as_rows
+from farfield._utils.arrays import Array, as_rows
+from farfield._utils.hashing import digest_bytes
 from farfield.geometry.neighbours import nearest_neighbours
-from farfield.hashing import digest_bytes
 
 LID_NEIGHBOURS = (10, 25, 50, 100)
 _POOLED_NEIGHBOURS = 20

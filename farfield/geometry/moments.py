@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from farfield.arrays import Array, as_rows
+from farfield._utils.arrays import Array, as_rows
 from farfield.errors import InputError
 from farfield.geometry.arithmetic import NUMPY, Arithmetic
 

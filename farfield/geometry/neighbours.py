@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from farfield.arrays import Array, spans, squared_norms
+from farfield._utils.arrays import Array, spans, squared_norms
 from farfield.errors import InputError
 
 _TILE = 1 << 25  # entries of the distance matrix held at once

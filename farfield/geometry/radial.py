@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from farfield.arrays import Array, squared_norms
+from farfield._utils.arrays import Array, squared_norms
 
 
 def row_norms(rows: Array) -> Array:

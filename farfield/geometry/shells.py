@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from farfield.arrays import Array, spans
+from farfield._utils.arrays import Array, spans
 from farfield.geometry.arithmetic import Arithmetic
 from farfield.geometry.moments import Moments
 

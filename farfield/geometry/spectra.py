@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 from farfield.geometry.moments import Moments
 
 CUT = 1e-8

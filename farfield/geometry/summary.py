@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 from farfield.geometry.dimension import dimension_metrics
 from farfield.geometry.moments import Moments
 from farfield.geometry.spectra import spectra, spectrum_metrics

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from farfield.arrays import Array, spans
+from farfield._utils.arrays import Array, spans
 from farfield.geometry.arithmetic import NUMPY, Arithmetic
 from farfield.geometry.moments import Moments
 from farfield.geometry.radial import radial_scales, row_norms

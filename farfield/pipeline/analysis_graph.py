@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from farfield._utils.hashing import digest_json
+from farfield._utils.names import PLAIN, TRAIN, VAL, beta_name
+from farfield.detectors.registry import DEFAULT_RIVALS
 from farfield.errors import InputError
 from farfield.features.datasets.naming import imagenet_synsets
-from farfield.hashing import digest_json
-from farfield.names import LOGIT_DETECTORS, PLAIN, TRAIN, VAL, beta_name
 from farfield.pipeline.embedding_graph import measure_sensitivity
 from farfield.pipeline.graph import Embedded, Graph, Logits
 from farfield.pipeline.jobs import Job
 from farfield.pipeline.survey import Survey
-from farfield.study.schema import Rival
+from farfield.study.schema import DetectorEntry
 
 _SCORED = ("val", "calibration", "ood")
 
@@ -109,7 +110,7 @@ class Analysis:
 
     def _measure(self, detector: str | None, scores: Mapping[str, Mapping[str, Job]]) -> None:
         """The metrics of one rival, or of all the Mahalanobis variants and betas."""
-        apart = detector not in (None, *LOGIT_DETECTORS) and detector  # so that its failure stays its own
+        apart = detector not in (None, *DEFAULT_RIVALS) and detector  # so that its failure stays its own
         for name in self._with_role("ood"):
             sides = {"id": scores[VAL], "ood": scores[name]}
             parents = {f"{side} {part}": job for side, jobs in sides.items() for part, job in jobs.items()}
@@ -155,16 +156,16 @@ class Analysis:
             "head", self.model, settings=settings, parents={"rows": train.job}, reads={"index": train.index}
         )
 
-    def _rival(self, rival: Rival, head: Job | None) -> dict[str, dict[str, Job]]:
+    def _rival(self, rival: DetectorEntry, head: Job | None) -> dict[str, dict[str, Job]]:
         train, head = self.sets[TRAIN], None if rival.is_plugin or rival.detector == "knn" else head
         settings = {"detector": rival.detector, "arguments": rival.arguments}
         parents: dict[str, Job | None] = {"head": head}
         if rival.is_plugin:  # its state cannot be stored without a pickle, so it is fitted where it scores
             source = [rival.detector.partition(":")[2], self.survey.plugins[rival.name]]
             settings |= {"detector": source, "labels": train.labels.digest}
-        elif rival.detector not in LOGIT_DETECTORS:
+        elif rival.detector not in DEFAULT_RIVALS:
             parents["fit"] = self._on_train("rival_fit", rival.name, settings, head=head)
-        if rival.detector not in LOGIT_DETECTORS:
+        if rival.detector not in DEFAULT_RIVALS:
             parents["train"] = train.job
         return {
             name: {
@@ -177,7 +178,7 @@ class Analysis:
                     parents={**parents, "rows": item.job},
                     reads={"index": train.index},
                     context={"detector": rival.detector, "folder": self.survey.study.folder},
-                    batch=(self.model, rival.detector not in LOGIT_DETECTORS and rival.name),
+                    batch=(self.model, rival.detector not in DEFAULT_RIVALS and rival.name),
                 )
             }
             for name, item in self._with_role(*_SCORED).items()

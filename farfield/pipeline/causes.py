@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from farfield.errors import FarfieldError, counted, some
+from farfield._utils.hashing import canonical_json
+from farfield.errors import FarfieldError, abbreviate, pluralise
 from farfield.features.datasets.listing import Listing
-from farfield.hashing import canonical_json
 from farfield.pipeline.jobs import Job, Slot
 from farfield.pipeline.planning import CROSS_MODEL, Plan
 from farfield.pipeline.publishing import last_catalog
@@ -123,7 +123,7 @@ class _Causes:
             return self._difference(job.dataset or "train")
         if names[0] in ("file", "labels"):
             return f"the {names[0]} of {job.dataset or 'train'} changed"
-        return _CHANGES.get(names[0], f"{some(names)} changed")
+        return _CHANGES.get(names[0], f"{abbreviate(names)} changed")
 
     def _difference(self, dataset: str) -> str:
         if dataset not in self._differences:
@@ -152,5 +152,5 @@ def _compare(old: Any, new: Listing, dataset: str) -> str:
         "moved": (come & gone).total(),
         "relabelled": sum(before[path][1] != after[path][1] for path in both),
     }
-    parts = [f"{counted(count, 'file')} {verb}" for verb, count in counts.items() if count]
+    parts = [f"{pluralise(count, 'file')} {verb}" for verb, count in counts.items() if count]
     return f"{', '.join(parts) or 'files reordered'} in {dataset}"

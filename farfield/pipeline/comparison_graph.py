@@ -7,7 +7,7 @@ OOD set D and rival R. Rival 0 is the Mahalanobis family.
 
 from collections.abc import Collection
 
-from farfield.names import TRAIN, VAL
+from farfield._utils.names import TRAIN, VAL
 from farfield.pipeline.graph import Graph
 from farfield.pipeline.jobs import Job
 from farfield.pipeline.survey import Survey

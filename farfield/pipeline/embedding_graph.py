@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from farfield._utils.hashing import digest_json
+from farfield._utils.names import TRAIN, VAL
 from farfield.errors import InputError
-from farfield.features.backbones.options import Source
+from farfield.features.backbones.sources import (
+    Source,
+    TrainedSource,
+)
 from farfield.features.datasets.listing import Labels, Listing
 from farfield.features.fingerprints import as_digests, find_rows
-from farfield.hashing import digest_json
-from farfield.names import TRAIN, VAL
 from farfield.pipeline.graph import Embedded, Graph, Logits
 from farfield.pipeline.jobs import Job
 from farfield.pipeline.survey import Survey
@@ -91,13 +94,13 @@ def embed_images(
         if (record := graph.record(trained)) is None:
             graph.waiting[model.name] = [trained]
             return None
-        source = Source("trained", source.name, precision=source.precision)
+        source = TrainedSource(source.name, precision=source.precision)
         identity = {"kind": "trained", "weights": record["digest"], "precision": source.precision}
     context = {"source": source, "feature": model.feature, "trained": trained and trained.key}
     resolve = graph.add(
         "resolve",
         model.name,
-        settings={**identity, **vars(model.feature)},
+        settings={**identity, **model.feature.settings()},
         context=context,
         batch=(digest_json(identity),),
     )
@@ -109,7 +112,7 @@ def embed_images(
     network, sets = digest_json(record["network"]), {}
     for name, (listing, index) in indexed.items():
         decoding = {"exif_rotation": listing.exif_rotation, "corruption": listing.corruption}
-        extractor = digest_json([network, vars(model.feature), decoding])
+        extractor = digest_json([network, model.feature.settings(), decoding])
         job = graph.add(
             "embed",
             model.name,

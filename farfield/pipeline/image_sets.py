@@ -7,14 +7,14 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from farfield.errors import InputError, counted, some
+from farfield._utils.names import CALIBRATION, TRAIN, VAL
+from farfield.errors import InputError, abbreviate, pluralise
 from farfield.features.datasets.corrupted import read_corrupted
 from farfield.features.datasets.formats import read_dataset
 from farfield.features.datasets.listing import Listing
 from farfield.features.datasets.options import Dataset, ReadingOptions
 from farfield.features.datasets.selection import hold_out, select
 from farfield.features.fingerprints import find_rows
-from farfield.names import CALIBRATION, TRAIN, VAL
 from farfield.study.schema import ShiftedSet, Study
 
 Role = Literal["train", "val", "calibration", "ood", "shifted", "probe_train", "probe_test"]
@@ -89,9 +89,9 @@ class _Reader:
         if not options.corrupt:
             parts = list(read_corrupted(options, options.severities))
         elif base := self._read(options, "shifted", {}) if options.path else self.sets.get(VAL):
-            skips, clean = base.skips_undecodable, select(base.listing, options).but(notes=())
+            skips, clean = base.skips_undecodable, select(base.listing, options).replace(notes=())
             pairs = itertools.product(options.corrupt, options.severities)
-            parts = [(kind, level, clean.but(corruption=(kind, level))) for kind, level in pairs]
+            parts = [(kind, level, clean.replace(corruption=(kind, level))) for kind, level in pairs]
         for kind, level, listing in parts:
             about = {"family": name, "corruption": kind, "severity": level, "derived": bool(options.corrupt)}
             yield f"{name}/{kind}/{level}", ImageSet("shifted", listing, skips, about)
@@ -106,7 +106,10 @@ class _Reader:
         rest = whole.listing
         for other, (other_options, other_role) in held.items():
             rest, taken = hold_out(rest, other_options, of=len(whole.listing))
-            yield other, replace(whole, role=other_role, listing=select(taken, other_options).but(notes=()))
+            yield (
+                other,
+                replace(whole, role=other_role, listing=select(taken, other_options).replace(notes=())),
+            )
         yield name, replace(whole, listing=rest)
 
     def _read(self, options: Dataset, role: Role, about: Mapping[str, Any]) -> ImageSet:
@@ -142,6 +145,7 @@ def overlaps(sets: Mapping[str, ImageSet]) -> Iterator[str]:
                 rows = np.flatnonzero(twins >= 0)
                 examples = [f"{other.paths[row]} = {one.paths[twins[row]]}" for row in rows[:2]]
                 yield (
-                    f"{second} and {first} share {counted(len(rows), 'identical image')}, which biases every "
-                    f"metric: {some(examples)}{', ...' * (len(rows) > 2)}."
+                    f"{second} and {first} share {pluralise(len(rows), 'identical image')}, which "
+                    "biases every "
+                    f"metric: {abbreviate(examples)}{', ...' * (len(rows) > 2)}."
                 )

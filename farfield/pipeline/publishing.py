@@ -4,13 +4,13 @@ import platform
 from collections.abc import Mapping
 from typing import Any
 
+from farfield._utils.hashing import canonical_json, digest_json
+from farfield._utils.names import TRAIN
 from farfield.errors import DamagedArtifactError
-from farfield.hashing import canonical_json, digest_json
-from farfield.names import TRAIN
 from farfield.pipeline.planning import Plan, make_plan
 from farfield.pipeline.survey import Survey
 from farfield.storage import provenance
-from farfield.storage.catalog import Catalog, Entry, Run, find_catalog, write_catalog
+from farfield.storage.catalog import Catalog, Entry, PublishedRun, find_catalog, write_catalog
 from farfield.storage.leases import Lease, job_lease
 
 
@@ -37,7 +37,7 @@ def publish(survey: Survey, plan: Plan, errors: Mapping[str, str], lease: Lease 
         with job_lease(store) as own:
             return publish(survey, make_plan(survey), errors, own)  # gc may have run in between
     lease.check()
-    run = Run(survey.study.name, survey.read_at, _version(survey, outline), provenance.now())
+    run = PublishedRun(survey.study.name, survey.read_at, _version(survey, outline), provenance.now())
     made = {"versions": provenance.versions(), "platform": f"{platform.system()} {platform.machine()}"}
     write_catalog(store, Catalog(run, outline, entries, made))
     return run.id
@@ -106,7 +106,7 @@ def _version(survey: Survey, outline: Mapping[str, Any]) -> str:
         for model, sets in survey.embeddings.items()
     }
     networks = {model: identity for model, (_, identity) in survey.networks.items()}
-    features = {model.name: vars(model.feature) for model in survey.study.models}
+    features = {model.name: model.feature.settings() for model in survey.study.models}
     rest = survey.study.model_dump(
         mode="json", include={"detectors", "linear_probe", "sensitivity", "label_space"}
     )

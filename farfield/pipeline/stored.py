@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from farfield.arrays import Array, spans
+from farfield._utils.arrays import Array, spans
 from farfield.detectors.gaussians import Gaussians
 from farfield.features.datasets.listing import Labels
 from farfield.geometry.moments import Moments

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from farfield.errors import InputError, counted, some
-from farfield.features.backbones.options import Source
+from farfield._utils.names import CALIBRATION, TRAIN, VAL
+from farfield._utils.plugins import source_digest
+from farfield.errors import InputError, abbreviate, pluralise
+from farfield.features.backbones.sources import (
+    Source,
+)
 from farfield.features.datasets.listing import Labels
 from farfield.features.datasets.naming import imagenet_synsets, named, read_class_names
-from farfield.features.fingerprints import file_digest
-from farfield.features.precomputed import EmbeddingFile, Precomputed, content_digest, inspect
-from farfield.names import CALIBRATION, TRAIN, VAL
+from farfield.features.precomputed import EmbeddingFile, Precomputed, inspect
 from farfield.pipeline.image_sets import ImageSet, Role, overlaps, read_image_sets
-from farfield.plugins import source_digest
 from farfield.storage import provenance
 from farfield.storage.store import Store
 from farfield.study import Model, Study
@@ -104,22 +105,10 @@ class _NoDataError(InputError):
     """A set is missing or empty, as when a disk is not mounted. Nothing may be published then."""
 
 
-def identify_files(source: Source) -> dict[str, Any]:
-    """A source's `name` and `checkpoint`, with digests in place of whatever lies on disk."""
-    name: Any = source.name
-    if source.kind == "hf" and Path(source.name).is_absolute():
-        name = content_digest(source.name)
-    if source.kind == "factory":
-        name = [source.name.partition(":")[2], source_digest(source.name, source.folder)]
-    return {"name": name, "checkpoint": source.checkpoint and file_digest(source.checkpoint)}
-
-
 def _identify(model: Model, study: Study) -> tuple[Source, dict[str, Any]]:
     source = model.source(study.folder)
     try:
-        return source, {
-            name: value for name, value in vars(source).items() if name != "folder"
-        } | identify_files(source)
+        return source, dict(source.identity())
     except InputError as error:
         raise InputError(f"The model {model.name}: {error}") from None
 
@@ -173,7 +162,7 @@ def _check_labels(name: str, role: Role, labels: Labels, train: Labels, paths: A
     if unlabelled.any() and (labels.names or role not in ("train", "val", "calibration")):
         row = int(unlabelled.argmax())
         raise InputError(
-            f"{name} has {counted(int(unlabelled.sum()), 'sample')} without a class, such as "
+            f"{name} has {pluralise(int(unlabelled.sum()), 'sample')} without a class, such as "
             f"{f'row {row}' if paths is None else paths[row]}. Give each a class"
             + (", or set `labelled: false`." if labels.names and paths is not None else ".")
         )
@@ -183,6 +172,6 @@ def _check_labels(name: str, role: Role, labels: Labels, train: Labels, paths: A
         if all(label.isdigit() for label in unknown) != all(label.isdigit() for label in train.names):
             hint = "Give the integers their names with `class_names:` or `label_space: imagenet-1k`"
         raise InputError(
-            f"{name} has {counted(len(unknown), 'class')} that train lacks: "
-            f"{some([repr(n) for n in unknown])}. {hint}."
+            f"{name} has {pluralise(len(unknown), 'class')} that train lacks: "
+            f"{abbreviate([repr(n) for n in unknown])}. {hint}."
         )

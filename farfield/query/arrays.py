@@ -8,11 +8,11 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from farfield.arrays import Array, as_rows
+from farfield._utils.arrays import Array, as_rows
+from farfield._utils.names import TRAIN, VARIANTS, beta_name
 from farfield.errors import InputError, NotComputedError, require_known
 from farfield.geometry.neighbours import nearest_in_blocks
 from farfield.geometry.radial import radial_map
-from farfield.names import TRAIN, VARIANTS, beta_name
 from farfield.pipeline.stored import Head, blocks, read_labels
 from farfield.query.view import View
 from farfield.storage.store import Artifact

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from farfield.errors import counted, require_known
+from farfield._utils.names import NEW_MODEL, OOD_METRICS, SELECTORS, VARIANTS
+from farfield.errors import pluralise, require_known
 from farfield.evaluation.bootstrap import BOOTSTRAPPED
-from farfield.names import NEW_MODEL, OOD_METRICS, SELECTORS, VARIANTS
 from farfield.query.view import View, stacked
 
 METRIC_COLUMNS = ["model", "dataset", "group", "detector", "beta", *OOD_METRICS]
@@ -131,7 +131,7 @@ def recommendation(view: View) -> Recommendation:
         str(e.part) for e in view.catalog.entries if e.key == found["sources"][0]
     )
     basis = (
-        f"It has the lowest mean over {counted(sets, 'OOD set')}, {found['in_sample']:.3f}, but they also "
+        f"It has the lowest mean over {pluralise(sets, 'OOD set')}, {found['in_sample']:.3f}, but they also "
         "chose it. The quoted figure is what choosing this way gave on each set when it was left out."
         if sets > 1
         else "It is the best on the only OOD set, which also chose it, so the figure is optimistic."

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from farfield.errors import InputError, NotComputedError, require_known, some
-from farfield.names import TRAIN
-from farfield.query import detection, safety, shapes
+from farfield._utils.names import TRAIN
+from farfield.errors import InputError, NotComputedError, abbreviate, require_known
+from farfield.query import detection, geometry, safety
 from farfield.query.detection import METRIC_COLUMNS, Recommendation
 from farfield.query.view import View
 from farfield.storage.catalog import current, find_catalog, list_runs
@@ -54,7 +54,8 @@ def open_store(source: StudyLike, study: str | None = None, run: str | None = No
     name = study or (defined.name if defined else next((item.study for item in runs if item.id == run), None))
     if name is None and len(names) > 1:
         raise InputError(
-            f"{store.location} holds several studies: {some(names)}. Choose one with `study=` or --study."
+            f"{store.location} holds several studies: {abbreviate(names)}. Choose one with `study=` "
+            "or --study."
         )
     if study:
         require_known("study", study, names)
@@ -77,7 +78,7 @@ class Results:
         self._view, self._defined = view, defined
 
     def __repr__(self) -> str:
-        return f"<Results of {self.study}, run {self.run}: {some(self.models)}; on {some(self.datasets)}>"
+        return f"<Results of {self.study}, run {self.run}: {abbreviate(self.models)}; on {abbreviate(self.datasets)}>"
 
     @property
     def study(self) -> str:
@@ -204,18 +205,20 @@ class Results:
 
     def spectra(self, model: str | None = None) -> pd.DataFrame:
         """The eigenvalues of each matrix on each data set, by `rank` from 1."""
-        return shapes.spectra(self._view, model)
+        return geometry.spectra(self._view, model)
 
     def ratios(self, model: str | None = None) -> pd.DataFrame:
         """Sb/Sw, Sb/C and Sw/C, by rank and by trace."""
-        return shapes.ratios(self.spectra(model))
+        return geometry.ratios(self.spectra(model))
 
     def shifts(self, model: str | None = None, relative_to: str | None = None) -> pd.DataFrame:
         """Each spectrum's relative change from train, or from that of the model `relative_to`."""
         found = self.spectra(model)
         if relative_to is not None:
-            return shapes.shifts(found[found["model"] != relative_to], self.spectra(relative_to), ["dataset"])
-        return shapes.shifts(found[found["dataset"] != TRAIN], found[found["dataset"] == TRAIN], ["model"])
+            return geometry.shifts(
+                found[found["model"] != relative_to], self.spectra(relative_to), ["dataset"]
+            )
+        return geometry.shifts(found[found["dataset"] != TRAIN], found[found["dataset"] == TRAIN], ["model"])
 
     def separation(self, model: str | None = None) -> pd.DataFrame:
         """What each eigen-direction adds to the distance on an OOD set, less what it adds on val."""
@@ -235,7 +238,7 @@ class Results:
 
     def ranking(self) -> pd.DataFrame:
         """The backbones by `lid_slope`, nearest zero first. It drifts with N where `few_rows` is true."""
-        return shapes.ranking(self._view)
+        return geometry.ranking(self._view)
 
     # Safety
 
@@ -283,6 +286,6 @@ class Results:
 
     def provenance(self) -> dict[str, Any]:
         """The versions, devices, digests and settings behind this run."""
-        from farfield.query.origins import provenance
+        from farfield.query.provenance import provenance
 
         return provenance(self._view)

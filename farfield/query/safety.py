@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from farfield.names import VAL
+from farfield._utils.names import VAL
 from farfield.query.view import View
 
 _COLUMNS = ["model", "dataset", "metric", "value"]

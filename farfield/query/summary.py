@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from farfield.errors import counted
-from farfield.names import FPR_MEANINGS, SELECTORS
+from farfield._utils.names import FPR_MEANINGS, SELECTORS
+from farfield.errors import pluralise
 from farfield.query.cautions import cautions
 from farfield.query.formats import as_markdown, markdown_text
 from farfield.query.results import Results
@@ -52,7 +52,7 @@ def summary_sections(results: Results) -> list[Section]:
             "sampling noise.",
             "The oracle sees the target set, so it is an optimistic bound and not a method.",
         )
-        sets = counted(metrics["dataset"].nunique(), "OOD set")
+        sets = pluralise(metrics["dataset"].nunique(), "OOD set")
         sections.append(
             Section(f"Mean {metric} over {sets}: {FPR_MEANINGS[metric]}. Lower is better.", table, legend)
         )

@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
+from farfield._utils.names import PLAIN, beta_name
 from farfield.errors import NotComputedError, require_known
-from farfield.names import PLAIN, beta_name
 from farfield.pipeline.jobs import label
 from farfield.storage.catalog import Catalog, Entry
 from farfield.storage.store import Artifact, Store

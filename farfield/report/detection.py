@@ -7,10 +7,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 from sklearn.metrics import roc_curve
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
+from farfield._utils.names import VAL, VARIANTS, beta_name
 from farfield.errors import require_known
 from farfield.evaluation.ood import accepting_threshold
-from farfield.names import VAL, VARIANTS, beta_name
 from farfield.query import Results
 from farfield.query.arrays import samples
 from farfield.report.drawing import (
@@ -43,12 +43,12 @@ class Focus(NamedTuple):
 
     model: str
     title: str
-    inside: Array
-    outside: dict[str, Array]
+    id_scores: Array
+    ood_scores: dict[str, Array]
 
     @property
     def threshold(self) -> float:
-        return accepting_threshold(self.inside)
+        return accepting_threshold(self.id_scores)
 
 
 def focus(
@@ -121,13 +121,15 @@ def score_histograms(
     The lowest scores are gathered in the first bar."""
     found = focus(results, model, detector, beta)
     figure, grid = panels(
-        list(found.outside) or [VAL], f"score of {plain(found.title, 70)}", "share of the set"
+        list(found.ood_scores) or [VAL], f"score of {plain(found.title, 70)}", "share of the set"
     )
-    for axes, (name, outside) in zip(grid, (found.outside or {VAL: found.inside}).items(), strict=True):
-        low = min(np.quantile(outside, 0.05), np.quantile(found.inside, 0.01))
-        high = max(found.inside.max(), outside.max())
+    for axes, (name, ood_scores) in zip(
+        grid, (found.ood_scores or {VAL: found.id_scores}).items(), strict=True
+    ):
+        low = min(np.quantile(ood_scores, 0.05), np.quantile(found.id_scores, 0.01))
+        high = max(found.id_scores.max(), ood_scores.max())
         edges = np.histogram_bin_edges([low, high], 40)
-        for label, values, colour in [("val", found.inside, COLOURS[0]), ("OOD", outside, COLOURS[1])][
+        for label, values, colour in [("val", found.id_scores, COLOURS[0]), ("OOD", ood_scores, COLOURS[1])][
             : 1 + (name != VAL)
         ]:
             axes.stairs(
@@ -150,12 +152,13 @@ def roc_curves(
     """Nearer the top left is better. Where a curve crosses the dashed line, the horizontal axis reads
     fpr95."""
     found = focus(results, model, detector, beta)
-    nonempty(pd.DataFrame(list(found.outside)), _OOD)
+    nonempty(pd.DataFrame(list(found.ood_scores)), _OOD)
     figure, (axes,) = panels([found.title], "share of OOD accepted", "share of ID accepted", height=2.8)
-    labels = distinct(found.outside)
-    for index, outside in enumerate(found.outside.values()):
+    labels = distinct(found.ood_scores)
+    for index, ood_scores in enumerate(found.ood_scores.values()):
         false, true, _ = roc_curve(
-            np.r_[np.ones(len(found.inside)), np.zeros(len(outside))], np.r_[found.inside, outside]
+            np.r_[np.ones(len(found.id_scores)), np.zeros(len(ood_scores))],
+            np.r_[found.id_scores, ood_scores],
         )
         axes.plot(false, true, label=labels[index], **line_style(index))
     axes.axhline(0.95, color=INK, linestyle="--", linewidth=1)
@@ -168,10 +171,10 @@ def fpr_by_class(
 ) -> Figure:
     """The classes of each OOD set that slip through most often, at the threshold that keeps 95% of val."""
     found, tables = focus(results, model, detector, beta), {}
-    for name, outside in found.outside.items():
+    for name, ood_scores in found.ood_scores.items():
         labels = samples(results._view, found.model, name)["label"]
         if labels.nunique() > 1:
-            rates = pd.Series(outside >= found.threshold).groupby(labels).agg(["mean", "size"])
+            rates = pd.Series(ood_scores >= found.threshold).groupby(labels).agg(["mean", "size"])
             tables[name] = rates.sort_values(["mean", "size"], ascending=False).head(10)[::-1]
     nonempty(pd.DataFrame(list(tables)), "an OOD set with classes")
     figure, grid = panels(list(tables), f"share accepted by {plain(found.title, 70)}", "", columns=3)

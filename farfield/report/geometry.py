@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
-from farfield.names import TRAIN, VARIANTS
+from farfield._utils.names import TRAIN, VARIANTS
 from farfield.query import Results
 from farfield.report.detection import mean_fpr
 from farfield.report.drawing import (

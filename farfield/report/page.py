@@ -12,9 +12,9 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
+from farfield._utils.names import FPR_MEANINGS
+from farfield._utils.progress import tracking
 from farfield.errors import NotComputedError
-from farfield.names import FPR_MEANINGS
-from farfield.progress import tracking
 from farfield.query import Results
 from farfield.query.cautions import cautions
 from farfield.query.formats import cells

@@ -3,7 +3,7 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
-from farfield.names import VAL
+from farfield._utils.names import VAL
 from farfield.query import Results
 from farfield.query.safety import configurations
 from farfield.report.drawing import INK, curves, nonempty, panels, styled, with_legend

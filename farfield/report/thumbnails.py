@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from farfield._utils.names import VAL
 from farfield.errors import FarfieldError
 from farfield.features.datasets.formats import read_dataset
 from farfield.features.datasets.listing import Listing
 from farfield.features.datasets.reading import picture, read_bytes
 from farfield.features.fingerprints import find_rows
-from farfield.names import VAL
 from farfield.query import Results
 from farfield.query.arrays import samples
 from farfield.report.detection import Focus
@@ -30,7 +30,7 @@ class Thumbnail:
 
 def worst_cases(results: Results, found: Focus) -> Iterator[tuple[str, list[Thumbnail]]]:
     """For val its lowest scores, and for each OOD set its highest."""
-    for dataset, scores in {VAL: found.inside, **found.outside}.items():
+    for dataset, scores in {VAL: found.id_scores, **found.ood_scores}.items():
         rows = np.argsort(scores if dataset == VAL else -scores, kind="stable")[:_EACH]
         paths, embedded = (
             samples(results._view, found.model, dataset)["path"],

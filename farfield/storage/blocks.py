@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 from farfield.errors import TransientError
 from farfield.storage.records import Recipe, checksum, seal, unseal
 from farfield.storage.store import GROUP, SHARED, Named, Store, attempt_folder, read_checked

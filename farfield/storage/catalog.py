@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import quote, unquote
 
+from farfield._utils.hashing import digest_json
 from farfield.errors import NotComputedError, require_known
-from farfield.hashing import digest_json
 from farfield.storage.records import seal, unseal
 from farfield.storage.store import Store
 
@@ -31,7 +31,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Run:
+class PublishedRun:
     """A published catalog. All of this is in its file name, so choosing one needs no reading."""
 
     study: str
@@ -52,7 +52,7 @@ class Run:
 class Catalog:
     """`outline` describes the study: its models, data sets and settings, without any path."""
 
-    run: Run
+    run: PublishedRun
     outline: Mapping[str, Any]
     entries: Sequence[Entry]
     provenance: Mapping[str, Any]
@@ -63,17 +63,19 @@ def _folder(study: str) -> str:
     return quote(study, safe="").replace("~", "%7E").replace(".", "%2E").replace("%", "=")
 
 
-def list_runs(store: Store, study: str | None = None) -> list[Run]:
+def list_runs(store: Store, study: str | None = None) -> list[PublishedRun]:
     """The runs of one study or of all, the oldest first."""
     runs = []
     for item in store.backend.list("runs" if study is None else f"runs/{_folder(study)}"):
         folder, _, name = item.path.removeprefix("runs/").partition("/")
         if name.endswith(".json") and not name.startswith(".") and name.count("_") == 2:
-            runs.append(Run(unquote(folder.replace("=", "%")), *name.removesuffix(".json").split("_")))
+            runs.append(
+                PublishedRun(unquote(folder.replace("=", "%")), *name.removesuffix(".json").split("_"))
+            )
     return sorted(runs, key=lambda run: run.published_at)
 
 
-def current(runs: Sequence[Run]) -> Run | None:
+def current(runs: Sequence[PublishedRun]) -> PublishedRun | None:
     """The last published run of the last read version of a study, so a slow old run cannot hide a new one."""
     if not runs:
         return None
@@ -81,12 +83,12 @@ def current(runs: Sequence[Run]) -> Run | None:
     return max((run for run in runs if run.version == version), key=lambda run: run.published_at)
 
 
-def current_runs(runs: Sequence[Run]) -> set[Run | None]:
+def current_runs(runs: Sequence[PublishedRun]) -> set[PublishedRun | None]:
     """The current run of each study."""
     return {current([run for run in runs if run.study == study]) for study in {run.study for run in runs}}
 
 
-def read_catalog(store: Store, run: Run) -> Catalog:
+def read_catalog(store: Store, run: PublishedRun) -> Catalog:
     data = store.backend.read(run.path)
     if data is None:
         raise NotComputedError(f"Run {run.id} has been dropped from {store.location}.")

@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 from farfield.errors import require_known
 from farfield.storage.backend import SCRATCH, Stored
 from farfield.storage.blocks import HEADER
-from farfield.storage.catalog import Run, current_runs, list_runs
-from farfield.storage.inventory import Holding, attempt_of, take_inventory
+from farfield.storage.catalog import PublishedRun, current_runs, list_runs
+from farfield.storage.inventory import StoredArtifact, attempt_of, take_inventory
 from farfield.storage.leases import Lease, collector_lock
 from farfield.storage.provenance import parse_time
 from farfield.storage.store import SHARED, Store, manifest_path
@@ -19,10 +19,10 @@ from farfield.storage.store import SHARED, Store, manifest_path
 class Garbage:
     """What goes. `spared` holds unused embeddings and networks, which go only when asked for."""
 
-    runs: Sequence[Run]
-    artifacts: Sequence[Holding]
+    runs: Sequence[PublishedRun]
+    artifacts: Sequence[StoredArtifact]
     leftovers: Sequence[Stored]
-    spared: Sequence[Holding]
+    spared: Sequence[StoredArtifact]
 
     @property
     def size(self) -> int:
@@ -41,8 +41,8 @@ def collect(
     with collector_lock(store) if delete else contextlib.nullcontext() as lock:
         garbage = _find(store, embeddings, drop, older_than)
         if lock:
-            gone = {holding.key for holding in garbage.artifacts}
-            files = [file.path for holding in garbage.artifacts for file in holding.files]
+            gone = {stored.key for stored in garbage.artifacts}
+            files = [file.path for stored in garbage.artifacts for file in stored.files]
             # Whatever names a thing goes before the thing, so a crash at any point leaves a sound store.
             for path in (
                 *(run.path for run in garbage.runs),
@@ -82,14 +82,14 @@ def _find(store: Store, embeddings: bool, drop: Collection[str], older_than: tim
     ]
     artifacts, spared = [], []
     leftovers = store.backend.list(SCRATCH) + (store.backend.list("set-aside") if embeddings else [])
-    for holding in take_inventory(store, [run for run in runs if run not in dropped]):
-        if not holding.uses and (embeddings or not holding.dear):
-            artifacts.append(holding)
+    for stored in take_inventory(store, [run for run in runs if run not in dropped]):
+        if not stored.uses and (embeddings or not stored.expensive):
+            artifacts.append(stored)
             continue
-        if not holding.uses:
-            spared.append(holding)
-        kept = {holding.manifest.attempt} if holding.manifest else {SHARED}
+        if not stored.uses:
+            spared.append(stored)
+        kept = {stored.manifest.attempt} if stored.manifest else {SHARED}
         if not embeddings:
             kept.add(SHARED)
-        leftovers += [file for file in holding.files if attempt_of(file) not in kept]
+        leftovers += [file for file in stored.files if attempt_of(file) not in kept]
     return Garbage(dropped, artifacts, leftovers, spared)

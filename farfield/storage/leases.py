@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 import psutil
 
-from farfield.errors import FarfieldError, StoreError, counted
+from farfield.errors import FarfieldError, StoreError, pluralise
 from farfield.storage.store import Store
 
 EXPIRY_SECONDS = 600.0
@@ -98,7 +98,7 @@ def collector_lock(store: Store) -> Iterator[Lease]:
     with Lease(store, "collector").held() as lock:
         if holders := lock.others():
             raise StoreError(
-                f"{store.location} is in use by {counted(len(holders), 'other job')}, so nothing was "
+                f"{store.location} is in use by {pluralise(len(holders), 'other job')}, so nothing was "
                 "changed. Try again later. A dead job's lease expires within "
                 f"{EXPIRY_SECONDS / 60:.0f} minutes."
             )

@@ -8,8 +8,8 @@ from typing import Any
 
 import google_crc32c
 
+from farfield._utils.hashing import digest_json
 from farfield.errors import DamagedArtifactError
-from farfield.hashing import digest_json
 
 REPAIR = "Run `farfield store verify --repair` on the store, then `farfield run` to compute it again."
 

@@ -4,7 +4,7 @@ import contextlib
 
 from obstore.exceptions import AlreadyExistsError, PreconditionError
 
-from farfield.buckets import explained, open_bucket
+from farfield._utils.buckets import explained, open_bucket
 from farfield.storage.backend import Stored
 
 

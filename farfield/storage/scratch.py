@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 from farfield.errors import TransientError
 from farfield.storage.backend import SCRATCH
 from farfield.storage.store import Store

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError, StoreError
 from farfield.storage import provenance
 from farfield.storage.backend import SCRATCH, Backend, open_backend

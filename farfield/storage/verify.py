@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from farfield._utils.progress import tracking
 from farfield.errors import DamagedArtifactError, NotComputedError
-from farfield.progress import tracking
 from farfield.storage import provenance
 from farfield.storage.blocks import HEADER, Blocks
 from farfield.storage.catalog import list_runs, read_catalog
@@ -24,12 +24,12 @@ class Damage:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verification:
     artifacts: int
     damage: list[Damage]
 
 
-def verify(store: Store, *, repair: bool = False) -> Verdict:
+def verify(store: Store, *, repair: bool = False) -> Verification:
     """Read every catalog and every artifact, finished or partial.
 
     A repair moves each damaged artifact's manifest, and then its damaged files, to `set-aside/`. The next
@@ -51,7 +51,7 @@ def verify(store: Store, *, repair: bool = False) -> Verdict:
                 if (data := store.backend.read(path)) is not None:
                     store.backend.create(f"{shelf}/{path}", data)
                     store.backend.delete(path)
-    return Verdict(len(keys), damage)
+    return Verification(len(keys), damage)
 
 
 def _reads(read: Callable[..., object], *arguments: object) -> bool:

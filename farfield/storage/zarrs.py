@@ -19,7 +19,7 @@ from zarr.codecs import Crc32cCodec
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import MemoryStore
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 
 _CHUNK_BYTES = 16 << 20
 

@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from farfield.errors import InputError, some
+from farfield._utils.text import read_text
+from farfield.errors import InputError, abbreviate
 from farfield.study import yaml_text
 from farfield.study.schema import Study
-from farfield.text import read_text
 
 StudyLike = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -39,7 +39,7 @@ def _validated(
         return Study.model_validate(fields, context={"folder": folder})
     except ValidationError as error:
         messages = list(dict.fromkeys(_message(detail, lines, source) for detail in error.errors()))
-        raise InputError(some(messages, 10, "\n")) from None
+        raise InputError(abbreviate(messages, 10, "\n")) from None
 
 
 def _message(detail: ErrorDetails, lines: Mapping[yaml_text.Place, int], source: str) -> str:

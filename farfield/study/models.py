@@ -5,21 +5,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
+from farfield._utils.names import CALIBRATION, TRAIN, VAL
+from farfield._utils.options import Location, Options, base_folder
 from farfield.anchoring.options import Training
-from farfield.features.backbones.options import Feature, Kind, Preprocessing, Source
+from farfield.features.backbones.options import Feature, Preprocessing
+from farfield.features.backbones.sources import NAMED_SOURCES, Source, TimmSource
 from farfield.features.precomputed import EmbeddingFile
-from farfield.names import CALIBRATION, TRAIN, VAL
-from farfield.options import Location, Options, base_folder
 from farfield.study.yaml_text import typed
 
-_KINDS = ("timm", "hf", "factory", "embeddings", "training")
 _EXTRACTION = {"layer", "pool", "precision"}
-_ALLOWED = {
-    "timm": {"checkpoint", "revision", "pretrained", "arguments", *_EXTRACTION, *Preprocessing.model_fields},
-    "hf": {"revision", "input_size", "mean", "std", *_EXTRACTION},
-    "factory": {"checkpoint", "arguments", *_EXTRACTION},
-    "training": {"revision", *_EXTRACTION, *Preprocessing.model_fields},
+_OPTIONS_OF_KIND = {
+    **{kind: {*source.options, *_EXTRACTION} for kind, source in NAMED_SOURCES.items()},
     "embeddings": set(),
+    "training": {"revision", *_EXTRACTION, *Preprocessing.model_fields},
 }
 
 
@@ -111,12 +109,13 @@ class Model(Preprocessing):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        kinds = [kind for kind in _KINDS if getattr(self, kind) is not None]
+        kinds = [kind for kind in _OPTIONS_OF_KIND if getattr(self, kind) is not None]
         if len(kinds) != 1:
             raise ValueError(
-                f"a model needs exactly one of {', '.join(_KINDS)}, but has {' and '.join(kinds) or 'none'}"
+                f"a model needs exactly one of {', '.join(_OPTIONS_OF_KIND)}, but has "
+                f"{' and '.join(kinds) or 'none'}"
             )
-        if idle := self.model_fields_set - {"name", "head_classes", *kinds, *_ALLOWED[kinds[0]]}:
+        if idle := self.model_fields_set - {"name", "head_classes", *kinds, *_OPTIONS_OF_KIND[kinds[0]]}:
             raise ValueError(f"`{min(idle)}` has no meaning for a model with `{kinds[0]}`")
         return self
 
@@ -127,11 +126,10 @@ class Model(Preprocessing):
     def source(self, folder: str) -> Source:
         """How to load this network. For one that is to be trained, the network that training starts from."""
         changes = self.model_dump(mode="json", include=set(Preprocessing.model_fields), exclude_none=True)
-        kind: Kind = "hf" if self.hf else "factory" if self.factory else "timm"
+        kind = next((kind for kind in NAMED_SOURCES if getattr(self, kind)), TimmSource.kind)
         name = self.training.arch if self.training else getattr(self, kind)
         pretrained = self.training.pretrained if self.training else self.pretrained
-        return Source(
-            kind,
+        return NAMED_SOURCES[kind](
             name,
             self.checkpoint,
             self.revision,

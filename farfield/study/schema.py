@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
+from farfield._utils.names import CORRUPTIONS, VARIANTS
+from farfield._utils.options import Location, Options, base_folder
+from farfield.detectors.registry import DEFAULT_RIVALS, RIVALS
 from farfield.errors import suggestion
 from farfield.features.datasets.options import Dataset, ReadingOptions
-from farfield.names import CORRUPTIONS, LOGIT_DETECTORS, RIVALS, VARIANTS
-from farfield.options import Location, Options, base_folder
 from farfield.study.models import Model, Name, require_distinct
 from farfield.study.yaml_text import as_scalar, typed
 
@@ -67,7 +68,7 @@ class BetaRange(Options):
         return [self.start + index * self.step for index in range(count)]
 
 
-class Rival(Options):
+class DetectorEntry(Options):
     """A detector besides Mahalanobis: a built-in name, or `module:Class`."""
 
     name: Name
@@ -125,7 +126,7 @@ class Study(ReadingOptions):
     whiten_first: bool = False
     metric: Literal["fpr95", "fpr95_openood"] = "fpr95"
     """The convention of FPR that selects beta."""
-    detectors: list[Rival] = Field(default_factory=list)
+    detectors: list[DetectorEntry] = Field(default_factory=list)
     """Rivals to run, besides those that need only logits."""
     linear_probe: bool = False
     """Fit a linear head for models whose own does not know the classes, so that they too have logits."""
@@ -139,9 +140,11 @@ class Study(ReadingOptions):
         return self._folder
 
     @property
-    def rivals(self) -> list[Rival]:
+    def rivals(self) -> list[DetectorEntry]:
         listed = {rival.name: rival for rival in self.detectors}
-        return list(({name: Rival(name=name, detector=name) for name in LOGIT_DETECTORS} | listed).values())
+        return list(
+            ({name: DetectorEntry(name=name, detector=name) for name in DEFAULT_RIVALS} | listed).values()
+        )
 
     @field_validator("betas", mode="before", json_schema_input_type=list[float] | BetaRange)
     @classmethod

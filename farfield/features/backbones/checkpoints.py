@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from farfield.errors import InputError, counted, some
+from farfield.errors import InputError, abbreviate, pluralise
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "weights")
 _PREFIXES = ("module.", "_orig_mod.", "model.", "net.", "backbone.")
@@ -42,9 +42,9 @@ def read_checkpoint(file: str) -> dict[str, Tensor]:
         or not content
         or not all(isinstance(v, Tensor) for v in content.values())
     ):
-        keys = f" Its keys are {some(list(content))}." if isinstance(content, Mapping) else ""
+        keys = f" Its keys are {abbreviate(list(content))}." if isinstance(content, Mapping) else ""
         raise InputError(
-            f"Cannot find the weights in {file}, at the top or under {some(_WRAPPERS, 3)}.{keys}"
+            f"Cannot find the weights in {file}, at the top or under {abbreviate(_WRAPPERS, 3)}.{keys}"
         )
     return dict(content)
 
@@ -67,7 +67,7 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], file: str) ->
     }
     if any(faults.values()):
         found = [
-            f"{counted(len(names), f'{kind} tensor')} ({some(names, 3)})"
+            f"{pluralise(len(names), f'{kind} tensor')} ({abbreviate(names, 3)})"
             for kind, names in faults.items()
             if names
         ]

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from farfield._utils.plugins import load_plugin, source_digest
 from farfield.errors import InputError
 from farfield.features.backbones.checkpoints import load_weights, read_checkpoint
 from farfield.features.backbones.network import Network
-from farfield.features.backbones.options import Source
-from farfield.plugins import load_plugin, source_digest
+from farfield.features.backbones.sources import (
+    Source,
+)
 
 
 def load(source: Source) -> Network:

@@ -13,7 +13,9 @@ from farfield.errors import InputError, suggestion
 from farfield.features.backbones.checkpoints import load_weights, read_checkpoint
 from farfield.features.backbones.hub import pin
 from farfield.features.backbones.network import Network
-from farfield.features.backbones.options import Source
+from farfield.features.backbones.sources import (
+    Source,
+)
 
 _HUB = ("hf-hub:", "hf_hub:")
 _WEIGHT_FILES = ("model.safetensors", "open_clip_model.safetensors", "pytorch_model.bin")

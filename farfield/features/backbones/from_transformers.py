@@ -9,10 +9,12 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from farfield.errors import InputError, some
+from farfield.errors import InputError, abbreviate
 from farfield.features.backbones.hub import pin
 from farfield.features.backbones.network import Network
-from farfield.features.backbones.options import Source
+from farfield.features.backbones.sources import (
+    Source,
+)
 from farfield.features.datasets.naming import imagenet_synsets
 
 _SETTINGS = (
@@ -46,7 +48,9 @@ def load(source: Source) -> Network:
     model, report = pretrained(kind, output_loading_info=True, dtype=torch.float32)
     untrained = sorted(report["missing_keys"])
     if lacking := [name for name in untrained if "pooler" not in name]:
-        raise InputError(f"{source.name} lacks weights that its architecture needs: {some(lacking, 3)}.")
+        raise InputError(
+            f"{source.name} lacks weights that its architecture needs: {abbreviate(lacking, 3)}."
+        )
     if untrained:
         model.pooler = None  # it would be random, so the class token stands in for it
     processor = pretrained(transformers.AutoImageProcessor)

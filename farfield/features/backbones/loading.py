@@ -11,10 +11,11 @@ import torch
 from PIL import Image
 from torch import nn
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 from farfield.errors import InputError
 from farfield.features.backbones.network import Embedder, Network, weights_digest
-from farfield.features.backbones.options import Feature, Source
+from farfield.features.backbones.options import Feature
+from farfield.features.backbones.sources import Source
 
 
 @dataclass(frozen=True)

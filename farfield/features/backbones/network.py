@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from farfield._utils.hashing import DIGEST_BYTES
 from farfield.errors import InputError, suggestion
 from farfield.features.backbones.options import Feature
-from farfield.hashing import DIGEST_BYTES
 
 
 @dataclass(frozen=True)

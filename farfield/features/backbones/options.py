@@ -1,20 +1,13 @@
-"""What a study says about a network, and what `resolve` learns about it."""
+"""A model's preprocessing, and which of its activations are the embedding."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from farfield.options import Options
-
-Kind = Literal["timm", "hf", "factory", "trained"]
-_LOADERS = {
-    "timm": "from_timm",
-    "hf": "from_transformers",
-    "factory": "from_factory",
-    "trained": "from_training",
-}
+from farfield._utils.hashing import JsonObject
+from farfield._utils.keys import keyed_fields
+from farfield._utils.options import Options
 
 
 class Preprocessing(Options):
@@ -39,22 +32,6 @@ class Feature:
     layer: str | None = None
     pool: Literal["avg", "max", "token"] | None = None
 
-
-@dataclass(frozen=True)
-class Source:
-    """How to load a network. `folder` is where a factory's module is sought first."""
-
-    kind: Kind
-    name: str
-    checkpoint: str | None = None
-    revision: str | None = None
-    pretrained: bool = True
-    arguments: Mapping[str, Any] = field(default_factory=dict)
-    preprocessing: Mapping[str, Any] = field(default_factory=dict)
-    precision: str = "float32"
-    folder: str | None = None
-
-    @property
-    def loader(self) -> str:
-        """The module that loads this kind of network. Importing it brings in torch."""
-        return f"{__package__}.{_LOADERS[self.kind]}"
+    def settings(self) -> JsonObject:
+        """Its part of a key. A field that is added later stays out while it has its default."""
+        return keyed_fields(self, always=("layer", "pool"))

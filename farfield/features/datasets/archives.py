@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import digest_bytes
 from farfield.errors import InputError
 from farfield.features.datasets.folders import folder_labels, layout_notes
 from farfield.features.datasets.listing import Listing, class_name, is_clutter, is_image, objects
@@ -20,7 +21,6 @@ from farfield.features.datasets.lists import LABEL_COLUMNS, choose_column
 from farfield.features.datasets.options import Dataset
 from farfield.features.datasets.streams import explaining, opened, require_image_size
 from farfield.features.fingerprints import as_digests, remembered
-from farfield.hashing import digest_bytes
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 
@@ -57,11 +57,13 @@ def read_archives(files: Sequence[str], options: Dataset) -> Listing:
         listing = listing.take(np.array([path.startswith(prefix) for path in listing.paths], bool))
     else:
         prefix = _wrapper(listing.paths, files[0])
-    listing = listing.but(paths=objects(path.removeprefix(prefix) for path in listing.paths))
+    listing = listing.replace(paths=objects(path.removeprefix(prefix) for path in listing.paths))
     if all(label is None for label in listing.labels):
-        listing = listing.but(labels=objects(folder_labels(list(listing.paths))))
+        listing = listing.replace(labels=objects(folder_labels(list(listing.paths))))
     else:
-        listing = listing.but(labels=objects(None if label == "-1" else label for label in listing.labels))
+        listing = listing.replace(
+            labels=objects(None if label == "-1" else label for label in listing.labels)
+        )
     return listing.noting(*layout_notes(PurePosixPath(files[0]).name, [*listing.paths, *names], listing))
 
 

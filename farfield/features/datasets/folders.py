@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from farfield.errors import InputError, counted, some
+from farfield.errors import InputError, abbreviate, pluralise
 from farfield.features.datasets.listing import UNREAD_SUFFIXES, Listing, class_name, is_clutter, is_image
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
@@ -46,11 +46,11 @@ def layout_notes(source: str, names: Sequence[str], listing: Listing) -> Iterato
     """Signs that a tree is not what its owner takes it for."""
     if len(names) > len(listing) and (unread := [n for n in names if n.lower().endswith(UNREAD_SUFFIXES)]):
         yield (
-            f"{source} has {counted(len(unread), 'picture')} in formats that farfield cannot decode, "
-            f"which are left out: {some(sorted(unread), 3)}."
+            f"{source} has {pluralise(len(unread), 'picture')} in formats that farfield cannot decode, "
+            f"which are left out: {abbreviate(sorted(unread), 3)}."
         )
     classes = set(listing.labels) - {None}
     if classes and {name.lower() for name in classes} <= _SPLITS:
-        yield f"The classes of {source} look like splits: {some(sorted(classes))}. Point at one of them."
+        yield f"The classes of {source} look like splits: {abbreviate(sorted(classes))}. Point at one."
     elif len(classes) == 1 and len({path.rpartition("/")[0] for path in listing.paths}) > 1:
         yield f"All of {source} is one class, {classes.pop()!r}. If the classes are inside it, point at it."

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from farfield.errors import InputError, some, suggestion
+from farfield._utils.hashing import digest_json
+from farfield.errors import InputError, abbreviate, suggestion
 from farfield.features.datasets import published
 from farfield.features.datasets.archives import TAR_SUFFIXES, read_archives
 from farfield.features.datasets.folders import read_folder, walk
@@ -17,7 +18,6 @@ from farfield.features.datasets.options import Dataset
 from farfield.features.datasets.pixel_arrays import IDX, read_cifar, read_idx, read_npy
 from farfield.features.datasets.selection import select
 from farfield.features.fingerprints import file_digests
-from farfield.hashing import digest_json
 
 Reader = Callable[[Sequence[str], Dataset], Listing]
 _MOST_SHARDS = 1_000_000
@@ -54,19 +54,19 @@ def read_dataset(options: Dataset, *, download: bool = False) -> Listing:
     assert options.path
     listing = _read(options.path, options, download)
     if not options.labelled:
-        listing = listing.but(labels=objects([None] * len(listing)))
+        listing = listing.replace(labels=objects([None] * len(listing)))
     if given := options.class_names or (options.label_space and imagenet_synsets()):
         names = read_class_names(given) if isinstance(given, str) else given
-        listing = listing.but(labels=named(listing.classes, names, options.path).per_row())
+        listing = listing.replace(labels=named(listing.classes, names, options.path).per_row())
     if not len(listing):
         raise InputError(f"{options.path} is empty: it has no images{' that match' * bool(options.where)}.")
-    listing = select(listing, options).but(exif_rotation=options.exif_rotation is not False)
+    listing = select(listing, options).replace(exif_rotation=options.exif_rotation is not False)
     if listing.storage != "files":
         return listing
     selection = digest_json(
         [options.classes, options.limit_per_class, options.seed, options.where, options.root]
     )
-    return listing.but(digests=file_digests(list(listing.files), f"{selection}/{options.path}"))
+    return listing.replace(digests=file_digests(list(listing.files), f"{selection}/{options.path}"))
 
 
 def _read(path: str, options: Dataset, download: bool) -> Listing:
@@ -90,7 +90,7 @@ def _read(path: str, options: Dataset, download: bool) -> Listing:
             return reader(files, options)
     raise InputError(
         f"Cannot tell what kind of data set {path} is. Give a folder, or files that all end in one of "
-        f"{some([suffixes[0] for suffixes, _, _ in _FORMATS])}."
+        f"{abbreviate([suffixes[0] for suffixes, _, _ in _FORMATS])}."
     )
 
 
@@ -104,7 +104,7 @@ def _shards(folder: str, files: Sequence[str]) -> list[str]:
     """The shards or Parquet files that a folder without images stands for."""
     if raw := [file for file in files if IDX.search(file) or file.endswith((".bin", ".npy"))]:
         raise InputError(
-            f"{folder} holds {some([Path(file).name for file in sorted(raw)], 4)}. Name the file that "
+            f"{folder} holds {abbreviate([Path(file).name for file in sorted(raw)], 4)}. Name the file that "
             "you mean, or several with `*`."
         )
     shards = sorted(
@@ -115,7 +115,7 @@ def _shards(folder: str, files: Sequence[str]) -> list[str]:
     )
     if len(splits := {found[0] for found in words if found}) > 1:
         raise InputError(
-            f"{folder} holds several splits: {some(sorted(splits))}. Choose one by a pattern such as "
+            f"{folder} holds several splits: {abbreviate(sorted(splits))}. Choose one by a pattern such as "
             "`train-*`."
         )
     return shards
@@ -150,7 +150,9 @@ def _local_files(path: str) -> list[str]:
             [item.name for item in parent.iterdir() if not is_clutter(item.name)] if parent.is_dir() else []
         )
         hint = suggestion(Path(path).name, beside) if len(files) == 1 else ""
-        raise InputError(f"{some(missing)} does not exist. {hint if hint.startswith('Did') else ''}".strip())
+        raise InputError(
+            f"{abbreviate(missing)} does not exist. {hint if hint.startswith('Did') else ''}".strip()
+        )
     return files
 
 
@@ -165,7 +167,7 @@ def _remote_files(address: str) -> list[str]:
             else _expand_braces(address)
         )
         if missing := sorted(set(files) - set(present)):
-            raise InputError(f"{some(missing)} does not exist.")
+            raise InputError(f"{abbreviate(missing)} does not exist.")
     else:
         files = _shards(address, list_objects(address))
     if not files:

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from farfield.arrays import Array
-from farfield.hashing import DIGEST_BYTES, digest_bytes, digest_json
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import DIGEST_BYTES, digest_bytes, digest_json
 
 IMAGE_SUFFIXES = tuple(
     f".{name}"
@@ -119,19 +119,21 @@ class Listing:
             for name in _PER_ROW
             if getattr(parts[0], name) is not None
         }
-        return parts[0].but(**rows, notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)))
+        return parts[0].replace(
+            **rows, notes=tuple(dict.fromkeys(note for part in parts for note in part.notes))
+        )
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def but(self, **changes: Any) -> "Listing":
+    def replace(self, **changes: Any) -> "Listing":
         return dataclasses.replace(self, **changes)
 
     def noting(self, *notes: str) -> "Listing":
-        return self.but(notes=(*self.notes, *notes))
+        return self.replace(notes=(*self.notes, *notes))
 
     def take(self, rows: Array | slice) -> "Listing":
-        return self.but(
+        return self.replace(
             **{name: value[rows] for name in _PER_ROW if (value := getattr(self, name)) is not None}
         )
 

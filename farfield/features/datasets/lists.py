@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from farfield.errors import InputError, counted, some, suggestion
+from farfield._utils.text import read_text
+from farfield.errors import InputError, abbreviate, pluralise, suggestion
 from farfield.features.datasets.listing import IMAGE_SUFFIXES, Listing, class_name, is_image, objects
 from farfield.features.datasets.options import Dataset
-from farfield.text import read_text
 
 MOST_LIST_BYTES = 1 << 30
 _MOST_TITLE_LINES = 20
@@ -52,13 +52,13 @@ def read_list(file: str, options: Dataset) -> Listing:
         f"line {row.line}: {row.path}" for row, found in zip(rows, files, strict=True) if not found
     ]:
         hint = " Set `root:` to the folder where its paths start." if len(missing) == len(rows) else ""
-        listed = some(missing, 5 if hint else 200, "\n  ")
+        listed = abbreviate(missing, 5 if hint else 200, "\n  ")
         raise InputError(
-            f"{file} names {counted(len(missing), 'missing file')}, sought in {root}.{hint}\n  {listed}"
+            f"{file} names {pluralise(len(missing), 'missing file')}, sought in {root}.{hint}\n  {listed}"
         )
     paths = [class_name(row.path.removeprefix(f"{root}/")) for row in rows]
     listing = Listing.of_files(paths, [row.label for row in rows], files)
-    return listing.but(groups=objects(row.group for row in rows) if options.group_column else None)
+    return listing.replace(groups=objects(row.group for row in rows) if options.group_column else None)
 
 
 def parse_list(file: str, options: Dataset) -> list[Row]:
@@ -88,7 +88,8 @@ def choose_column(
         found = [index for index, key in enumerate(keys) if key in wanted]
         if len(found) > 1:
             raise InputError(
-                f"{file} has the columns {some([repr(names[index]) for index in found])}, and any could be "
+                f"{file} has the columns {abbreviate([repr(names[index]) for index in found])}, and "
+                "any could be "
                 f"meant. Give them distinct names, and choose one with `{option}:`."
             )
         if found:
@@ -146,7 +147,8 @@ def _table_rows(file: str, text: str, header_line: int, delimiter: str, options:
     others = [name for index, name in enumerate(names) if name and index not in (path_at, group_at, *filters)]
     if options.labelled and label_at is None and others:
         raise InputError(
-            f"{file}, line {header_line}: cannot tell which of {some(others)} holds the labels. Name it with "
+            f"{file}, line {header_line}: cannot tell which of {abbreviate(others)} holds the labels. "
+            "Name it with "
             "`label_column:`, or set `labelled: false`."
         )
     is_solution = label_at is not None and column_key(names[label_at]) == "predictionstring"

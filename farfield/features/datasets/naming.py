@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from farfield._utils.text import read_text
 from farfield.errors import InputError
 from farfield.features.datasets.listing import Labels, class_name
-from farfield.text import read_text
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from farfield.options import Location, Options
+from farfield._utils.options import Location, Options
 
 
 class ReadingOptions(Options):

@@ -11,14 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import digest_bytes
 from farfield.errors import InputError
 from farfield.features.datasets.listing import Listing, class_name, objects
 from farfield.features.datasets.lists import LABEL_COLUMNS, PATH_COLUMNS, choose_column
 from farfield.features.datasets.options import Dataset
 from farfield.features.datasets.streams import opened
 from farfield.features.fingerprints import as_digests, remembered
-from farfield.hashing import digest_bytes
 
 
 def read_parquet(files: Sequence[str], options: Dataset) -> Listing:

@@ -9,14 +9,14 @@ from typing import IO
 
 import numpy as np
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import digest_bytes
 from farfield.errors import InputError
 from farfield.features.datasets.listing import Listing, objects
 from farfield.features.datasets.options import Dataset
 from farfield.features.datasets.streams import opened
 from farfield.features.fingerprints import as_digests, remembered
 from farfield.features.npy import label_names, load_small, read_header
-from farfield.hashing import digest_bytes
 
 IDX = re.compile(r"idx3[-.]ubyte(\.gz)?$")
 _CIFAR_BYTES = 3 * 32 * 32

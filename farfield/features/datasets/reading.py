@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import digest_bytes
 from farfield.errors import InputError
 from farfield.features.datasets.listing import Listing
 from farfield.features.datasets.pixel_arrays import as_image_file
 from farfield.features.datasets.streams import explaining, open_raw, opened
 from farfield.features.decoding import decode
-from farfield.hashing import digest_bytes
 
 
 def read_bytes(listing: Listing) -> Iterator[tuple[int, bytes]]:

@@ -3,7 +3,7 @@
 import io
 from typing import IO, Any
 
-from farfield.buckets import explained, open_bucket
+from farfield._utils.buckets import explained, open_bucket
 
 
 def list_objects(address: str) -> list[str]:

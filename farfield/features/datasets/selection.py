@@ -9,11 +9,11 @@ from collections import Counter
 
 import numpy as np
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import digest_bytes
 from farfield.errors import InputError, require_known
 from farfield.features.datasets.listing import Listing, class_name, objects
 from farfield.features.datasets.options import Dataset
-from farfield.hashing import digest_bytes
 
 
 def select(listing: Listing, options: Dataset) -> Listing:

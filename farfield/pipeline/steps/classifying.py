@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from scipy.special import softmax
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
 from farfield.detectors.scoring import Scorer
 from farfield.evaluation.calibration import reliability_curve, smooth_ece
 from farfield.geometry.dimension import sample_rows
@@ -53,7 +53,7 @@ def accuracy(job: Job, store: Store) -> None:
     tables = {}
     if "fit" in job.inputs:
         fit = read_gaussians(job.open(store, "fit"))
-        scorer = Scorer(dataclasses.replace(fit, centres=fit.centres[allowed]), single=True)
+        scorer = Scorer(dataclasses.replace(fit, centres=fit.centres[allowed]), float32=True)
         nearest = np.concatenate([scorer(block).nearest for _, block in blocks(rows.array("embedding"))])
         correct = allowed[nearest] == truth
         share = float(correct.mean())

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
+from farfield._utils.names import OOD_METRICS
 from farfield.detectors import recommendation, selectors
 from farfield.detectors.regression import as_predictors
 from farfield.evaluation.bootstrap import BOOTSTRAPPED, interval
-from farfield.names import OOD_METRICS
 from farfield.pipeline.jobs import Job
 from farfield.storage.store import Store
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from farfield._utils.names import VARIANTS
 from farfield.detectors.directions import ORDERS, Directions
 from farfield.detectors.gaussians import relative_cut
 from farfield.evaluation.ood import false_positive_rates
@@ -10,7 +11,6 @@ from farfield.geometry.dimension import dimension_metrics, sample_rows
 from farfield.geometry.spectra import spectra
 from farfield.geometry.summary import tabulate
 from farfield.geometry.sweep import MomentSweep
-from farfield.names import VARIANTS
 from farfield.pipeline.jobs import Job
 from farfield.pipeline.steps.sweep import whitening_of
 from farfield.pipeline.stored import blocks, class_codes, read_moments

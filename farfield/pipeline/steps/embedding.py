@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from farfield.arrays import Array, spans
+from farfield._utils.arrays import Array, spans
+from farfield._utils.progress import tracking
 from farfield.features.backbones.options import Feature
 from farfield.features.datasets.listing import Listing
 from farfield.features.fingerprints import as_items, find_rows
 from farfield.pipeline.jobs import Job, Workshop, label
-from farfield.progress import tracking
 from farfield.storage.blocks import Blocks, register, registered
 from farfield.storage.store import Store
 from farfield.storage.zarrs import Layout

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from farfield.arrays import require_finite
+from farfield._utils.arrays import require_finite
 from farfield.errors import InputError
 from farfield.features.fingerprints import file_stamps
 from farfield.features.precomputed import Precomputed, columns, content_digest, files_of

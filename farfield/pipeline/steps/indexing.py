@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from farfield.arrays import spans
+from farfield._utils.arrays import spans
+from farfield._utils.progress import tracking
 from farfield.features.datasets.listing import Listing
 from farfield.features.datasets.reading import read_bytes
 from farfield.features.decoding import UndecodableError, decode
 from farfield.pipeline.jobs import Job, Workshop, label
-from farfield.progress import tracking
 
 
 def index(jobs: Sequence[Job], workshop: Workshop) -> None:

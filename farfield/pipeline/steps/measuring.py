@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
+from farfield._utils.names import OOD_METRICS, VARIANTS
 from farfield.detectors.id_only import id_only_beta
 from farfield.evaluation.bootstrap import BOOTSTRAPPED, REPLICATES, Resampled, replicate_metrics
 from farfield.evaluation.ood import ood_metrics
-from farfield.names import OOD_METRICS, VARIANTS
 from farfield.pipeline.jobs import Job, Workshop
 from farfield.pipeline.stored import Scored, read_scores
 from farfield.storage.store import Store
@@ -50,11 +50,9 @@ def _bootstrap(jobs: Sequence[Job], store: Store) -> None:
     inside, outside = _scores(jobs[0], store, "id"), [_scores(job, store, "ood") for job in jobs]
     replicates: Array = np.empty((len(jobs), len(inside), len(BOOTSTRAPPED), REPLICATES))
     for row, scored in enumerate(inside):
-        resampled = Resampled.of(scored.values, inside=True)
+        resampled = Resampled.of(scored.values, is_id=True)
         for index, rows in enumerate(outside):
-            replicates[index, row] = replicate_metrics(
-                resampled, Resampled.of(rows[row].values, inside=False)
-            )
+            replicates[index, row] = replicate_metrics(resampled, Resampled.of(rows[row].values, is_id=False))
     for job, values in zip(jobs, replicates, strict=True):
         store.save(job.recipe, arrays={"replicates": (("row", "metric", "replicate"), values)})
 

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from farfield.arrays import Array
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import digest_json
 from farfield.errors import InputError
 from farfield.features.backbones.loading import load_expected, load_network, resolve
 from farfield.features.backbones.network import Network
-from farfield.features.backbones.options import Feature, Source
+from farfield.features.backbones.options import Feature
+from farfield.features.backbones.sources import Source
 from farfield.features.datasets.listing import Listing
 from farfield.features.datasets.reading import picture, read_bytes
 from farfield.features.decoding import UndecodableError
-from farfield.features.extraction import Extractor, choose_device
-from farfield.hashing import digest_json
+from farfield.features.extractor import Extractor, choose_device
 from farfield.pipeline.jobs import Job
 from farfield.pipeline.stored import WEIGHTS
-from farfield.pipeline.survey import identify_files
 from farfield.storage.store import Store
 
 # A cluster's worker may have several threads, but hooks and torch's seed belong to the whole process.
@@ -50,9 +50,9 @@ def resolve_jobs(jobs: Sequence[Job], store: Store) -> None:
     """Resolve several features of one network. A feature that fails leaves the others resolved."""
     with local_source(jobs[0].context, store) as source:
         network = load_network(source)
-    if source.kind != "trained" and identify_files(source) != {
-        name: jobs[0].settings[name] for name in ("name", "checkpoint")
-    }:
+    if source.kind != "trained" and any(
+        jobs[0].settings[name] != value for name, value in source.identity().items()
+    ):
         raise InputError(
             f"{source.checkpoint or source.name} changed after it was indexed. Run again to take it in."
         )
@@ -91,7 +91,7 @@ def embed_listing(
     freeze: bool,
 ) -> tuple[list[Array], str]:
     """One array for each feature, in the listing's order, and the name of the device that made them."""
-    name = digest_json([context["resolved"]["network"], [vars(feature) for feature in features], device])
+    name = digest_json([context["resolved"]["network"], [feature.settings() for feature in features], device])
     if (extractor := _extractors.get(name)) is None or (freeze and not extractor.freezes):
         _extractors.clear()
         network = resolved_network(context, store)

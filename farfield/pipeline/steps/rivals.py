@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from farfield.arrays import Array, require_finite
+from farfield._utils.arrays import Array, require_finite
+from farfield._utils.plugins import load_plugin
+from farfield._utils.progress import tracking
 from farfield.detectors.rivals import NotApplicableError, Rival, make_rival
 from farfield.errors import InputError
 from farfield.pipeline.jobs import Job, Workshop, label
 from farfield.pipeline.stored import Head, blocks, read_labels, read_state
-from farfield.plugins import load_plugin
-from farfield.progress import tracking
 from farfield.storage.store import Artifact, Store
 
 

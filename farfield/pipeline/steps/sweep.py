@@ -7,25 +7,25 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from farfield.arrays import Array, spans
+from farfield._utils.arrays import Array, spans
+from farfield._utils.names import VARIANTS
+from farfield._utils.progress import tracking
 from farfield.detectors.gaussians import Gaussians, fit_gaussians, relative_cut, shrinkage_intensity
 from farfield.detectors.scoring import Scorer
-from farfield.errors import counted
+from farfield.errors import pluralise
 from farfield.geometry.arithmetic import arithmetic_on
 from farfield.geometry.moments import Moments
 from farfield.geometry.radial import row_norms
 from farfield.geometry.sweep import MomentSweep, bytes_per_beta
-from farfield.names import VARIANTS
 from farfield.pipeline.jobs import Job, Workshop, label
 from farfield.pipeline.stored import blocks, class_codes, read_gaussians, read_moments
-from farfield.progress import tracking
 from farfield.storage import scratch
 from farfield.storage.store import Store
 
 SUMS_BYTES = 600 << 20  # for each worker. Betas that do not fit are taken in groups, with a read for each
 BLOCK_BYTES = 256 << 20  # mixing shells into betas costs the same for any block, so blocks are large
 PART_ROWS = 20_000  # fewer are not worth a second worker
-_SINGLE_FROM = 2 * 10**9  # multiplications for one beta, below which float32 saves nothing worth having
+_FLOAT32_FROM = 2 * 10**9  # multiplications for one beta, below which float32 saves nothing worth having
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def _warn_of_zeros(job: Job, count: int) -> None:
         log.warning(
             "%s has %s in %s, which the radial map leaves at zero.",
             job.model,
-            counted(count, "zero row"),
+            pluralise(count, "zero row"),
             job.dataset,
         )
 
@@ -165,8 +165,8 @@ def _score(jobs: Sequence[Job], store: Store, device: str | None) -> int:
     rows = jobs[0].open(store, "rows").array("embedding")
     fits = [read_gaussians(job.open(store, "fit")) for job in jobs]
     classes, width = fits[0].centres.shape
-    single = len(rows) * width * (width + classes) >= _SINGLE_FROM
-    scorers = [Scorer(found, arithmetic_on(device), single=single) for found in fits]
+    float32 = len(rows) * width * (width + classes) >= _FLOAT32_FROM
+    scorers = [Scorer(found, arithmetic_on(device), float32=float32) for found in fits]
     scores, zeros = np.empty((len(jobs), len(VARIANTS), len(rows))), 0
     for span, block in blocks(rows, whitening_of(jobs[0], store)):
         norms = row_norms(block)

@@ -11,13 +11,14 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from farfield import children, errors
+from farfield import errors
+from farfield._utils import children
+from farfield._utils.progress import tracking
 from farfield.errors import FarfieldError
 from farfield.features.datasets.reading import picture, read_bytes
 from farfield.geometry.dimension import sample_rows
 from farfield.pipeline.jobs import Job, Workshop, label
 from farfield.pipeline.stored import Head, codes_among
-from farfield.progress import tracking
 from farfield.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ def _follow(child: "subprocess.Popen[bytes]", job: Job, workshop: Workshop) -> N
 def sensitivity(jobs: Sequence[Job], workshop: Workshop) -> None:
     for job in jobs:
         listing = job.context["listing"]
-        chosen = listing.take(sample_rows(len(listing), 100)).but(corruption=("gaussian_noise", 5))
+        chosen = listing.take(sample_rows(len(listing), 100)).replace(corruption=("gaussian_noise", 5))
         light = dataclasses.replace(job, context={**job.context, "listing": chosen})
         workshop.call(_sensitivity, light, workshop.store, workshop.compute.device, gpu=True)
 
@@ -81,7 +82,7 @@ def _sensitivity(job: Job, store: Store, device: str) -> None:
     import torch
 
     from farfield.anchoring.perturbation import sensitivity as perturb
-    from farfield.features.extraction import Extractor, choose_device
+    from farfield.features.extractor import Extractor, choose_device
     from farfield.pipeline.steps.networks import TURN, resolved_network
 
     listing, head = job.context["listing"], Head.read(job.open(store, "head"))

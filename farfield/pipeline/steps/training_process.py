@@ -16,24 +16,24 @@ import torch.distributed as distributed
 from PIL import Image
 from torch import nn
 
-from farfield import children
+from farfield._utils import children
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import digest_bytes
+from farfield._utils.progress import Advance, listening, tracking
 from farfield.anchoring.architectures import SMALL_IMAGE_NETWORKS
 from farfield.anchoring.batches import seed_everything
-from farfield.anchoring.saving import Card, build
+from farfield.anchoring.saving import NetworkCard, build
 from farfield.anchoring.trainer import Trainer
-from farfield.arrays import Array
 from farfield.errors import explain, require_known
 from farfield.features.backbones import from_timm
 from farfield.features.datasets.listing import Listing
 from farfield.features.datasets.reading import picture, read_bytes
-from farfield.features.extraction import choose_device
-from farfield.hashing import digest_bytes
+from farfield.features.extractor import choose_device
 from farfield.pipeline.jobs import Job, Workshop, label
 from farfield.pipeline.running import Run
 from farfield.pipeline.stored import WEIGHTS
 from farfield.pipeline.survey import take_survey
 from farfield.pipeline.table import perform
-from farfield.progress import Advance, listening, tracking
 from farfield.storage.checkpoints import latest_checkpoint, save_checkpoint
 from farfield.storage.store import Store
 from farfield.study import Study
@@ -114,18 +114,18 @@ def _process_group(device: torch.device) -> Iterator[tuple[torch.device, bool]]:
         distributed.destroy_process_group()
 
 
-def _initial(job: Job, classes: list[str]) -> tuple[nn.Module, Card]:
+def _initial(job: Job, classes: list[str]) -> tuple[nn.Module, NetworkCard]:
     source, anchored = job.context["source"], job.settings["anchoring"] != "none"
     changes = dict(source.preprocessing)
     if job.settings["recipe"] == "cifar":  # which trains on whole images, so evaluation must not crop
         changes = {"crop_pct": 1.0} | changes
     if source.name in SMALL_IMAGE_NETWORKS:
-        card = Card(
+        card = NetworkCard(
             source.name, classes, from_timm.data_config(nn.Identity(), {"input_size": 32} | changes), anchored
         )
         return build(card), card
     network, _ = from_timm.create(source, num_classes=len(classes), seed=job.settings["seed"])
-    return network, Card(
+    return network, NetworkCard(
         network.pretrained_cfg["architecture"], classes, from_timm.data_config(network, changes), anchored
     )
 

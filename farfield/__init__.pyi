@@ -1,0 +1,12 @@
+from . import anchoring as anchoring
+from . import detectors as detectors
+from . import errors as errors
+from . import evaluation as evaluation
+from . import geometry as geometry
+from . import report as report
+from .deploy import Detector as Detector
+from .deploy import export as export
+from .deploy import load_detector as load_detector
+from .flows.launch import run as run
+from .query import Results as Results
+from .query import open_store as open_store

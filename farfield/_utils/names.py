@@ -1,0 +1,41 @@
+"""The fixed vocabulary that study files, steps and queries share."""
+
+VARIANTS = ("md", "rmd", "mmd")
+"""The Mahalanobis detectors, each of which has a beta."""
+
+SELECTORS = ("standard", "plus_plus", "id_only", "transfer", "regression", "oracle")
+"""The ways to choose beta, from those that see nothing to the one that sees the answer."""
+
+NEW_MODEL = "regression_new_model"
+"""The regression under the stricter protocol, in which it has seen neither the OOD set nor the model."""
+
+OOD_METRICS = ("auroc", "aupr_in", "aupr_out", "fpr95", "fpr95_openood")
+
+FPR_MEANINGS = {
+    "fpr95": "the share of OOD accepted when 95% of ID is accepted",
+    "fpr95_openood": "the share of ID rejected when 95% of OOD is rejected",
+}
+
+CORRUPTIONS = (
+    "gaussian_noise",
+    "shot_noise",
+    "impulse_noise",
+    "gaussian_blur",
+    "motion_blur",
+    "fog",
+    "snow",
+    "brightness",
+    "contrast",
+    "pixelate",
+    "jpeg",
+)
+
+TRAIN, VAL, CALIBRATION = "train", "val", "calibration"
+
+PLAIN = "plain"
+"""Under `whiten_first`, the part that is fitted at beta = 0 on the rows as they are."""
+
+
+def beta_name(beta: float) -> str:
+    """A beta as it appears in a catalog: `-1.25`, `0`, `1`."""
+    return f"{beta + 0.0:.6f}".rstrip("0").rstrip(".")

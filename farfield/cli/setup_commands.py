@@ -1,0 +1,103 @@
+"""The commands that start a study."""
+
+import logging
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from farfield.cli import result_commands, run_commands
+from farfield.cli.arguments import Models, Verbose
+from farfield.cli.printing import print_json, say
+from farfield.errors import InputError, pluralise
+
+_DEFAULT_MODEL = "resnet18.a1_in1k"
+log = logging.getLogger(__name__)
+
+
+def demo(
+    folder: Annotated[Path, Argument(metavar="[DIR]", help="Where to put it.")] = Path("farfield-demo"),
+    verbose: Verbose = False,
+) -> None:
+    """Write a small real study, run it, and write its report."""
+    from farfield.cli.demo_study import write_demo
+
+    study = write_demo(folder)
+    log.info("%s tells handwritten digits 0 to 5 from other digits and from patches of photographs.", study)
+    run_commands.run(study, verbose=verbose)
+    say()
+    result_commands.report(str(study), folder / "report.html")
+    file, detector, patches = (
+        shlex.quote(str(path)) for path in (study, folder / "detector", folder / "data/flower")
+    )
+    say("\nTry next", "bold")
+    say(f"  Open {folder / 'report.html'} in a browser.")
+    say(f"  Add a model to {study}. Then `farfield plan {file}` shows that only its steps will run.")
+    say(f"  farfield results {file} --table by_dataset")
+    say(f"  farfield export {file} -o {detector} && farfield score {detector} {patches}")
+    say("  farfield init YOUR_CLASS_FOLDERS")
+
+
+def init(
+    folder: Annotated[
+        str | None,
+        Argument(
+            metavar="[TRAIN]",
+            help="Class folders or another data set; or a folder with train/, val/ and ood/ in it.",
+        ),
+    ] = None,
+    train: Annotated[str | None, Option(metavar="PATH", help="The same as TRAIN.")] = None,
+    val: Annotated[
+        str | None, Option(metavar="PATH", help="Without it, a quarter of train is held out.")
+    ] = None,
+    ood: Annotated[
+        list[str] | None, Option(metavar="[NAME=]PATH", help="An OOD set. May be repeated.")
+    ] = None,
+    model: Models = None,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE")] = Path("study.yaml"),
+) -> None:
+    """Write a commented study for your own images."""
+    from farfield.features.datasets.formats import read_dataset
+    from farfield.features.datasets.options import Dataset
+    from farfield.study.template import scalar, write_study
+
+    if not (train := train or folder):
+        raise InputError("Say where your images are, as in `farfield init photos/`.")
+    sets = dict(map(_named, ood or ()))
+    if len(sets) < len(ood or ()):
+        raise InputError("Two OOD sets would have the same name. Name them, as in --ood birds=PATH.")
+    if (whole := Path(train)).joinpath("train").is_dir() and (
+        found := [n for n in ("val", "valid", "validation", "test") if (whole / n).is_dir()]
+    ):
+        train, val = str(whole / "train"), val or str(whole / found[0])
+        sets = sets or ({"ood": str(whole / "ood")} if (whole / "ood").is_dir() else {})
+    for name, path in {"train": train, "val": val, **sets}.items():
+        if path and not path.startswith("torchvision:"):
+            listing = read_dataset(Dataset.model_validate(path))
+            say(
+                f"{name}: {pluralise(len(listing), 'image')} in "
+                f"{pluralise(len(listing.classes.names), 'class')}"
+            )
+    write_study(output, train, val, sets, [scalar(name) for name in model or [_DEFAULT_MODEL]])
+    say(f"Wrote {output}. Next: farfield run {shlex.quote(str(output))}")
+
+
+def _named(given: str) -> tuple[str, str]:
+    name, equals, path = given.partition("=")
+    if equals and not Path(given).exists():
+        return name, path
+    name = (
+        re.sub(r"\.\w+(\.\w+)?$", "", Path(given).name)
+        if Path(given).is_file()
+        else Path(given).absolute().name
+    )
+    return f"ood-{name}" if name in ("train", "val", "calibration") else name, given
+
+
+def schema() -> None:
+    """Print the JSON schema of study files, for editors."""
+    from farfield.study import Study
+
+    print_json(Study.model_json_schema())

@@ -1,0 +1,42 @@
+"""The rival detectors by name, and what each needs. Planning reads this, so it imports nothing heavy."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a detector needs besides the rows that it scores."""
+
+    logits: bool = False
+    head: bool = False
+    """The head's weight and bias, so that precomputed logits are not enough."""
+    fits_train: bool = False
+    """The train rows, to learn a state from."""
+    searches_train: bool = False
+    """The train rows while it scores, so an export holds them."""
+
+    @property
+    def train(self) -> bool:
+        return self.fits_train or self.searches_train
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """A rival. `estimator` names its class in `rivals.py`, and a `default` one runs without being listed."""
+
+    estimator: str
+    needs: Needs
+    default: bool = False
+
+
+RIVALS = {
+    "msp": BuiltIn("MaxSoftmax", Needs(logits=True), default=True),
+    "max_logit": BuiltIn("MaxLogit", Needs(logits=True), default=True),
+    "energy": BuiltIn("Energy", Needs(logits=True), default=True),
+    "gen": BuiltIn("GEN", Needs(logits=True), default=True),
+    "knn": BuiltIn("KNN", Needs(searches_train=True)),
+    "vim": BuiltIn("ViM", Needs(logits=True, head=True, fits_train=True)),
+    "nnguide": BuiltIn("NNGuide", Needs(logits=True, fits_train=True, searches_train=True)),
+    "scale": BuiltIn("SCALE", Needs(logits=True, head=True, fits_train=True)),
+}
+DEFAULT_RIVALS = tuple(name for name, rival in RIVALS.items() if rival.default)

@@ -1,0 +1,170 @@
+import copy
+
+import numpy as np
+import pytest
+import timm
+import torch
+
+from farfield.anchoring import Anchored, draw_anchors, sensitivity
+from farfield.anchoring.architectures import SMALL_IMAGE_NETWORKS
+from farfield.anchoring.batches import flip_labels
+from farfield.anchoring.options import Training
+from farfield.anchoring.saving import NetworkCard, build
+from farfield.anchoring.trainer import Trainer, learning_rate
+from farfield.errors import InputError
+from support import draw
+
+IMAGES = torch.randn(10, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+
+
+def tiny(name="test_resnet"):
+    return timm.create_model(name, num_classes=4, **({"img_size": 32} if "vit" in name else {}))
+
+
+def seen_inputs(model, count, anchors=None):
+    seen = []
+    model.network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    for _ in range(count):
+        model(IMAGES, anchors)
+    return torch.stack(seen).split(3, 2)
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_nfnet"])
+def test_doubled_weights_reproduce_the_original_for_any_anchor(name):
+    original = tiny(name).eval()
+    model = Anchored(copy.deepcopy(original)).eval()
+    for anchors in (torch.zeros(1, 3, 32, 32), 3 * torch.randn(10, 3, 32, 32)):
+        torch.testing.assert_close(model(IMAGES, anchors), original(IMAGES), atol=1e-4, rtol=1e-4)
+
+
+def test_exactly_every_fifth_batch_is_masked_with_the_residual_untouched():
+    anchors = IMAGES.flip(0)
+    shown, residuals = seen_inputs(Anchored(tiny(), alpha=0.2), 50, anchors)
+    assert [step for step in range(50) if not shown[step].any()] == list(range(4, 50, 5))
+    assert all(torch.equal(shown[step], anchors) for step in range(50) if step % 5 != 4)
+    assert all(torch.equal(residual, IMAGES - anchors) for residual in residuals)
+
+
+def test_masking_by_sample_and_never_at_inference():
+    model = Anchored(tiny(), alpha=0.25, masking="sample")
+    shown, _ = seen_inputs(model, 4)
+    assert (~shown.flatten(2).any(2)).sum(1).tolist() == [2, 3, 2, 3]
+    model.set_anchors(IMAGES[:1])
+    assert seen_inputs(model.eval(), 4)[0].flatten(2).any(2).all()
+
+
+def test_anchors_are_fresh_and_never_the_image_itself():
+    numbered = torch.arange(8.0).view(8, 1, 1, 1)
+    draws = [draw_anchors(numbered).flatten() for _ in range(20)]
+    assert (
+        all((found != numbered.flatten()).all() for found in draws)
+        and len({tuple(d.tolist()) for d in draws}) > 10
+    )
+
+
+def test_a_prediction_is_the_mean_over_anchors_and_ignores_its_batch():
+    model = Anchored(tiny())
+    torch.nn.init.normal_(model.network.conv1[0].weight)
+    with pytest.raises(InputError, match="set_anchors"):
+        model.predict(IMAGES)
+    model.set_anchors(IMAGES[:3])
+    together, alone = model.predict(IMAGES), model.predict(IMAGES[7:8])
+    assert model.training
+    for name in ("logits", "embedding", "uncertainty"):
+        torch.testing.assert_close(getattr(alone, name), getattr(together, name)[7:8], atol=1e-4, rtol=1e-4)
+    each = torch.stack([model.eval()(IMAGES, anchor) for anchor in IMAGES[:3]]).detach()
+    torch.testing.assert_close(together.logits, each.mean(0))
+    torch.testing.assert_close(together.uncertainty, each.sigmoid().std(0).mean(1))
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        *SMALL_IMAGE_NETWORKS,
+        *("regnety_008_tv", "deit_tiny_patch16_224", "deit_small_patch16_224", "vit_base_patch16_224"),
+        *(f"swinv2_{size}_window8_256" for size in ("tiny", "small", "base")),
+    ],
+)
+def test_each_architecture_of_the_paper_takes_a_step(architecture):
+    side = 64 if "swin" in architecture else 32
+    model = Anchored(
+        build(NetworkCard(architecture, ["a", "b"], {"input_size": [3, side, side]}, True)), alpha=0.2
+    )
+    first = next(layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d))
+    before = first.weight.clone()
+    torch.nn.functional.cross_entropy(model(torch.randn(2, 3, side, side)), torch.tensor([0, 1])).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert first.in_channels == 6 and not torch.equal(first.weight, before) and first.weight.isfinite().all()
+
+
+def test_wrn_40_2_has_its_published_size():
+    assert sum(weight.numel() for weight in SMALL_IMAGE_NETWORKS["wrn-40-2"](10).parameters()) == 2_243_546
+
+
+def test_the_recipes():
+    cifar = Training(arch="small").settings()
+    rates = [learning_rate(cifar, epoch / 200) for epoch in (0, 59.9, 60, 120, 160)]
+    assert rates == pytest.approx([0.1, 0.1, 0.02, 0.004, 0.0008])
+    plain, anchored = (
+        Training(arch="x", recipe="imagenet", anchoring=kind).settings() for kind in ("none", "ram")
+    )
+    assert anchored["epochs"] == plain["epochs"] + 20 and "alpha" not in plain
+    sizes = [Training(arch="small").settings(images)["batch_size"] for images in (225, 2200, 50_000)]
+    assert sizes == [16, 68, 128] and Training(arch="x", batch_size=200).settings(225)["batch_size"] == 200
+
+
+def test_label_noise_flips_an_exact_seeded_share_to_other_classes():
+    labels = np.arange(1000) % 4
+    flipped = flip_labels(labels, 4, 0.3, 0)
+    assert (flipped != labels).sum() == 300 and set(flipped) == {0, 1, 2, 3}
+    assert (flipped == flip_labels(labels, 4, 0.3, 0)).all() and (
+        flipped != flip_labels(labels, 4, 0.3, 1)
+    ).any()
+
+
+def trainer(**settings):
+    config = {"input_size": [3, 24, 24], "mean": [0.5] * 3, "std": [0.25] * 3, "crop_pct": 1.0}
+    card = NetworkCard("small", list("abc"), config, True)
+    torch.manual_seed(0)
+    full = Training(arch="small", anchoring="ram", epochs=3, batch_size=8, **settings).settings()
+    return Trainer(
+        build(card),
+        card,
+        full,
+        lambda rows: [draw(row, row % 3) for row in rows],
+        np.arange(26) % 3,
+        torch.device("cpu"),
+    )
+
+
+@pytest.mark.parametrize("recipe", ["cifar", "imagenet"])
+def test_a_resumed_run_equals_an_uninterrupted_one(recipe):
+    whole, first = trainer(recipe=recipe), trainer(recipe=recipe)
+    while not whole.finished:
+        whole.run_epoch()
+    first.run_epoch()
+    resumed = trainer(recipe=recipe)
+    resumed.resume(first.checkpoint())
+    while not resumed.finished:
+        resumed.run_epoch()
+    assert resumed.weights() == whole.weights() != first.weights()
+    assert [epoch["loss"] for epoch in resumed.curve] == [epoch["loss"] for epoch in whole.curve]
+
+
+def test_divergence_stops_clearly():
+    wild = trainer(learning_rate=1e30)
+    with pytest.raises(InputError, match=r"diverged in epoch 1.*learning_rate"):
+        wild.run_epoch()
+
+
+def test_sensitivity_of_a_planted_classifier():
+    def classify(batch):  # sure and right until the pixels move
+        return torch.stack(
+            [20 * (1 - batch.flatten(1).std(1)).clamp(min=0) - 1e-3, torch.zeros(len(batch))], 1
+        )
+
+    curves = sensitivity(classify, torch.zeros(4, 3, 64, 64), torch.zeros(4), directions=2)
+    assert len(curves) == 40 and (
+        curves.query("strength == 0")[["entropy", "accuracy"]].round(4) == [0, 1]
+    ).all(axis=None)
+    assert curves.query("strength == 1")["entropy"].min() > 0.65

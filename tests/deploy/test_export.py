@@ -1,0 +1,150 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import farfield
+from farfield.detectors.registry import RIVALS
+from farfield.errors import InputError
+from support import CLASSES, Study, cli, flip_bit, image_study, python, save_checkpoint, write_images
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    study = image_study(tmp_path_factory.mktemp("export"), train=20, val=14)
+    save_checkpoint(study.folder / "w.pt")
+    model = {
+        "name": "net",
+        "timm": "test_resnet",
+        "checkpoint": "w.pt",
+        "input_size": 32,
+        "head_classes": list(CLASSES),
+    }
+    study.edit(models=[model], betas=[0.5], detectors=["knn", "vim", "nnguide", "scale"]).run()
+    return study
+
+
+@pytest.mark.parametrize("name", ["md", "rmd", "mmd", *RIVALS])
+def test_each_detector_reproduces_its_stored_scores(study, tmp_path, name):
+    results, beta = study.results(), None if name in RIVALS else 0.5
+    detector = farfield.export(results, tmp_path / "d", detector=name, beta=beta)
+    stored = results.scores("net", "odd", name)
+    stored, rows = (
+        (stored if beta is None else stored.sel(beta=beta)).values,
+        results.features("net", "odd").embedding.values,
+    )
+    np.testing.assert_allclose(
+        [verdict.score for verdict in detector.score_embeddings(rows)], stored, rtol=1e-9
+    )
+    np.testing.assert_allclose(detector.module(backbone=False)(torch.tensor(rows)), stored, rtol=1e-9)
+
+
+def test_scoring_images_needs_no_store_prefect_or_dask(study, tmp_path):
+    assert (
+        cli("export", study.file, "-o", tmp_path / "d", "--detector", "md", "--beta", "1", "--weights")[0]
+        == 0
+    )
+    shutil.move(tmp_path / "d", tmp_path / "moved")
+    code = """import sys
+sys.modules.update(dict.fromkeys(['prefect', 'dask', 'distributed', 'zarr']))
+from farfield.cli import main
+main()"""
+    out = json.loads(
+        python(
+            code,
+            "score",
+            "moved",
+            study.folder / "data/odd",
+            study.folder / "data/val/owl/5003.png",
+            "--json",
+            cwd=tmp_path,
+        )
+    )
+    np.testing.assert_allclose(
+        [item["score"] for item in out[:6]], study.results().scores("net", "odd", "md").sel(beta=1), rtol=1e-3
+    )
+    val = np.sort(study.results().scores("net", "val", "md").sel(beta=1))
+    assert [item["is_ood"] for item in out] == [item["score"] < val[1] for item in out]
+    assert out[0]["is_ood"] and out[0]["p_value"] == 1 / 43 and not out[6]["is_ood"]
+    assert out[6]["nearest_class"] == "owl" and out[6]["path"].endswith("owl/5003.png")
+    assert {file.suffix for file in (tmp_path / "moved").iterdir()} == {".json", ".safetensors"}
+
+
+def test_the_module_works_inside_a_model_that_trains(study, tmp_path):
+    detector = farfield.export(study.file, tmp_path / "d", detector="rmd", beta=1)
+    files = sorted(study.folder.glob("data/odd/*/*"))
+    batch = torch.stack([detector.transform(file) for file in files]).requires_grad_()
+    scores = torch.nn.Sequential(detector.module()).train()(batch)
+    np.testing.assert_allclose(
+        scores.detach(), [verdict.score for verdict in detector.score(map(Image.open, files))], rtol=1e-3
+    )
+    scores.sum().backward()
+    assert batch.grad.abs().sum() > 0
+
+
+def test_other_weights_and_damage_are_refused(study, tmp_path):
+    farfield.export(study.file, tmp_path / "d")
+    save_checkpoint(tmp_path / "other.pt", seed=1)
+    with pytest.raises(InputError, match="other weights"):
+        farfield.load_detector(tmp_path / "d", checkpoint=tmp_path / "other.pt")
+    flip_bit(tmp_path / "d/arrays.safetensors")
+    with pytest.raises(InputError, match="damaged"):
+        farfield.load_detector(tmp_path / "d")
+    (tmp_path / "d/detector.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match="Upgrade"):
+        farfield.load_detector(tmp_path / "d")
+    with pytest.raises(InputError, match="not an earlier export"):
+        farfield.export(study.file, tmp_path)
+
+
+def test_the_threshold_never_comes_from_rows_that_chose(study, tmp_path):
+    chosen, fixed = (
+        farfield.export(study.file, tmp_path / "a"),
+        farfield.export(study.file, tmp_path / "b", detector="md", beta=1),
+    )
+    assert (len(chosen.threshold.scores), len(fixed.threshold.scores)) == (21, 42)
+    assert fixed.card.threshold == np.sort(study.results().scores("net", "val", "md").sel(beta=1))[1]
+    with pytest.raises(InputError, match="at least 99 calibration samples"):
+        farfield.export(study.file, tmp_path / "c", accept=0.99)
+    assert not (tmp_path / "c").exists()
+
+
+def test_a_calibration_set_is_used_whole_unless_it_repeats_train(study, tmp_path):
+    copy = Study(shutil.copytree(study.folder, tmp_path / "copy") / "study.yaml")
+    write_images(copy.folder / "cal", 8, 8000)
+    copy.edit(calibration="cal", detectors=None).run()
+    assert len(farfield.export(copy.file, tmp_path / "d").threshold.scores) == 24
+    write_images(copy.folder / "cal", 1)
+    copy.run()
+    with pytest.raises(InputError, match="calibration repeats 3 samples of train"):
+        farfield.export(copy.file, tmp_path / "d")
+
+
+def test_precomputed_embeddings_with_whitening_or_logits(compared, arrays, tmp_path):
+    arrays.edit(whiten_first=True).run()
+    far = np.load(arrays.folder / "m0-far.npz")["embedding"]
+    detector, stored = (
+        farfield.export(arrays.file, tmp_path / "d", detector="md", beta=1),
+        arrays.results().scores("m0", "far", "md").sel(beta=1),
+    )
+    np.testing.assert_allclose([verdict.score for verdict in detector.score_embeddings(far)], stored)
+    np.testing.assert_allclose(detector.module(backbone=False)(torch.tensor(far)), stored)
+    with pytest.raises(InputError, match="no network for images"):
+        detector.score(["a.png"])
+    given, detector = (
+        np.load(compared.folder / "m1-far.npz"),
+        farfield.export(compared.file, tmp_path / "d", model="m1", detector="energy"),
+    )
+    found = [verdict.score for verdict in detector.score_embeddings(given["embedding"], given["logits"])]
+    np.testing.assert_allclose(found, compared.results().scores("m1", "far", "energy"), atol=1e-4)
+
+
+def test_the_neighbours_of_an_image(study):
+    status, out, _ = cli("neighbours", study.file, study.folder / "data/train/dog/0003.png", "--json")
+    assert (
+        status == 0 and json.loads(out)[0]["path"] == "dog/0003.png" and json.loads(out)[0]["distance"] < 1e-4
+    )
+    assert "cat/" in cli("neighbours", study.file, "cat/5001.png", "--dataset", "val", "-k", "1")[1]

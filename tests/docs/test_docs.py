@@ -1,0 +1,119 @@
+"""The manual's examples: `bash` and `python` blocks run in order, and `console` blocks are parsed."""
+
+import doctest
+import importlib
+import re
+import shlex
+import shutil
+
+import pytest
+import timm
+import torch
+import typer.main
+import yaml
+
+from farfield.cli import app
+from farfield.cli.result_commands import TABLES
+from farfield.features.backbones import from_timm
+from farfield.features.datasets.options import Dataset
+from farfield.pipeline.running import run_in_process
+from farfield.query import Results
+from farfield.study import Model, Study, load_study
+from support import ROOT, cli, draw, write_images
+
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")], key=lambda page: page.stem != "tutorial")
+
+
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    """The tutorial's folder. Tiny networks stand in for the hub's, and the steps run without Prefect."""
+    folder = tmp_path_factory.mktemp("manual")
+    write_images(folder / "photos", 60, classes=["ash", "birch", "elm", "oak", "yew"])
+    write_images(folder / "other", 10, classes=["weeds", "rooms"])
+    (folder / "new").mkdir()
+    draw(1, 1).save(folder / "new/0001.jpg")
+    real = timm.create_model
+
+    def create(source, **extra):
+        torch.manual_seed(sum(source.name.encode()))
+        return real("test_resnet", pretrained_cfg_overlay={"input_size": (3, 32, 32)}, **extra), None
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(from_timm, "create", create)
+        patch.setattr("farfield.flows.pipeline.refresh_here", lambda state, *_, **__: run_in_process(state))
+        yield folder
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_examples_run(page, workspace):
+    if page.stem != "tutorial" and not (workspace / "study.yaml").exists():
+        test_examples_run(PAGES[0], workspace)
+    names = {}
+    for kind, text in blocks(page):
+        if kind == "python":
+            exec(compile(text, page.name, "exec"), names)
+        elif kind == "yaml":
+            assert load_study(
+                {"models": ["resnet18"], "train": "a", "val": "b"} | yaml.safe_load(text)
+            ).models
+            if text.startswith("# study.yaml"):
+                (workspace / "study.yaml").write_text(text)
+        for line in re.findall(r"(?m)^farfield (.*)", text) if kind in ("bash", "console") else ():
+            arguments = shlex.split(line, comments=True)
+            if kind == "console":
+                typer.main.get_command(app).commands[arguments[0]].make_context("", arguments[1:])
+            else:
+                status, _, err = cli(*arguments)
+                assert status == 0, f"{line}\n{err}"
+
+
+def test_the_demo_writes_a_study_runs_it_and_ends_with_a_report(workspace, monkeypatch):
+    monkeypatch.setattr("farfield.cli.demo_study.write_study", write_short)
+    status, out, err = cli("demo", "shown")
+    assert status == 0, err
+    assert "Recommendation" in out and "Try next" in out and (workspace / "shown/report.html").exists()
+    shutil.rmtree(workspace / "shown")
+
+
+def write_short(file, train, val, ood, models):
+    from farfield.study.template import write_study
+
+    write_study(file, train, val, ood, [models[1].replace("96", "32")])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        headings = re.findall(r"(?m)^#+ (.*)", file.read_text()) if anchor else []
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+
+
+def test_every_key_command_and_query_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    queries = [name for name in vars(Results) if not name.startswith("_")]
+    for name in (*Study.model_fields, *Model.model_fields, *Dataset.model_fields, *queries, *TABLES):
+        assert re.search(rf"`{name}\b", manual), name
+    for name in typer.main.get_command(app).commands:
+        assert f"`farfield {name}" in manual
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "detectors.mahalanobis",
+        "evaluation.ood",
+        "evaluation.calibration",
+        "evaluation.threshold",
+        "anchoring.anchored",
+    ],
+)
+def test_docstring_examples(module):
+    outcome = doctest.testmod(importlib.import_module(f"farfield.{module}"))
+    assert outcome.attempted and not outcome.failed

@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import optimize, stats
+from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
+
+from farfield.errors import InputError
+from farfield.evaluation import (
+    Threshold,
+    bootstrap,
+    bootstrap_intervals,
+    linear_probe,
+    ood_metrics,
+    reliability_curve,
+    smooth_ece,
+)
+
+tied = st.lists(st.integers(0, 12), min_size=1, max_size=60).map(np.array)
+
+
+@given(tied, tied)
+def test_metrics_equal_sklearns_with_ties(inside, outside):
+    truth, scores = np.r_[np.ones(len(inside)), np.zeros(len(outside))], np.r_[inside, outside]
+
+    def fpr(truth, scores):
+        false, true, _ = roc_curve(truth, scores, drop_intermediate=False)
+        return false[np.argmax(true >= 0.95 - 1e-12)]
+
+    assert ood_metrics(inside, outside) == pytest.approx(
+        {
+            "auroc": roc_auc_score(truth, scores),
+            "aupr_in": average_precision_score(truth, scores),
+            "aupr_out": average_precision_score(1 - truth, -scores),
+            "fpr95": fpr(truth, scores),
+            "fpr95_openood": fpr(1 - truth, -scores),
+        }
+    )
+
+
+@given(tied, tied)
+def test_a_replicate_equals_the_metrics_of_its_resample(inside, outside):
+    sides = bootstrap.Resampled.of(inside, is_id=True), bootstrap.Resampled.of(outside, is_id=False)
+    replicates = bootstrap.replicate_metrics(*sides)
+    for number in (0, 77, 199):
+        expected = ood_metrics(*(np.repeat(side.scores, side.draws[:, number]) for side in sides))
+        assert list(replicates[:, number]) == pytest.approx(
+            [expected[name] for name in bootstrap.BOOTSTRAPPED]
+        )
+
+
+def test_intervals_cover_the_truth():
+    generator, truth = np.random.default_rng(0), stats.norm.cdf(1.5 / np.sqrt(2))
+    found = [
+        bootstrap_intervals(generator.normal(1.5, 1, 150), generator.normal(0, 1, 100))["auroc"]
+        for _ in range(200)
+    ]
+    assert 0.89 <= np.mean([low <= truth <= high for low, high in found]) <= 0.99
+
+
+def test_smooth_ece_equals_a_direct_sum_over_reflections():
+    generator = np.random.default_rng(0)
+    confidence = np.r_[generator.beta(5, 1.5, 300), np.ones(40), np.zeros(5)]
+    correct, grid = generator.random(345) < confidence**2 * 0.9, np.linspace(0, 1, 1001)
+
+    def error(width):
+        mirrors = [shift + sign * confidence for shift in (-2, 0, 2) for sign in (1, -1)]
+        kernel = sum(stats.norm.pdf(grid[:, None], centre, width) for centre in mirrors)
+        return np.trapezoid(np.abs(kernel @ (confidence - correct)) / 345, grid)
+
+    assert smooth_ece(confidence, correct) == pytest.approx(
+        optimize.brentq(lambda w: error(w) - w, 0.02, 0.6), abs=1e-5
+    )
+
+
+def test_smooth_ece_at_the_ends():
+    assert smooth_ece([1.0] * 500 + [0.5] * 500, [0] * 500 + [0, 1] * 250) == pytest.approx(0.5, abs=1e-6)
+    assert smooth_ece([1, 1], [1, 1]) == 0
+    assert smooth_ece([1, 1], [0, 0]) == pytest.approx(1)
+    with pytest.raises(InputError, match=r"is 93.0 in row 1"):
+        smooth_ece([0.5, 93], [1, 1])
+
+
+def test_the_reliability_curve_finds_a_planted_overconfidence():
+    generator = np.random.default_rng(0)
+    confidence = generator.random(50_000)
+    curve = reliability_curve(confidence, generator.random(50_000) < 0.9 * confidence).query(
+        "0.2 < confidence < 0.8"
+    )
+    np.testing.assert_allclose(curve["accuracy"], 0.9 * curve["confidence"], atol=0.02)
+
+
+def test_threshold_and_p_values_agree():
+    threshold, scores = Threshold.calibrate(np.arange(39.0)), np.arange(-1, 41, 0.5)
+    assert threshold.value == 1
+    np.testing.assert_array_equal(scores < threshold.value, threshold.p_values(scores) <= 0.05)
+    assert threshold.interval == pytest.approx(stats.beta(38, 2).interval(0.95))
+    with pytest.raises(InputError, match="at least 19 calibration samples, and there are 18"):
+        Threshold.calibrate(np.arange(18))
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_a_probe_recovers_planted_probabilities(classes):
+    generator = np.random.default_rng(0)
+    rows, planted = generator.normal(size=(3000, 5)), generator.normal(size=(classes, 5))
+    labels = (rows @ planted.T + generator.gumbel(size=(3000, classes))).argmax(1)
+    weight, bias = linear_probe(rows * 1000 + 50, labels)
+    logits, expected = (rows * 1000 + 50) @ weight.T + bias, rows @ planted.T
+    assert np.abs((logits - logits[:, :1]) - (expected - expected[:, :1])).mean() < 0.25
