@@ -1,18 +1,11 @@
 """Reading text files as editors and spreadsheets save them."""
 
-import codecs
+import contextlib
+import json
 import re
 from pathlib import Path
 
 from farfield.errors import InputError
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 
 
 def read_text(path: str | Path, *, most_bytes: int) -> str:
@@ -20,17 +13,17 @@ def read_text(path: str | Path, *, most_bytes: int) -> str:
     try:
         if (size := Path(path).stat().st_size) > most_bytes:
             raise InputError(f"{path} has {size:,} bytes, and the limit for such a file is {most_bytes:,}.")
-        data = Path(path).read_bytes()
+        return decode_text(Path(path).read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    encodings = [name for mark, name in _MARKS if data.startswith(mark)][:1]
-    if not encodings and b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return re.sub("\r\r?\n?", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
-    raise InputError(f"{path} is not text in an encoding that farfield reads. Save it as UTF-8.")
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """Bytes as text with `\\n` line ends. `name` is for errors."""
+    # `detect_encoding` tells the UTFs apart by rule. Statistical detectors take short UTF-8 for UTF-16.
+    detected = json.detect_encoding(data)
+    for encoding in ("utf-8", "cp1252") if detected == "utf-8" else (detected,):
+        with contextlib.suppress(UnicodeDecodeError):
+            if "\0" not in (text := data.decode(encoding)):
+                return re.sub("\r\r?\n?", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
+    raise InputError(f"{name} is not text in an encoding that farfield reads. Save it as UTF-8.")
