@@ -34,6 +34,12 @@ def learning_rate(settings: Mapping[str, Any], progress: float) -> float:
     return peak * (1 + math.cos(math.pi * (progress - warmup) / (1 - warmup))) / 2
 
 
+def half_type(device: torch.device) -> torch.dtype:
+    """The type of mixed-precision training: float16 on GPUs that only emulate bfloat16 (V100, T4)."""
+    emulated = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.float16 if emulated else torch.bfloat16
+
+
 class Trainer:
     """Trains `network` by `Training.settings()`. `curve` holds one record for each finished epoch."""
 
@@ -80,8 +86,7 @@ class Trainer:
             groups = param_groups_weight_decay(self._model, settings["weight_decay"])
         sgd = settings["optimizer"] == "sgd"
         self._optimizer = torch.optim.SGD(groups, momentum=0.9) if sgd else torch.optim.AdamW(groups)
-        on_gpu = device.type == "cuda"
-        self._half = torch.bfloat16 if not on_gpu or torch.cuda.is_bf16_supported() else torch.float16
+        self._half = half_type(device)
         self._scaler = torch.GradScaler(enabled=self._half == torch.float16)
 
     @property

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,12 +18,15 @@ from farfield._utils.arrays import Array
 from farfield.errors import InputError
 from farfield.features.backbones.network import Embedder, Network
 from farfield.features.backbones.options import Feature
+from farfield.features.precision import computing_in, emulates_bfloat16
 
 Item = TypeVar("Item")
 Forward = Callable[[Tensor], tuple[Tensor, ...]]
 
 _CPU_BATCH_PIXELS = 4 * 224 * 224  # activations that stay in cache are faster than large batches
 _GPU_BATCH_PIXELS = 256 * 224 * 224
+
+log = logging.getLogger(__name__)
 
 
 def choose_device(asked: str = "auto") -> torch.device:
@@ -32,6 +36,19 @@ def choose_device(asked: str = "auto") -> torch.device:
     if not available.get(asked.partition(":")[0]):
         raise InputError(f"The device {asked!r} was asked for, but torch finds none here. Try --device auto.")
     return torch.device(asked)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """CUDA's allocator has an error type of its own. Those of MPS and the CPU raise a plain RuntimeError."""
+    phrases = ("out of memory", "can't allocate memory", "Invalid buffer size")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        phrase in str(error) for phrase in phrases
+    )
+
+
+def free_cached_memory(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
 
 
 class Extractor:
@@ -46,7 +63,9 @@ class Extractor:
         *,
         freeze: bool = False,
     ) -> None:
-        self._transform, self.device, self._dtype = network.transform, device, getattr(torch, precision)
+        self._transform, self.device, self._precision = network.transform, device, precision
+        if precision == "bfloat16" and emulates_bfloat16(device):
+            log.warning("This GPU only emulates bfloat16, which is slow. `precision: float16` is fast on it.")
         self._embedder = Embedder(network, features).eval().requires_grad_(False).to(device)
         normalised = any(isinstance(module, nn.BatchNorm2d) for module in network.module.modules())
         self._layout = torch.channels_last if normalised and device.type != "mps" else torch.contiguous_format
@@ -95,11 +114,11 @@ class Extractor:
         if len(batch) <= self.batch_size:
             try:
                 return self._run_whole(batch)
-            except torch.OutOfMemoryError:
-                if len(batch) == 1:
+            except RuntimeError as error:
+                if len(batch) == 1 or not is_out_of_memory(error):
                     raise
             self.batch_size = len(batch) // 2
-            torch.cuda.empty_cache()
+            free_cached_memory(self.device)
         parts = [self.run(part) for part in batch.split(self.batch_size)]
         return tuple(torch.cat(same) for same in zip(*parts, strict=True))
 
@@ -107,9 +126,7 @@ class Extractor:
         batch = batch.to(self.device, non_blocking=self.device.type == "cuda")
         if batch.ndim == 4:
             batch = batch.contiguous(memory_format=self._layout)
-        reduced = torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32)
-        # cuDNN would otherwise round float32 to TF32, which moves embeddings by about 1e-3.
-        with torch.no_grad(), reduced, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with torch.no_grad(), computing_in(self._precision, self.device):
             if self._freeze and len(batch) > 1:
                 self._freeze, self._forward = False, _frozen(self._embedder, batch)
             return self._forward(batch)
