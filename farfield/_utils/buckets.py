@@ -9,39 +9,73 @@ from datetime import timedelta
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
-from farfield.errors import StoreError, TransientError
+from farfield.errors import FarfieldError, StoreError, TransientError
 
+PATIENCE = timedelta(seconds=60)
+"""How long a request is retried. S3 answers 503 while it scales up, which takes tens of seconds."""
+
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_REFUSED = "access was refused. Check the AWS_* variables, and that they allow this."
+_RENEW = "Renew the credentials in the AWS_* variables, and run again: finished work is kept."
+_LASTING_FAULTS = {
+    "NoSuchBucket": "the bucket does not exist. Create it first.",
+    "ExpiredToken": f"the session token has expired. {_RENEW}",
+    "TokenRefreshRequired": f"the session token has expired. {_RENEW}",
+    "InvalidToken": f"the session token is not valid. {_RENEW}",
+    "AuthorizationHeaderMalformed": "the bucket is in another region. Set AWS_REGION to its own.",
+    "RequestTimeTooSkewed": "this machine's clock is too far from the service's. Set it right.",
+    "EntityTooLarge": "the object is larger than the service accepts.",
+}
 
 
 def open_bucket(address: str) -> tuple[S3Store, str]:
     """The bucket of `s3://bucket/prefix`, and the prefix."""
     bucket, _, prefix = address.removeprefix("s3://").partition("/")
-    endpoint = next(
-        filter(None, map(os.environ.get, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"))), None
-    )
+    endpoint = next((os.environ[name] for name in _ENDPOINT_VARIABLES if os.environ.get(name)), None)
     store = S3Store(
         bucket,
         config={"endpoint": endpoint} if endpoint else None,
         client_options={"allow_http": bool(endpoint and endpoint.startswith("http://")), "timeout": "300s"},
-        retry_config={"max_retries": 5, "retry_timeout": timedelta(seconds=60)},
+        retry_config={
+            "max_retries": 1000,  # so that only the time limits them
+            "retry_timeout": PATIENCE,
+            "backoff": {"init_backoff": PATIENCE / 600, "max_backoff": PATIENCE / 10, "base": 3},
+        },
     )
     return store, prefix.strip("/")
 
 
 @contextlib.contextmanager
 def explained(action: str) -> Iterator[None]:
-    """Turn obstore's errors into ours. Services echo access keys in their replies, so those are removed."""
+    """Turn obstore's errors into ours."""
     try:
         yield
-    except (PermissionDeniedError, UnauthenticatedError):
-        raise StoreError(
-            f"Cannot {action}: access was refused. Check the AWS_* variables, and that they allow this."
-        ) from None
     except (BaseError, FileNotFoundError) as error:
-        if "NoSuchBucket" in str(error):
-            raise StoreError(f"Cannot {action}: the bucket does not exist. Create it first.") from None
-        cause = re.split(r"\n\nDebug source|<\?xml", str(error))[0]
-        for secret in filter(None, map(os.environ.get, _SECRET_VARIABLES)):
+        raise _translate(error, action) from None
+
+
+def _translate(error: Exception, action: str) -> FarfieldError:
+    text = str(error).partition("\n\nDebug source")[0]
+    tag = re.search(r"<Code>(\w+)</Code>", text)
+    code = tag[1] if tag else ""
+    if code in _LASTING_FAULTS:
+        return StoreError(f"Cannot {action}: {_LASTING_FAULTS[code]}")
+    # For a listing, obstore leaves the status in the text of a generic error.
+    if isinstance(error, PermissionDeniedError | UnauthenticatedError) or "403 Forbidden" in text:
+        return StoreError(f"Cannot {action}: {_REFUSED}")
+    if "400 Bad Request" in text and not code:  # the reply to a HEAD request has no body
+        return StoreError(
+            f"Cannot {action}: the service refused the request without a reason, as S3 does when a session "
+            f"token has expired or AWS_REGION is wrong. {_RENEW}"
+        )
+    if "503 Service Unavailable" in text:
+        return TransientError(
+            f"Cannot {action}: the service was still busy (503 {code or 'Service Unavailable'}) after "
+            f"{PATIENCE.total_seconds():.0f} s. Try again later, or with fewer workers."
+        )
+    cause = re.split(r"<\?xml|<Error>", text)[0] + code  # services echo access keys in the rest
+    for name in _SECRET_VARIABLES:
+        if secret := os.environ.get(name):
             cause = cause.replace(secret, "***")
-        raise TransientError(f"Cannot {action}: {cause}") from None
+    return TransientError(f"Cannot {action}: {cause}")

@@ -1,4 +1,4 @@
-"""The six operations that the store needs of a disk or a bucket."""
+"""The operations that the store needs of a disk or a bucket."""
 
 import functools
 from typing import NamedTuple, Protocol
@@ -31,6 +31,9 @@ class Backend(Protocol):
         """Write over whatever is there. Only leases and scratch files are written this way."""
 
     def delete(self, path: str) -> None: ...
+
+    def names(self, folder: str) -> set[str]:
+        """The names of the objects and folders directly in `folder`. Quicker than `list`."""
 
     def list(self, folder: str) -> list[Stored]:
         """Every object below `folder`, at any depth."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from farfield.errors import StoreError, TransientError
 from farfield.storage.backend import SCRATCH, Stored
 
+_LINKING = ".linking-"
 _REMEDIES = {
     errno.ENOSPC: "The disk is full. Free some space and run again: finished work is kept.",
     errno.EDQUOT: "The disk quota is used up. Free some space and run again: finished work is kept.",
@@ -22,6 +23,8 @@ _REMEDIES = {
     errno.EACCES: "Permission was denied. Queries need read access, and runs need write access too.",
     errno.EPERM: "The operation is not permitted. A store must be writable and support hard links.",
     errno.ENOTSUP: "This file system has no hard links, which a store needs. Put the store elsewhere.",
+    errno.ENOSYS: "This file system has no hard links, which a store needs. Put the store elsewhere.",
+    errno.EXDEV: "A store must lie on one file system, without mounts or links to others inside it.",
     errno.ENOTDIR: "Part of that path is a file, not a folder.",
 }
 
@@ -44,7 +47,7 @@ class LocalBackend:
         with self._explained("write", path), self._staged(data, durable=True) as staged:
             _make_folder(target.parent)
             try:
-                os.link(staged, target)  # unlike a rename, a link fails if the name is taken
+                _link(staged, target)
             except FileExistsError:
                 return False
             _sync_folder(target.parent)
@@ -66,18 +69,27 @@ class LocalBackend:
             for folder in Path(path).parents[:-2]:
                 (self.root / folder).rmdir()
 
+    def names(self, folder: str) -> set[str]:
+        with self._explained("list", folder):
+            return {entry.name for entry in self._scan(folder)}
+
     def list(self, folder: str) -> list[Stored]:
-        found = []
-        with self._explained("list", folder), contextlib.suppress(FileNotFoundError):
-            for entry in list(os.scandir(self.root / folder)):
-                path = f"{folder}/{entry.name}"
-                if entry.is_dir():
-                    found += self.list(path)
-                    continue
-                with contextlib.suppress(FileNotFoundError):
-                    status = entry.stat()
-                    found.append(Stored(path, status.st_size, status.st_mtime))
-        return found
+        files, folders = [], [folder]
+        with self._explained("list", folder):
+            while folders:
+                parent = folders.pop()
+                for entry in self._scan(parent):
+                    if entry.is_dir():
+                        folders.append(f"{parent}/{entry.name}")
+                        continue
+                    with contextlib.suppress(FileNotFoundError):
+                        status = entry.stat()
+                        files.append(Stored(f"{parent}/{entry.name}", status.st_size, status.st_mtime))
+        return files
+
+    def _scan(self, folder: str) -> Iterator[os.DirEntry[str]]:
+        with contextlib.suppress(FileNotFoundError), os.scandir(f"{self.root}/{folder}") as entries:
+            yield from (entry for entry in entries if not entry.name.startswith(_LINKING))
 
     @contextlib.contextmanager
     def _staged(self, data: bytes, *, durable: bool) -> Iterator[Path]:
@@ -104,6 +116,20 @@ class LocalBackend:
             raise TransientError(f"{message} {error.strerror or error}.") from error
 
 
+def _link(staged: Path, target: Path) -> None:
+    """Give a staged file its name. Unlike a rename, a link fails if the name is taken."""
+    try:
+        os.link(staged, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        beside = staged.rename(target.with_name(_LINKING + staged.name))  # AFS links only within a folder
+        try:
+            os.link(beside, target)
+        finally:
+            beside.unlink()
+
+
 def _make_folder(folder: Path) -> None:
     if not folder.exists():
         _make_folder(folder.parent)
@@ -115,5 +141,8 @@ def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # CIFS and many FUSE mounts cannot sync a folder
+            raise
     finally:
         os.close(descriptor)

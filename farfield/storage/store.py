@@ -90,10 +90,8 @@ class Store:
 
     def keys(self) -> set[str]:
         """The keys of all complete artifacts."""
-        paths = (item.path for item in self.backend.list("manifests"))
-        return {
-            path.removeprefix("manifests/").removesuffix(".json") for path in paths if path.endswith(".json")
-        }
+        names = self.backend.names("manifests")
+        return {name.removesuffix(".json") for name in names if name.endswith(".json")}
 
     def has(self, key: str) -> bool:
         return self.backend.exists(manifest_path(key))

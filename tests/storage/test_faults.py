@@ -59,7 +59,7 @@ def failing_at(number, *, after, lasting=True):
         return method
 
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(TransientError):
-        for name in ("read", "exists", "create", "replace", "delete", "list"):
+        for name in ("read", "exists", "create", "replace", "delete", "names", "list"):
             patch.setattr(LocalBackend, name, wrap(getattr(LocalBackend, name)))
         yield fired
 
