@@ -19,11 +19,14 @@ def spans(total: int, size: int) -> Iterator[slice]:
 
 def require_finite(rows: Array, what: str, first_row: int = 0) -> None:
     """Raise `InputError` that names the first row with a NaN or an infinity."""
-    finite = np.isfinite(rows)
-    if not finite.all():
-        row, column = np.argwhere(~finite.reshape(len(rows), -1))[0]
-        value = "NaN" if np.isnan(rows.reshape(len(rows), -1)[row, column]) else "an infinite value"
-        raise InputError(f"{what} has {value} in row {first_row + row}, column {column} (counted from 0).")
+    for span in spans(len(rows), 1 << 12):  # so that the mask stays small
+        block = rows[span].reshape(span.stop - span.start, -1)
+        if not (finite := np.isfinite(block)).all():
+            row, column = np.argwhere(~finite)[0]
+            value = "NaN" if np.isnan(block[row, column]) else "an infinite value"
+            raise InputError(
+                f"{what} has {value} in row {first_row + span.start + row}, column {column} (counted from 0)."
+            )
 
 
 def as_rows(values: ArrayLike, what: str = "X") -> Array:
