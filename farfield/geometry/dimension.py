@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from farfield._utils.arrays import Array, as_rows
-from farfield._utils.hashing import digest_bytes
+from farfield._utils.arrays import Array, as_rows, spans
+from farfield.geometry.copies import distinct_rows, without_near_copies
+from farfield.geometry.devices import NUMPY, Device, fetch
 from farfield.geometry.neighbours import nearest_neighbours
 
 LID_NEIGHBOURS = (10, 25, 50, 100)
@@ -19,21 +20,21 @@ def sample_rows(count: int, most: int = _MOST_ROWS) -> Array:
     return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
 
 
-def dimension_metrics(X: ArrayLike, *, sampled: bool = False) -> dict[str, float]:
+def dimension_metrics(X: ArrayLike, *, sampled: bool = False, device: Device = NUMPY) -> dict[str, float]:
     """`lid_10` to `lid_100` and `intrinsic_dimension` of rows (N, d), with the sizes that they rest on.
 
-    Repeated rows count once, since a neighbour at distance 0 has no logarithm. A metric that needs more
-    neighbours than there are rows is NaN. Pass `sampled` if `X` is already a `sample_rows` of a larger set.
+    Rows that are repeated, exactly or but for rounding, count once. A metric that needs more neighbours than
+    there are rows is NaN. Pass `sampled` if `X` is already a `sample_rows` of a larger set.
     """
     rows = as_rows(X)
     if len(rows) > _MOST_ROWS:
         rows, sampled = rows[sample_rows(len(rows))], True
-    distinct = {digest_bytes((row + 0.0).tobytes()): index for index, row in enumerate(rows)}  # -0.0 is 0.0
-    if len(distinct) < len(rows):
-        rows = rows[sorted(distinct.values())]
-    queries = rows[sample_rows(len(rows), _MOST_QUERIES)] if sampled else rows
-    distances, _ = nearest_neighbours(queries, rows, min(max(LID_NEIGHBOURS) + 1, len(rows)))
-    logs = np.log(distances[:, 1:])  # the nearest is the point itself
+    rows = without_near_copies(device.put(distinct_rows(rows)))
+    queries = rows[device.put(sample_rows(len(rows), _MOST_QUERIES))] if sampled else rows
+    neighbours = min(max(LID_NEIGHBOURS) + 1, len(rows))
+    parts = [queries[span] for span in spans(len(queries), max(1024, -(-len(queries) // device.threads)))]
+    distances = device.map(lambda part: fetch(nearest_neighbours(part, rows, neighbours)[0]), parts)
+    logs = np.log(np.concatenate(distances)[:, 1:])  # the nearest is the point itself
 
     metrics = {}
     for k in LID_NEIGHBOURS:

@@ -88,6 +88,29 @@ def test_duplicates_change_nothing_and_few_rows_give_nan():
     assert np.isfinite(found["lid_50"]) and np.isnan(found["lid_100"])
 
 
+@pytest.mark.parametrize(
+    "rounded",
+    [
+        lambda rows: np.nextafter(rows, np.float32(np.inf)),
+        lambda rows: rows * np.random.default_rng(1).normal(1, 3e-6, rows.shape).astype(np.float32),
+        lambda rows: rows.astype(np.float16).astype(np.float32),
+    ],
+    ids=["last bit", "another batch", "float16"],
+)
+@pytest.mark.parametrize(("repeated", "times"), [(40, 1), (800, 3), (1, 300)])
+def test_rows_repeated_but_for_rounding_count_once(rounded, repeated, times):
+    generator = np.random.default_rng(0)
+    rows = (generator.normal(size=(800, 10)) @ generator.normal(size=(10, 32))).astype(np.float32)
+    copies = rounded(np.repeat(rows[:repeated], times, 0))
+    assert dimension_metrics(np.r_[rows, copies]) == pytest.approx(dimension_metrics(rows))
+
+
+@pytest.mark.parametrize(("width", "offset"), [(1, 0), (2, 1000), (3, 0), (30, 1000)])
+def test_rows_that_are_merely_close_all_count(width, offset):
+    rows = np.random.default_rng(0).random((3000, width)) + offset
+    assert dimension_metrics(rows)["lid_rows"] == 3000
+
+
 def test_large_sets_are_sampled_and_say_so(monkeypatch):
     monkeypatch.setattr(dimension, "_MOST_QUERIES", 200)
     found = dimension_metrics(np.random.default_rng(0).random((50_100, 2)))

@@ -1,0 +1,143 @@
+"""Where the analysis computes: in NumPy on the CPU, or in torch on a GPU.
+
+The analysis is written once, against the array API. A function finds its library with `namespace`, and its
+results lie where its arguments did. Arrays cross to a device only through `Device.put` and `send`, and come
+back only through `fetch`. The few operations that the standard lacks are at the end of this file.
+"""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from array_api_compat import is_torch_array
+
+from farfield._utils.arrays import Array
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+DeviceArray = Any
+"""A NumPy array or a torch tensor. They share no base class."""
+
+_CACHE_ENTRIES = 1 << 18
+_GPU_TILE_ENTRIES = 1 << 26
+_HOST_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Device:
+    """A torch device by its `name`, or NumPy for None. `threads` is how many cores the work may use."""
+
+    name: str | None = None
+    threads: int = 1
+
+    def put(self, values: DeviceArray) -> DeviceArray:
+        """The values on this device. Those that are there already are not copied."""
+        return values if self.name is None else _to_torch(values, self.name)
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Apply a function that computes on this device. NumPy gets threads, and torch has its own."""
+        return in_threads(function, items, self.threads if self.name is None else 1)
+
+    @property
+    def memory(self) -> int:
+        """The bytes that a step may plan to hold at once, apart from its temporaries."""
+        if self.name is None or self.name == "cpu":
+            return _HOST_BYTES * max(1, self.threads // 2)
+        import torch
+
+        free, _ = torch.cuda.mem_get_info(self.name)
+        reusable = torch.cuda.memory_reserved(self.name) - torch.cuda.memory_allocated(self.name)
+        return int(free + reusable) // 3
+
+
+NUMPY = Device()
+
+
+def in_threads(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
+    """The function's result for each item, in order. The first failure cancels what has not started."""
+    if threads == 1:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, items))
+
+
+def namespace(array: DeviceArray) -> Any:
+    """The array API of the library that holds `array`."""
+    if not is_torch_array(array):
+        return np
+    from array_api_compat import torch
+
+    return torch
+
+
+def send(values: DeviceArray, *, like: DeviceArray) -> DeviceArray:
+    """The values on the device that holds `like`."""
+    return _to_torch(values, like.device) if is_torch_array(like) else values
+
+
+def fetch(array: DeviceArray) -> Array:
+    """The array in NumPy."""
+    return np.asarray(array.cpu().numpy() if is_torch_array(array) else array)
+
+
+def _to_torch(values: DeviceArray, device: Any) -> DeviceArray:
+    import torch
+
+    if not is_torch_array(values):
+        values = np.require(values, requirements=["C", "W"])  # torch refuses reversed and read-only arrays
+    return torch.asarray(values, device=device)
+
+
+def zeros(shape: tuple[int, ...], *, like: DeviceArray) -> DeviceArray:
+    """float64 zeros on the device that holds `like`."""
+    xp = namespace(like)
+    return xp.zeros(shape, dtype=xp.float64, device=like.device)
+
+
+def as_array(values: Any) -> DeviceArray:
+    """A tensor as it is, and anything else as a NumPy array."""
+    return values if is_torch_array(values) else np.asarray(values)
+
+
+def as_float64(array: DeviceArray) -> DeviceArray:
+    xp = namespace(array)
+    return xp.astype(array, xp.float64, copy=False)
+
+
+def tile_rows(columns: int, *, like: DeviceArray, least: int = 1) -> int:
+    """How many rows of a temporary to compute at once: few enough for a cache, or enough to fill a GPU."""
+    entries = _GPU_TILE_ENTRIES if is_torch_array(like) else _CACHE_ENTRIES
+    return max(least, entries // max(columns, 1))
+
+
+def sum_by_class(rows: DeviceArray, codes: DeviceArray, classes: int) -> DeviceArray:
+    """The sum of each class's float64 rows, of shape (classes, d)."""
+    if is_torch_array(rows):
+        return zeros((classes, rows.shape[1]), like=rows).index_add_(0, codes, rows)
+    from scipy import sparse
+
+    members = sparse.csr_array((np.ones(len(rows)), (codes, np.arange(len(rows)))), (classes, len(rows)))
+    return members @ rows
+
+
+def smallest_columns(values: DeviceArray, count: int) -> DeviceArray:
+    """The columns of each row's `count` smallest values, in no order.
+
+    In NumPy, selecting is ten times as slow as taking minima. So the columns are dealt into small groups, and
+    only the `count` groups with the lowest minima, which must hold the answer, are searched.
+    """
+    if is_torch_array(values):
+        return values.topk(count, dim=1, largest=False, sorted=False).indices
+    size = int(np.sqrt(values.shape[1] / count))
+    if size < 3:
+        return np.argpartition(values, count - 1, axis=1)[:, :count]
+    groups = values.shape[1] // size
+    minima = values[:, : groups * size].reshape(len(values), size, groups).min(1)
+    best = np.argpartition(minima, count - 1, axis=1)[:, :count]
+    rest = np.tile(np.arange(groups * size, values.shape[1]), (len(values), 1))
+    columns = np.hstack([*(best + member * groups for member in range(size)), rest])
+    within = np.argpartition(np.take_along_axis(values, columns, 1), count - 1, axis=1)[:, :count]
+    return np.take_along_axis(columns, within, 1)
