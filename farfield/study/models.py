@@ -69,12 +69,14 @@ class Model(Preprocessing):
     training: Training | None = None
     checkpoint: Location | None = None
     """A file of weights, in place of the published ones."""
+    weights: str | None = None
+    """Which entry of the checkpoint, such as `state_dict_ema`, or which prefix, such as `encoder_q`."""
     revision: str | None = None
     """The hub's branch, tag or commit. Without it, the first run pins whichever commit it finds."""
     pretrained: bool = True
     """False gives seeded random weights."""
     arguments: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for `timm.create_model`, or for the factory."""
+    """Keyword arguments for `timm.create_model` or the factory, or changes to an `hf` model's config."""
     layer: str | None = None
     """Embed the output of this submodule, such as `layer3` or `blocks.9`."""
     pool: Literal["avg", "max", "token"] | None = None
@@ -117,6 +119,8 @@ class Model(Preprocessing):
             )
         if idle := self.model_fields_set - {"name", "head_classes", *kinds, *_OPTIONS_OF_KIND[kinds[0]]}:
             raise ValueError(f"`{min(idle)}` has no meaning for a model with `{kinds[0]}`")
+        if self.weights is not None and not self.checkpoint:
+            raise ValueError("`weights` chooses an entry of a `checkpoint`. Give a file as `checkpoint`")
         return self
 
     @property
@@ -138,4 +142,6 @@ class Model(Preprocessing):
             changes,
             self.precision,
             folder,
+            weights=self.weights,
+            returns_logits=bool(self.factory and self.head_classes),
         )

@@ -1,1 +1,1 @@
-"""Networks that turn images into embeddings. Only `options` may be imported without torch."""
+"""Networks that turn images into embeddings. `options`, `sources` and `resolved` do not import torch."""

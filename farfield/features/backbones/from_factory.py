@@ -1,15 +1,14 @@
-"""A user's own network: a function without arguments that returns a module and its transform."""
+"""A user's own network: a function that returns a module and its transform."""
 
 import torch
 from torch import Tensor, nn
 
 from farfield._utils.plugins import load_plugin, source_digest
 from farfield.errors import InputError
-from farfield.features.backbones.checkpoints import load_weights, read_checkpoint
+from farfield.features.backbones.checkpoints import read_checkpoint
 from farfield.features.backbones.network import Network
-from farfield.features.backbones.sources import (
-    Source,
-)
+from farfield.features.backbones.sources import Source
+from farfield.features.backbones.weights import load_weights, select_weights
 
 
 def load(source: Source) -> Network:
@@ -27,8 +26,12 @@ def load(source: Source) -> Network:
             f"{source.name} must return a torch module and a function from a PIL image to a tensor."
         )
     module, transform = built
+    entry = None
+    notes = []
     if source.checkpoint:
-        load_weights(module, read_checkpoint(source.checkpoint), source.checkpoint)
+        weights = select_weights(read_checkpoint(source.checkpoint), module, source.weights)
+        entry = weights.entry
+        notes = load_weights(module, weights, _removed_head(module))
 
     def run(images: Tensor) -> tuple[Tensor | None, Tensor]:
         output = module(images)
@@ -38,4 +41,19 @@ def load(source: Source) -> Network:
             )
         return output if output.ndim > 2 else None, output
 
-    return Network(module.eval(), run, transform, source.name.partition(":")[2], {"source": digest})
+    module.eval()  # an override of `train` may return nothing
+    return Network(
+        module=module,
+        run=run,
+        transform=transform,
+        architecture=source.name.partition(":")[2],
+        preprocessing={"source": digest},
+        default_embedding="the network's output",
+        entry=entry,
+        notes=notes,
+    )
+
+
+def _removed_head(module: nn.Module) -> list[str]:
+    """The last layer, if the factory replaced it by `Identity`. The checkpoint may still hold its weights."""
+    return [name for name, layer in list(module.named_modules())[-1:] if isinstance(layer, nn.Identity)]

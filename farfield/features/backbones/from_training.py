@@ -6,9 +6,7 @@ from farfield.anchoring.anchored import Anchored
 from farfield.anchoring.saving import load_trained
 from farfield.features.backbones.from_timm import adapt
 from farfield.features.backbones.network import Network
-from farfield.features.backbones.sources import (
-    Source,
-)
+from farfield.features.backbones.sources import Source
 
 
 def load(source: Source) -> Network:

@@ -2,19 +2,21 @@
 
 import inspect
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from PIL import Image
 from torch import Tensor, nn
 
-from farfield.errors import InputError, abbreviate
+from farfield.errors import InputError, abbreviate, suggestion
+from farfield.features.backbones.checkpoints import refuse_placeholder
 from farfield.features.backbones.hub import pin
 from farfield.features.backbones.network import Network
-from farfield.features.backbones.sources import (
-    Source,
-)
+from farfield.features.backbones.sources import Source
+from farfield.features.backbones.weights import left_out
 from farfield.features.datasets.naming import imagenet_synsets
 
 _SETTINGS = (
@@ -26,11 +28,14 @@ _SETTINGS = (
 def load(source: Source) -> Network:
     try:
         import transformers
+        from transformers.core_model_loading import revert_weight_conversion
     except ImportError:
         raise InputError("`hf:` models need transformers. Install farfield with its `hf` extra.") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     commit = None if Path(source.name).is_dir() else pin(source.name, source.revision, ["config.json"])
+    if commit is None:
+        _check_folder(Path(source.name))
 
     def pretrained(kind: Any, **arguments: Any) -> Any:
         arguments |= {"revision": commit, "trust_remote_code": False}
@@ -40,37 +45,43 @@ def load(source: Source) -> Network:
             return kind.from_pretrained(source.name, **arguments)
 
     config = pretrained(transformers.AutoConfig)
+    _change_config(config, source)
     saved_as = (config.architectures or [""])[0]
     classifies = saved_as.endswith("ForImageClassification")
     kind = transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
     if saved_as == "CLIPVisionModelWithProjection":
         kind = transformers.CLIPVisionModelWithProjection
-    model, report = pretrained(kind, output_loading_info=True, dtype=torch.float32)
-    untrained = sorted(report["missing_keys"])
-    if lacking := [name for name in untrained if "pooler" not in name]:
-        raise InputError(
-            f"{source.name} lacks weights that its architecture needs: {abbreviate(lacking, 3)}."
-        )
-    if untrained:
-        model.pooler = None  # it would be random, so the class token stands in for it
+    model, report = pretrained(
+        kind, config=config, output_loading_info=True, ignore_mismatched_sizes=True, dtype=torch.float32
+    )
+    notes = _check_loading(model, report, source.name)
     processor = pretrained(transformers.AutoImageProcessor)
     extra = _change_preprocessing(processor, model, source)
-    head = [m for m in model.classifier.modules() if isinstance(m, nn.Linear)][-1] if classifies else None
+    is_grey = getattr(config, "num_channels", 3) == 1
+    head = _last_linear(getattr(model, "classifier", model)) if classifies else None
 
-    def run(images: Tensor) -> tuple[Tensor | None, Tensor]:
+    def outputs(images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The last map, and the model's own embedding if it has one."""
         if head is not None:
             return _classifier_input(model, head, images, extra)
         call = getattr(model, "get_image_features", model)  # CLIP's image tower, with its projection
         output = call(pixel_values=images, **extra)
-        pooled = output.get("image_embeds", output.get("pooler_output"))
-        return output.last_hidden_state, output.last_hidden_state[:, 0] if pooled is None else pooled
+        return output.last_hidden_state, output.get("image_embeds", output.get("pooler_output"))
+
+    def run(images: Tensor) -> tuple[Tensor | None, Tensor]:
+        last_map, pooled = outputs(images)
+        return last_map, last_map[:, 0] if pooled is None else pooled
 
     def transform(image: Image.Image) -> Tensor:
-        pixels: Tensor = processor(images=image, return_tensors="pt")["pixel_values"][0]
+        options = {"do_convert_rgb": False} if is_grey else {}
+        image = image.convert("L") if is_grey else image
+        pixels: Tensor = processor(images=image, return_tensors="pt", **options)["pixel_values"][0]
         return pixels
 
-    names = list((config.id2label or {}).values()) if classifies else []
-    is_imagenet = len(names) == 1000 and names[0].startswith("tench") and names[-1].startswith("toilet")
+    def save(folder: str) -> None:
+        model.save_pretrained(folder)
+        pretrained(transformers.AutoImageProcessor).save_pretrained(folder)
+
     tower = getattr(model, "vision_model", model).base_model
     has_token = any(name.endswith(("cls_token", "class_embedding")) for name, _ in tower.named_parameters())
     settings = json.loads(processor.to_json_string())
@@ -82,14 +93,68 @@ def load(source: Source) -> Network:
         preprocessing={name: settings[name] for name in _SETTINGS if settings.get(name) is not None},
         head=head,
         logits=lambda images: model(pixel_values=images, **extra).logits,
-        head_classes=imagenet_synsets() if is_imagenet else names or None,
+        head_classes=_class_names(config.id2label or {}) if classifies else None,
         revision=commit,
         prefix_tokens=has_token + getattr(config, "num_register_tokens", 0),
-        save=lambda folder: (
-            model.save_pretrained(folder),
-            pretrained(transformers.AutoImageProcessor).save_pretrained(folder),
-        ),
+        save=save,
+        saved_tensors=lambda: revert_weight_conversion(model, model.state_dict()),
+        has_pooled_output=lambda images: outputs(images[:1])[1] is not None,
+        default_embedding="the classifier's input" if head else "the model's pooled output",
+        no_head=f"{saved_as or 'the model'} has no single linear classifier",
+        notes=notes,
     )
+
+
+def _check_folder(folder: Path) -> None:
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{folder} has no config.json, so it is not a folder that `save_pretrained` wrote.")
+    for file in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
+        refuse_placeholder(file)
+
+
+def _change_config(config: Any, source: Source) -> None:
+    for name, value in source.arguments.items():
+        if not hasattr(config, name):
+            raise InputError(
+                f"The config of {source.name} has no {name!r}. {suggestion(name, config.to_dict())}"
+            )
+        try:
+            setattr(config, name, float(value) if isinstance(getattr(config, name), float) else value)
+        except (TypeError, ValueError, StrictDataclassError):
+            raise InputError(f"The config of {source.name} does not take {value!r} for {name!r}.") from None
+
+
+def _check_loading(model: Any, report: Mapping[str, Any], name: str) -> list[str]:
+    """Refuse a model with weights left random, and return notes on what was left out."""
+    missing = sorted(report["missing_keys"])
+    lacking = [key for key in missing if "pooler" not in key] + sorted(
+        key for key, *_ in report["mismatched_keys"]
+    )
+    if lacking:
+        raise InputError(
+            f"{name} lacks weights that its architecture needs, or has them in another shape: "
+            f"{abbreviate(lacking, 3)}."
+        )
+    if missing:
+        model.pooler = None  # it would be random, so the class token stands in for it
+    if unused := sorted(report["unexpected_keys"]):
+        return [left_out(unused)]
+    return []
+
+
+def _last_linear(module: nn.Module) -> nn.Linear | None:
+    return next((layer for layer in reversed(list(module.modules())) if isinstance(layer, nn.Linear)), None)
+
+
+def _class_names(id2label: Mapping[Any, str]) -> list[str] | None:
+    """The class of each logit. A config may list them in text order: 0, 1, 10, 11, 2."""
+    by_number = {int(number): str(name) for number, name in id2label.items()}
+    if sorted(by_number) != list(range(len(by_number))):
+        return None
+    names = [by_number[number] for number in range(len(by_number))]
+    if len(names) == 1000 and names[0].startswith("tench") and names[-1].startswith("toilet"):
+        return imagenet_synsets()
+    return names or None
 
 
 def _classifier_input(

@@ -1,32 +1,22 @@
-"""Loading any kind of backbone, and recording what was loaded."""
+"""Loading any kind of backbone, checking it, and recording what was loaded."""
 
 import dataclasses
 import importlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
-from torch import nn
+from torch import Tensor
 
 from farfield._utils.arrays import Array
-from farfield.errors import InputError
-from farfield.features.backbones.network import Embedder, Network, weights_digest
-from farfield.features.backbones.options import Feature
-from farfield.features.backbones.sources import Source
-
-
-@dataclass(frozen=True)
-class Resolved:
-    """`network` is all that decides the activations. `head` is a weight (K, d) and a bias (K,)."""
-
-    network: dict[str, Any]
-    revision: str | None
-    width: int
-    head: tuple[Array, Array] | None
-    head_classes: list[str] | None
+from farfield.errors import InputError, explain
+from farfield.features.backbones.checks import check_feature, probe_images, repeatable_embedding
+from farfield.features.backbones.heads import find_head, linear_head
+from farfield.features.backbones.inner_layer import inner_layer
+from farfield.features.backbones.network import Network, weights_digest
+from farfield.features.backbones.options import INNER, Feature
+from farfield.features.backbones.resolved import Resolved
+from farfield.features.backbones.sources import FactorySource, Source
 
 
 def load_network(source: Source) -> Network:
@@ -35,11 +25,12 @@ def load_network(source: Source) -> Network:
 
 
 def identify(source: Source, network: Network) -> dict[str, Any]:
+    """All that decides the activations. Tensors go by their checkpoint's names, which outlast upgrades."""
     return {
         "kind": source.kind,
         "architecture": network.architecture,
         "arguments": dict(source.arguments),
-        "weights": weights_digest(network.module),
+        "weights": weights_digest((network.saved_tensors or network.module.state_dict)()),
         "preprocessing": dict(network.preprocessing),
         "precision": source.precision,
     }
@@ -49,30 +40,88 @@ def load_expected(source: Source, expected: Mapping[str, Any], revision: str | N
     """The network that was resolved earlier. Any other is refused."""
     network = load_network(dataclasses.replace(source, revision=revision))
     for name, value in identify(source, network).items():
-        if value != expected[name]:
-            raise InputError(
-                f"{source.checkpoint or source.name} now has other {name} than were recorded ({value}, not "
-                f"{expected[name]}), so its embeddings would not match. Restore it, or run the study "
-                "with the change."
-            )
+        if value == expected[name]:
+            continue
+        if name == "weights" and weights_digest(network.module.state_dict()) == expected[name]:
+            continue  # release 0.1.0 took the names that the library gave
+        raise InputError(
+            f"{source.checkpoint or source.name} now has other {name} than were recorded ({value}, not "
+            f"{expected[name]}), so its embeddings would not match. Restore it, or run the study "
+            "with the change."
+        )
     return network
 
 
-@torch.inference_mode()
 def resolve(source: Source, network: Network, feature: Feature) -> Resolved:
-    """Learn a feature's width, and its head if a linear one reproduces the network's logits."""
-    noise = np.random.default_rng(0).integers(0, 256, (64, 80, 3), np.uint8)
-    images = network.transform(Image.fromarray(noise))[None]
-    (embedding,) = Embedder(network, [feature])(images)
-    head = None
-    if feature == Feature() and isinstance(network.head, nn.Linear | nn.Conv2d) and network.logits:
-        weight = network.head.weight.flatten(1).float()
-        bias = torch.zeros(len(weight)) if network.head.bias is None else network.head.bias.float()
-        logits = network.logits(images).float()
-        fits = weight.shape[1] == embedding.shape[1] and logits.shape == (1, len(weight))
-        if fits and torch.allclose(
-            embedding @ weight.T + bias, logits, atol=1e-3 * (1 + float(logits.abs().max()))
-        ):
-            head = weight.detach().numpy().copy(), bias.detach().numpy().copy()
-    classes = list(network.head_classes) if head and network.head_classes else None
-    return Resolved(identify(source, network), network.revision, embedding.shape[1], head, classes)
+    """Check a feature, and learn its width, and its head if a linear one reproduces the network's logits."""
+    try:
+        with torch.no_grad():
+            return _resolve(source, network, feature)
+    except (InputError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a network may raise anything
+        hint = " Images reach the transform with three channels, as RGB." if "channel" in str(error) else ""
+        raise InputError(
+            f"{network.architecture} fails on a test image: {explain(error).splitlines()[0]}.{hint}"
+        ) from error
+
+
+def _resolve(source: Source, network: Network, asked: Feature) -> Resolved:
+    images = probe_images(network)
+    is_factory = isinstance(source, FactorySource)
+    if asked == INNER:
+        if is_factory:
+            raise InputError(
+                f"farfield cannot tell the stages of a factory's network. Name a layer of {source.name} at "
+                "about three quarters of its depth, as in `fuse: layer3`."
+            )
+        asked = Feature(inner_layer(network, images[:1]), "avg")
+    checked = check_feature(network, asked, images, returns_logits=source.returns_logits)
+    rows = repeatable_embedding(network, checked.feature, images)
+    notes = [*network.notes, *checked.notes]
+    if is_factory:
+        head, no_head = _factory_head(network, rows, images, returns_logits=source.returns_logits)
+        if asked == Feature() and head is None:
+            notes.append(f"the network's output is the embedding, and there is no head: {no_head}.")
+    else:
+        head, no_head = _library_head(network, asked, rows, images)
+    return Resolved(
+        network=identify(source, network),
+        revision=network.revision,
+        width=rows.shape[1],
+        head=head,
+        head_classes=list(network.head_classes) if head and network.head_classes else None,
+        feature=checked.feature,
+        embedding=checked.description,
+        no_head=None if head else no_head,
+        correction=checked.correction,
+        entry=network.entry,
+        notes=tuple(notes),
+    )
+
+
+def _library_head(
+    network: Network, feature: Feature, rows: Tensor, images: Tensor
+) -> tuple[tuple[Array, Array] | None, str]:
+    """The head of a timm or transformers model, and the reason to give if there is none."""
+    if network.head is None or network.logits is None:
+        return None, network.no_head
+    if feature != Feature():
+        return None, "with `layer:` or `pool:`, the embedding is not the classifier's input"
+    head = linear_head(network.head, rows, network.logits(images))
+    return head, "no linear layer reproduces the network's logits from its embedding"
+
+
+def _factory_head(
+    network: Network, rows: Tensor, images: Tensor, *, returns_logits: bool
+) -> tuple[tuple[Array, Array] | None, str]:
+    """The head of a user's network, and the reason to give if there is none."""
+    name = find_head(network, images)
+    if name is None and returns_logits:
+        return None, "no linear layer gives that output. If it is logits, name the `layer:` before them"
+    if name is None:
+        return None, "it does not end in a linear layer"
+    if not returns_logits:
+        return None, f"if `{name}` gives logits, name their classes with `head_classes:` to embed its input"
+    head = linear_head(network.layers[name], rows, network.run(images)[1])
+    return head, f"with this `layer:`, the embedding is not the input of `{name}`"

@@ -27,11 +27,25 @@ class Preprocessing(Options):
 
 @dataclass(frozen=True)
 class Feature:
-    """Which activations are the embedding. The default is the input of the classifier."""
+    """Which activations are the embedding. The default is the input of the classifier.
+
+    A study sets `layer` and `pool`. `resolve` sets the other fields, and only where it measures something
+    else than the network's defaults. So a corrected feature has a key of its own, and the others keep theirs.
+    """
 
     layer: str | None = None
     pool: Literal["avg", "max", "token"] | None = None
+    input_of: str | None = None
+    """The linear layer whose input is the embedding, in place of the network's output."""
+    channel_axis: int | None = None
+    prefix_tokens: int | None = None
+    """How many class, distillation and register tokens come before the patches."""
+    suffix_tokens: int = 0
 
     def settings(self) -> JsonObject:
         """Its part of a key. A field that is added later stays out while it has its default."""
         return keyed_fields(self, always=("layer", "pool"))
+
+
+INNER = Feature("(inner)", "avg")
+"""Asks `resolve` for the mean of the layer at about three quarters of the depth, whatever its name."""

@@ -35,6 +35,10 @@ class Source:
     precision: str = "float32"
     folder: str | None = None
     """Where a factory's module is sought first."""
+    weights: str | None = None
+    """Which entry of the checkpoint, or which prefix of its tensors' names."""
+    returns_logits: bool = False
+    """Whether a factory's network classifies, so that the embedding is the input of its head."""
 
     def to_json(self) -> dict[str, Json]:
         return {"kind": self.kind, **keyed_fields(self, always=(*_RELEASED_FIELDS, "folder"))}
@@ -68,7 +72,9 @@ class TimmSource(Source):
 
     kind = "timm"
     loader = "farfield.features.backbones.from_timm"
-    options = frozenset({"checkpoint", "revision", "pretrained", "arguments", *Preprocessing.model_fields})
+    options = frozenset(
+        {"checkpoint", "weights", "revision", "pretrained", "arguments", *Preprocessing.model_fields}
+    )
 
     def check_name(self) -> None:
         from farfield.features.backbones.from_timm import canonical_name
@@ -81,7 +87,7 @@ class TransformersSource(Source):
 
     kind = "hf"
     loader = "farfield.features.backbones.from_transformers"
-    options = frozenset({"revision", "input_size", "mean", "std"})
+    options = frozenset({"revision", "arguments", "input_size", "mean", "std"})
 
     def files(self) -> list[str]:
         return [self.name] if Path(self.name).is_absolute() else []
@@ -95,7 +101,7 @@ class FactorySource(Source):
 
     kind = "factory"
     loader = "farfield.features.backbones.from_factory"
-    options = frozenset({"checkpoint", "arguments"})
+    options = frozenset({"checkpoint", "weights", "arguments"})
 
     def files(self) -> list[str]:
         return [source_file(self.name, self.folder), *super().files()]
