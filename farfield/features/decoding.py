@@ -1,7 +1,10 @@
 """From an image file's bytes to the RGB picture that a viewer would show."""
 
 import contextlib
+import functools
 import io
+import logging
+import math
 import warnings
 
 import numpy as np
@@ -11,7 +14,9 @@ from farfield.errors import InputError
 
 MOST_PIXELS = 150_000_000
 MOST_ELONGATION = 1000  # resizing by the shorter side would make a longer image enormous
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "PPM", "AVIF", "JPEG2000")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "PPM", "AVIF", "JPEG2000", "HEIF")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_MOST_DIM_BITS = 14
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -25,27 +30,37 @@ _UPRIGHT = {
 # Broken metadata and large images are both handled below. The filter is global because threads decode.
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
+PixelRange = tuple[float, float]
+log = logging.getLogger(__name__)
+
 
 class UndecodableError(InputError):
     """The bytes are not an image that can be used."""
 
 
-def decode(data: bytes, name: str, *, exif_rotation: bool = True) -> Image.Image:
-    """The first frame, in 8-bit RGB, on white where it is transparent. `name` is for errors."""
+def decode(
+    data: bytes,
+    name: str,
+    *,
+    exif_rotation: bool = True,
+    pixel_range: PixelRange | None = None,
+    least_side: int | None = None,
+) -> Image.Image:
+    """The first frame, in 8-bit RGB, on white where it is transparent. `name` is for errors.
+
+    `pixel_range` gives the values of black and white in a 16-bit or float image. With `least_side`, a JPEG
+    may be decoded at a reduced scale that keeps both sides at least so long.
+    """
     try:
-        Image.init()
-        image: Image.Image = Image.open(
-            io.BytesIO(data), formats=[kind for kind in _FORMATS if kind in Image.OPEN]
-        )
-        width, height = image.size
-        if width * height > MOST_PIXELS:
-            raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_PIXELS:,}")
-        if max(width, height) > MOST_ELONGATION * min(width, height):
-            raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_ELONGATION} to 1")
+        image = _open(data)
+        if least_side:
+            image.draft(None, (least_side, least_side))
         image.load()
-        return to_rgb(image, exif_rotation=exif_rotation)
+        return to_rgb(image, exif_rotation=exif_rotation, pixel_range=pixel_range)
     except UnidentifiedImageError:
         cause = "it is in no known image format" if data else "the file is empty"
+        if data.startswith(b"version https://git-lfs"):
+            cause = "it is a Git LFS pointer. Fetch the image with `git lfs pull`"
         raise UndecodableError(f"Cannot decode {name}: {cause}.") from None
     except MemoryError:
         raise
@@ -53,9 +68,58 @@ def decode(data: bytes, name: str, *, exif_rotation: bool = True) -> Image.Image
         raise UndecodableError(f"Cannot decode {name}: {str(error).rstrip('.')}.") from None
 
 
-def to_rgb(image: Image.Image, *, exif_rotation: bool = True) -> Image.Image:
+def highest_value(data: bytes) -> int | None:
+    """The brightest pixel of a 16-bit image. None for any other file."""
+    with contextlib.suppress(Exception):  # `decode` says what is wrong with it
+        if (image := _open(data)).mode.startswith("I"):
+            return int(np.asarray(image).max())
+    return None
+
+
+def dimness_warning(highest: int) -> str | None:
+    """What to say of 16-bit images whose values end at `highest`, if they use little of their range."""
+    if not 0 < highest < 2**_MOST_DIM_BITS:
+        return None
+    bits = max(8, 2 * math.ceil(highest.bit_length() / 2))
+    return (
+        f"16-bit images have values only up to {2**bits - 1:,} of 65,535, so they come out nearly "
+        "black, with "
+        f"at most {2 ** (bits - 8) + 1} grey levels. If they hold {bits}-bit data, set `pixel_range: "
+        f"[0, {2**bits - 1}]`."
+    )
+
+
+def _open(data: bytes) -> Image.Image:
+    Image.init()
+    if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS:
+        _register_heif()
+    image = Image.open(io.BytesIO(data), formats=[kind for kind in _FORMATS if kind in Image.OPEN])
+    width, height = image.size
+    if width * height > MOST_PIXELS:
+        raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_PIXELS:,}")
+    if max(width, height) > MOST_ELONGATION * min(width, height):
+        raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_ELONGATION} to 1")
+    return image
+
+
+@functools.cache
+def _register_heif() -> None:
+    import pi_heif  # it loads libheif, which few sets need
+
+    pi_heif.register_heif_opener()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
+
+
+def to_rgb(
+    image: Image.Image, *, exif_rotation: bool = True, pixel_range: PixelRange | None = None
+) -> Image.Image:
+    """An image of any mode in 8-bit RGB, upright, and on white where it is transparent."""
     turn = _turn(image) if exif_rotation else None
-    image = _in_8_bits_on_white(image)
+    image = _in_8_bits_on_white(image, pixel_range)
     return image if turn is None else image.transpose(turn)
 
 
@@ -65,17 +129,28 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
     return None
 
 
-def _in_8_bits_on_white(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these to white
-        values = np.asarray(image, np.float64)
-        full = 1 if image.mode == "F" else 65535
-        if not (values.min() >= 0 and values.max() <= full):
+def _scaled_to_8_bits(image: Image.Image, pixel_range: PixelRange | None) -> Image.Image:
+    values = np.asarray(image, np.float64)
+    black, white = pixel_range or (0, 1 if image.mode == "F" else 65535)
+    if np.isnan(values).any():
+        raise ValueError("some of its values are NaN")
+    if pixel_range is None:
+        if values.min() < black or values.max() > white:
             raise ValueError(
-                f"its values run from {values.min():g} to {values.max():g}, not within 0 to {full}"
+                f"its values run from {values.min():g} to {values.max():g}, not within 0 to {white}. "
+                "Give their range with `pixel_range:`"
             )
-        if isinstance(clear := image.info.get("transparency"), int):
-            values = np.where(values == clear, full, values)
-        image = Image.fromarray((values * (255 / full)).round().astype(np.uint8))
+        if image.mode != "F" and (warning := dimness_warning(int(values.max()))):
+            _warn_once(f"Some {warning}")
+    if isinstance(clear := image.info.get("transparency"), int):
+        values = np.where(values == clear, white, values)
+    levels = (values.clip(black, white) - black) * (255 / (white - black))
+    return Image.fromarray(levels.round().astype(np.uint8))
+
+
+def _in_8_bits_on_white(image: Image.Image, pixel_range: PixelRange | None) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these to white
+        image = _scaled_to_8_bits(image, pixel_range)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -21,6 +21,9 @@ from farfield._utils.hashing import DIGEST_BYTES, digest_file, digest_json
 from farfield._utils.progress import tracking
 from farfield.errors import InputError
 
+Answer = Callable[[], tuple[Any, Array]]
+"""A function that reads something, and gives a JSON value and an array."""
+
 
 def file_digests(files: Sequence[str], scope: str) -> Array:
     """The digests (N, 16) of local files. `scope` names the group that they are remembered in."""
@@ -30,10 +33,10 @@ def file_digests(files: Sequence[str], scope: str) -> Array:
     if known and np.array_equal(known["stamps"], stamps):
         return known["digests"]
     digests = np.zeros((len(files), DIGEST_BYTES), np.uint8)
-    found = find_rows(stamps, known["stamps"]) if known else np.full(len(files), -1)
+    known_rows = find_rows(stamps, known["stamps"]) if known else np.full(len(files), -1)
     if known:
-        digests[found >= 0] = known["digests"][found[found >= 0]]
-    unknown = np.flatnonzero(found < 0)
+        digests[known_rows >= 0] = known["digests"][known_rows[known_rows >= 0]]
+    unknown = np.flatnonzero(known_rows < 0)
 
     def read(span: slice) -> int:
         digests[unknown[span]] = as_digests([_digest(files[row]) for row in unknown[span]])
@@ -60,24 +63,40 @@ def file_digest(file: str) -> str:
     return bytes(file_digests([file], file)[0]).hex()
 
 
-def remembered(file: str, question: Any, answer: Callable[[], tuple[Any, Array]]) -> tuple[Any, Array]:
-    """What `answer` says of a file or S3 object (a JSON value and an array), asked again only if it
-    changes."""
+def remembered(file: str, question: Any, answer: Answer) -> tuple[Any, Array]:
+    """What `answer` says of a file or S3 object, asked again only if the file changes.
+
+    Change `question` whenever `answer` changes, or else an earlier release's answer is served.
+    """
     began = time.time_ns()
     if file.startswith("s3://"):
         from farfield.features.datasets.remote import version_of
 
-        stamp, settled = version_of(file), True
-    else:
-        numbers = _stamp(file)
-        stamp, settled = str(numbers), bool(_settled(np.array([numbers]), began)[0])
-    if (known := _recall([file, question])) and known["stamp"] == stamp:
+        return remembered_for([file, question], version_of(file), answer)
+    stamp = _stamp(file)
+    if not _settled(np.array([stamp]), began)[0]:
+        return answer()
+    return remembered_for([file, question], str(stamp), answer)
+
+
+def remembered_for(question: Any, version: str, answer: Answer) -> tuple[Any, Array]:
+    """What `answer` says, asked again only if the `version` of what it reads changes."""
+    if (known := _recall(question)) and known["stamp"] == version:
         return json.loads(known["value"].tobytes()), known["array"]
     value, array = answer()
-    if settled:
-        encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
-        _remember([file, question], {"stamp": np.array(stamp), "value": encoded, "array": array})
+    encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    _remember(question, {"stamp": np.array(version), "value": encoded, "array": array})
     return value, array
+
+
+def forget_digests() -> None:
+    """Empty the cache, so that every file is read again. A write through `np.memmap` may change no time."""
+    folder = cache_folder("digests")
+    for file in folder.iterdir() if folder.is_dir() else ():
+        try:
+            file.unlink(missing_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot empty the cache {folder}: {error.strerror}.") from None
 
 
 def as_digests(digests: Sequence[bytes]) -> Array:

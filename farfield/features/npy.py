@@ -1,11 +1,15 @@
 """Reading `.npy` data without unpickling, and without loading more than is asked for."""
 
+import re
+import tokenize
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield.errors import InputError
+from farfield.features.datasets.columns import LABEL_COLUMNS, is_among, split_in, suggests_labels
 from farfield.features.datasets.listing import Labels, class_name
 from farfield.features.datasets.streams import opened
 
@@ -17,7 +21,7 @@ def read_header(stream: IO[bytes], what: str) -> tuple[tuple[int, ...], bool, np
         header = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
             stream
         )
-    except ValueError as error:
+    except (ValueError, SyntaxError, tokenize.TokenError) as error:
         raise InputError(f"{what} is not a NumPy array: {error}.") from None
     if header[2].hasobject:
         raise InputError(
@@ -35,17 +39,43 @@ def read_whole(stream: IO[bytes], what: str) -> Array:
         raise InputError(f"{what} is cut short.") from None
 
 
-def load_small(file: str) -> Array:
-    with opened(file) as stream:
+def load_small(file: str, member: str | None = None) -> Array:
+    with opened(file, member) as stream:
         return read_whole(stream, file)
 
 
+def is_label_array(name: str) -> bool:
+    """Whether an array is named as one label for each row is: `Labels`, `y_train`, `label_list`."""
+    words = [
+        word
+        for word in re.split(r"[\W_]+", name.lower())
+        if not split_in(word) and word not in ("list", "all")
+    ]
+    return is_among("".join(words), (*LABEL_COLUMNS, ("y", "ys", "targets", "classids", "labelids")))
+
+
+def label_arrays_beside(file: str) -> list[str]:
+    """The `.npy` files in a file's folder that are named like labels."""
+    beside = Path(file).parent.glob("*.npy")
+    return sorted(item.name for item in beside if suggests_labels(item.name) and item.name != Path(file).name)
+
+
 def label_names(values: Array, what: str) -> Labels:
-    """Integers, whole floats, bytes or text as class names. -1 means no label."""
+    """Integers, whole floats, bytes or text as class names. -1 means no label. One-hot rows count too."""
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
+    elif (
+        values.ndim == 2
+        and values.dtype.kind in "fiub"
+        and np.isin(values, (0, 1)).all()
+        and (values.sum(axis=1) == 1).all()
+    ):
+        values = values.argmax(axis=1)
     if values.ndim != 1:
-        raise InputError(f"The labels of {what} must have the shape (N,), not {values.shape}.")
+        raise InputError(
+            f"The labels of {what} must be one class for each row, of shape (N,) or one-hot. They "
+            f"have the shape {values.shape}."
+        )
     if values.dtype.kind == "f":
         if not (whole := np.isfinite(values) & (values == values.round())).all():
             raise InputError(

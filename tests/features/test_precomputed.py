@@ -71,10 +71,11 @@ def test_a_large_file_is_streamed(arrays):
     [
         ({"embedding": ROWS[:, :7]}, "val: .* has width 7 from row 0, but in train it has width 8"),
         ({"embedding": ROWS[:0]}, "val of m0 is empty"),
-        ({"features": ROWS}, "no array named 'embedding'. It has: features"),
+        ({"logits": ROWS}, "no array of embeddings.* It has: logits"),
+        ({"a": ROWS, "b": ROWS}, "could be the embeddings: a, b. Choose one with `array:`"),
         ({"embedding": ROWS[0]}, "must have the shape"),
         ({"embedding": ROWS, "label": LABELS[:9]}, "2,500 embeddings, but 9 labels"),
-        ({"embedding": ROWS, "labels": LABELS}, "must be named 'label'"),
+        ({"embedding": ROWS, "labels": LABELS, "y": LABELS}, "any could be the labels"),
         ({"embedding": ROWS, "label": LABELS + 1}, "train lacks: '3'"),
         ({"embedding": ROWS, "label": LABELS / 2}, "in row 1 is 0.5"),
         ({"embedding": ROWS, "label": LABELS.astype(object)}, "does not unpickle"),

@@ -1,9 +1,11 @@
 """The published layouts of corruption benchmarks, each of which is many data sets in one folder."""
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from farfield.errors import InputError
+from farfield.errors import InputError, abbreviate
 from farfield.features.datasets.formats import read_dataset
 from farfield.features.datasets.listing import Listing, is_clutter
 from farfield.features.datasets.options import Dataset
@@ -38,26 +40,51 @@ def read_corrupted(options: Dataset, severities: Sequence[int]) -> Iterator[tupl
                     select(whole.take(slice((severity - 1) * size, severity * size)), options),
                 )
         return
-    for kind in _kind_folders(folder, depth=2):
-        for severity in severities:
-            if (kind / str(severity)).is_dir():
-                yield (
-                    kind.name,
-                    severity,
-                    read_dataset(options.model_copy(update={"path": str(kind / str(severity))})),
+    kinds = _kind_folders(folder, depth=2)
+    unread = [
+        item.name for item in _subfolders(folder) if not any(kind.is_relative_to(item) for kind in kinds)
+    ]
+    for kind in kinds:
+        levels = _severity_folders(kind)
+        present = [severity for severity in severities if severity in levels]
+        for severity in present:
+            listing = read_dataset(options.model_copy(update={"path": str(levels[severity])}))
+            account = listing.account
+            if levels[severity].name != str(severity):
+                account = account.replace(
+                    format=f"folder {levels[severity].name}, severity {severity} by rank"
                 )
+            if severity == present[0]:
+                others = [
+                    f"{kind.name}/{item.name}" for level, item in levels.items() if level not in present
+                ]
+                account = account.leaving_out("folder", others, "not in `severities`")
+                if absent := [level for level in severities if level not in levels]:
+                    account = account.assuming(f"{kind.name} has no severity {abbreviate(absent)}.")
+            if kinds != [folder]:
+                account = account.leaving_out(
+                    "folder", unread, "not laid out as KIND/SEVERITY/CLASS", warn=True
+                )
+                unread = []
+            yield kind.name, severity, listing.replace(account=account)
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return (
-        sorted(item for item in folder.iterdir() if not is_clutter(item.name) and item.is_dir())
-        if folder.is_dir()
-        else []
-    )
+    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []  # noqa: PTH112, PTH208
+    return [folder / name for name in names if not is_clutter(name) and os.path.isdir(folder / name)]  # noqa: PTH112
+
+
+def _severity_folders(kind: Path) -> dict[int, Path]:
+    """A kind's folders by severity. ImageNet-C-bar names them by strength, as in `0.80`: those are ranked."""
+    folders = _subfolders(kind)
+    if not all(re.fullmatch(r"[1-5]|[0-9]+\.[0-9]+", item.name) and _subfolders(item) for item in folders):
+        return {}
+    if all(item.name.isdigit() for item in folders):
+        return {int(item.name): item for item in folders}
+    return dict(enumerate(sorted(folders, key=lambda item: float(item.name)), 1))
 
 
 def _kind_folders(folder: Path, depth: int) -> list[Path]:
-    inside = _subfolders(folder)
-    if inside and all(item.name in set("12345") and _subfolders(item) for item in inside):
+    if _severity_folders(folder):
         return [folder]
-    return [kind for item in inside for kind in _kind_folders(item, depth - 1)] if depth else []
+    return [kind for item in _subfolders(folder) for kind in _kind_folders(item, depth - 1)] if depth else []

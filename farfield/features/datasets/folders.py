@@ -1,56 +1,102 @@
 """Class folders, nested folders and flat folders."""
 
-import os
-from collections.abc import Iterator, Sequence
+import posixpath
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-from farfield.errors import InputError, abbreviate, pluralise
-from farfield.features.datasets.listing import UNREAD_SUFFIXES, Listing, class_name, is_clutter, is_image
+import numpy as np
 
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import digest_bytes
+from farfield._utils.text import read_text
+from farfield.features.datasets.accounting import Account
+from farfield.features.datasets.label_files import (
+    MOST_SIDECAR_BYTES,
+    SIDECAR_SUFFIXES,
+    FileLabels,
+    choose_labels,
+    is_metadata,
+    metadata_labels,
+    parse_metadata,
+    sidecar_label,
+)
+from farfield.features.datasets.layouts import FOLDER_SOURCES
+from farfield.features.datasets.listing import Listing
+from farfield.features.datasets.options import Dataset
+from farfield.features.datasets.plain_lists import MOST_LIST_BYTES
+from farfield.features.datasets.streams import explaining
+from farfield.features.datasets.trees import Tree, account_for_tree
+from farfield.features.datasets.trees import walk as walk
+from farfield.features.fingerprints import file_stamps, remembered, remembered_for
 
-
-def walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """The relative path of every file that is not clutter. Links are followed, but not round a loop."""
-    real = os.path.realpath(folder)
-    if real in above:
-        return
-    try:
-        entries = list(os.scandir(folder))
-    except OSError as error:
-        raise InputError(f"Cannot list {folder}: {error.strerror}.") from None
-    for entry in entries:
-        if is_clutter(entry.name):
-            continue
-        if entry.is_dir():
-            yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-        else:
-            yield prefix + entry.name
-
-
-def read_folder(folder: str, names: Sequence[str]) -> Listing:
-    """The images among `names`, which are relative to `folder`, sorted by that path."""
-    paths = sorted(filter(is_image, names))
-    listing = Listing.of_files(paths, folder_labels(paths), [f"{folder}/{path}" for path in paths])
-    return listing.noting(*layout_notes(Path(folder).name, names, listing))
+_SAMPLED_SIDECARS = 16
+_NO_ARRAY = np.empty(0)
 
 
-def folder_labels(paths: Sequence[str]) -> list[str | None]:
-    """An image's class is its top folder, however deep it lies. One in no folder has no label."""
-    tops = [path[: path.find("/") + 1] for path in paths]
-    names = {top: class_name(top[:-1]) or None for top in set(tops)}
-    return [names[top] for top in tops]
+def read_folder(folder: str, tree: Tree, options: Dataset) -> Listing:
+    """The images of a folder, sorted by their relative paths."""
+    paths, account = sorted(tree.images), Account("folder")
+    from_files = None
+    if tree.others and options.labelled and options.labels_from not in FOLDER_SOURCES:
+        parsed = {name: _metadata(folder, name, options) for name in sorted(filter(is_metadata, tree.others))}
+        from_files, account = metadata_labels(paths, parsed, account)
+        from_files = from_files or _sidecars(folder, paths, tree.others, options)
+    labels, used, account = choose_labels(paths, from_files, options, account)
+    settled = bool(used or options.labels_from or account.doubts)
+    account = account_for_tree(tree, set(used), account, labels_are_settled=settled)
+    return Listing.of_files(paths, labels, [f"{folder}/{path}" for path in paths], account)
 
 
-def layout_notes(source: str, names: Sequence[str], listing: Listing) -> Iterator[str]:
-    """Signs that a tree is not what its owner takes it for."""
-    if len(names) > len(listing) and (unread := [n for n in names if n.lower().endswith(UNREAD_SUFFIXES)]):
-        yield (
-            f"{source} has {pluralise(len(unread), 'picture')} in formats that farfield cannot decode, "
-            f"which are left out: {abbreviate(sorted(unread), 3)}."
-        )
-    classes = set(listing.labels) - {None}
-    if classes and {name.lower() for name in classes} <= _SPLITS:
-        yield f"The classes of {source} look like splits: {abbreviate(sorted(classes))}. Point at one."
-    elif len(classes) == 1 and len({path.rpartition("/")[0] for path in listing.paths}) > 1:
-        yield f"All of {source} is one class, {classes.pop()!r}. If the classes are inside it, point at it."
+def _metadata(folder: str, name: str, options: Dataset) -> dict[str, str | None] | str:
+    def parse() -> tuple[dict[str, str | None] | str, Array]:
+        return parse_metadata(
+            name, read_text(f"{folder}/{name}", most_bytes=MOST_LIST_BYTES), options
+        ), _NO_ARRAY
+
+    question = ["metadata", name, options.label_column, options.labels_from]
+    labels: dict[str, str | None] | str = remembered(f"{folder}/{name}", question, parse)[0]
+    return labels
+
+
+def _sidecars(
+    folder: str, images: Sequence[str], others: Sequence[str], options: Dataset
+) -> FileLabels | None:
+    """The labels in the `.cls` or `.json` files beside the images, if a sample of those has any."""
+    for suffix in (".json",) if options.label_column else SIDECAR_SUFFIXES:
+        present = {name for name in others if name.endswith(suffix)}
+        beside = {
+            image: name
+            for image in images
+            if present
+            for name in (posixpath.splitext(image)[0] + suffix, image + suffix)
+            if name in present
+        }
+        names = sorted(set(beside.values()))
+        sample = names[:: max(1, len(names) // _SAMPLED_SIDECARS)]
+        if any(_read_sidecars(folder, sample, options)[0].values()):
+            files = [f"{folder}/{name}" for name in names]
+            version = digest_bytes(file_stamps(files).tobytes()).hex()
+            labels, _ = remembered_for(
+                ["sidecars", folder, options.label_column],
+                version,
+                partial(_read_sidecars, folder, names, options),
+            )
+            per_image = [labels.get(beside.get(image, "")) for image in images]
+            return FileLabels(
+                [None if label == "-1" else label for label in per_image],
+                f"the {suffix} file beside each image",
+                names,
+            )
+    return None
+
+
+def _read_sidecars(
+    folder: str, names: Sequence[str], options: Dataset
+) -> tuple[Mapping[str, str | None], Array]:
+    labels = {}
+    for name in names:
+        file = f"{folder}/{name}"
+        with explaining(file), Path(file).open("rb") as stream:
+            labels[name] = sidecar_label(file, stream.read(MOST_SIDECAR_BYTES), options.label_column)
+    return labels, _NO_ARRAY

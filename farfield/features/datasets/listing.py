@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -12,33 +13,14 @@ import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import DIGEST_BYTES, digest_bytes, digest_json
+from farfield.features.datasets.accounting import Account
 
-IMAGE_SUFFIXES = tuple(
-    f".{name}"
-    for name in [
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "mpo",
-        "png",
-        "webp",
-        "gif",
-        "tif",
-        "tiff",
-        "bmp",
-        "ppm",
-        "pgm",
-        "pbm",
-        "pnm",
-        "avif",
-        "jp2",
-    ]
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif", ".hif"),
 )
-UNREAD_SUFFIXES = (".heic", ".heif", ".dcm", ".svg", ".cr2", ".nef", ".arw", ".dng", ".jxl")
-"""Pictures that farfield cannot decode. Passing over them in silence would drop rows."""
-
 _PER_ROW = ("paths", "labels", "files", "places", "digests", "groups")
+_WHOLE_NUMBER = re.compile(r"^(-?\d+)[.,]0+$")
 
 
 def is_clutter(name: str) -> bool:
@@ -55,8 +37,23 @@ def objects(values: Iterable[Any]) -> Array:
 
 
 def class_name(text: str) -> str:
-    """macOS spells accents in file names otherwise than editors do."""
+    """A name in one spelling. macOS decomposes accents, and older systems wrote Windows-1252."""
+    if text.isascii():
+        return text
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        text = text.encode(errors="surrogateescape").decode("cp1252", "backslashreplace")
     return unicodedata.normalize("NFC", text)
+
+
+def label_text(value: object) -> str | None:
+    """A label of any type as a class name: 3, 3.0 and "3.0" are all "3". None, NaN and -1 are no label."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+    text = class_name(_WHOLE_NUMBER.sub(r"\1", text.replace("\u2212", "-")))
+    return None if text == "-1" else text
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
@@ -82,8 +79,8 @@ class Labels:
         return digest_json([self.names, digest_bytes(self.codes.astype("<i4").tobytes()).hex()])
 
     def per_row(self) -> Array:
-        found: Array = objects([*self.names, None])[self.codes]
-        return found
+        labels: Array = objects([*self.names, None])[self.codes]
+        return labels
 
 
 @dataclass(frozen=True)
@@ -92,7 +89,8 @@ class Listing:
 
     Row i lies in `files[i]`: as the whole file, as the byte range `places[i]` (offset and size), or as the
     zip member or Parquet row numbered `places[i, 0]`. `detail` is the Parquet column, or the shape and
-    channel order of raw pixels. `digests` is all zeros for whole files until `with_digests` fills it.
+    channel order of raw pixels, and `member` the array of an `.npz` that holds them. `digests` is all zeros
+    for whole files until `read_dataset` fills it.
     """
 
     storage: Literal["files", "ranges", "zip", "parquet"]
@@ -105,12 +103,16 @@ class Listing:
     detail: Any = None
     exif_rotation: bool = True
     corruption: tuple[str, int] | None = None
-    notes: tuple[str, ...] = ()
+    member: str | None = None
+    pixel_range: tuple[float, float] | None = None
+    account: Account = dataclasses.field(default_factory=Account)
 
     @classmethod
-    def of_files(cls, paths: Sequence[str], labels: Sequence[str | None], files: Sequence[str]) -> "Listing":
+    def of_files(
+        cls, paths: Sequence[str], labels: Sequence[str | None], files: Sequence[str], account: Account
+    ) -> "Listing":
         places, digests = np.zeros((len(paths), 0), np.int64), np.zeros((len(paths), DIGEST_BYTES), np.uint8)
-        return cls("files", objects(paths), objects(labels), objects(files), places, digests)
+        return cls("files", objects(paths), objects(labels), objects(files), places, digests, account=account)
 
     @classmethod
     def joined(cls, parts: Sequence["Listing"]) -> "Listing":
@@ -119,18 +121,27 @@ class Listing:
             for name in _PER_ROW
             if getattr(parts[0], name) is not None
         }
-        return parts[0].replace(
-            **rows, notes=tuple(dict.fromkeys(note for part in parts for note in part.notes))
-        )
+        return parts[0].replace(**rows, account=Account.joined([part.account for part in parts]))
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def replace(self, **changes: Any) -> "Listing":
-        return dataclasses.replace(self, **changes)
+        if changes.pop("notes", None) is not None:
+            changes["account"] = Account(self.account.format, self.account.labels_from)
+        changed = dataclasses.replace(self, **changes)
+        if "labels" not in changes and "classes" in vars(self):
+            vars(changed)["classes"] = self.classes  # computed once, since it visits every row
+        return changed
 
-    def noting(self, *notes: str) -> "Listing":
-        return self.replace(notes=(*self.notes, *notes))
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.account.notes
+
+    def keeping(self, kept: Array, reason: str) -> "Listing":
+        """The rows where `kept` is true. The others are accounted for, with the reason."""
+        account = self.account.leaving_out("image", self.paths[~kept], reason)
+        return self.take(kept).replace(account=account)
 
     def take(self, rows: Array | slice) -> "Listing":
         return self.replace(

@@ -1,228 +1,206 @@
-"""List files and manifests: `path label` lines, CSV, TSV, and the ImageNet and Tiny ImageNet annotations."""
+"""Lists and manifests: parsing one by its kind, and finding the files that it names."""
 
-import csv
-import io
 import os
-import re
+import posixpath
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from farfield._utils.text import read_text
-from farfield.errors import InputError, abbreviate, pluralise, suggestion
-from farfield.features.datasets.listing import IMAGE_SUFFIXES, Listing, class_name, is_image, objects
+from farfield.errors import InputError, abbreviate, pluralise
+from farfield.features.datasets.accounting import Account
+from farfield.features.datasets.delimited import parse_delimited
+from farfield.features.datasets.json_tables import JSON_SUFFIXES, parse_json
+from farfield.features.datasets.listing import Listing, class_name, is_clutter, is_image, objects
+from farfield.features.datasets.naming import same_name_twice
 from farfield.features.datasets.options import Dataset
+from farfield.features.datasets.plain_lists import MOST_LIST_BYTES, parse_numbered, parse_plain
+from farfield.features.datasets.tables import Manifest, Row, read_table
+from farfield.features.datasets.trees import walk
 
-MOST_LIST_BYTES = 1 << 30
-_MOST_TITLE_LINES = 20
-# Each tuple runs from the most to the least telling name.
-PATH_COLUMNS = (
-    ("path", "filepath", "imagepath", "imgpath", "relativepath"),
-    ("file", "filename", "imagefile", "imagename"),
-    ("image", "img"),
-    ("imageid",),
-)
-LABEL_COLUMNS = (
-    ("label", "labels", "class", "classname", "labelname", "category", "target", "predictionstring"),
-    ("classid", "labelid", "classindex", "cls", "wnid", "synset", "finelabel"),
-)
-_EXTENSION = "|".join(suffix[1:] for suffix in IMAGE_SUFFIXES)
-_SAMPLE = re.compile(rf"""["']?(.+\.(?:{_EXTENSION}))["']?(?:[\s,;|]+(.*))?""", re.IGNORECASE)
-_OTHER_SAMPLE = re.compile(r"""(\S*[/\\]\S+|\S+\.[A-Za-z]\w{1,4})\s+(-?\d+)""")
-_TINY_IMAGENET = re.compile(r"(n\d{8})(?:\s+\d+){4}")
-_INVISIBLE = " \t\n\xa0\u200b\u202f\u3000"
-
-
-class Row(NamedTuple):
-    line: int
-    path: str
-    label: str | None
-    group: str | None = None
+LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", *JSON_SUFFIXES)
 
 
 def read_list(file: str, options: Dataset) -> Listing:
     """The images that a list names, in its order. Every one must exist."""
-    rows = parse_list(file, options)
-    root = options.root or str(Path(file).parent)
-    if not options.root and Path(file).name == "val_annotations.txt":
-        root = f"{root}/images"
-    files = [_existing(row.path if row.path.startswith("/") else f"{root}/{row.path}") for row in rows]
-    if missing := [
-        f"line {row.line}: {row.path}" for row, found in zip(rows, files, strict=True) if not found
-    ]:
-        hint = " Set `root:` to the folder where its paths start." if len(missing) == len(rows) else ""
-        listed = abbreviate(missing, 5 if hint else 200, "\n  ")
+    manifest = parse_list(file, read_text(file, most_bytes=MOST_LIST_BYTES), options)
+    return locate(file, manifest, options)
+
+
+def parse_list(file: str, text: str, options: Dataset) -> Manifest:
+    """A list's rows, whichever kind of list it is."""
+    if file.lower().endswith(JSON_SUFFIXES):
+        return read_table(parse_json(file, text), options)
+    if table := parse_delimited(file, text, options) or parse_numbered(file, text, _root(file, options)):
+        return read_table(table, options)
+    if options.where or options.group_column or options.label_column or options.path_column:
         raise InputError(
-            f"{file} names {pluralise(len(missing), 'missing file')}, sought in {root}.{hint}\n  {listed}"
+            f"{file} has no header with those columns. Add one, or choose the columns by number, as in "
+            "`path_column: 1, label_column: 2`."
         )
-    paths = [class_name(row.path.removeprefix(f"{root}/")) for row in rows]
-    listing = Listing.of_files(paths, [row.label for row in rows], files)
+    return parse_plain(file, text)
+
+
+def locate(file: str, manifest: Manifest, options: Dataset) -> Listing:
+    """Find each row's file, under the root."""
+    rows, account, root = manifest.rows, manifest.account, _root(file, options)
+    files = [_existing(row.path if row.path.startswith("/") else f"{root}/{row.path}") for row in rows]
+    if not all(files):
+        files, account = _search(file, manifest, files, root, anywhere=bool(options.root))
+    prefix = f"{root}/"
+    paths = [class_name(row.path.removeprefix(prefix)) for row in rows]
+    account = _account_for_spellings(file, manifest, account)
+    if len(set(files)) < len(files):
+        account = _account_for_repeats(file, manifest, files, account)
+    listing = Listing.of_files(paths, [row.label for row in rows], files, account)
     return listing.replace(groups=objects(row.group for row in rows) if options.group_column else None)
 
 
-def parse_list(file: str, options: Dataset) -> list[Row]:
-    """A list's rows, with `/` in the paths and None for the label -1."""
-    text = read_text(file, most_bytes=MOST_LIST_BYTES)
-    if header := _find_header(text, options):
-        rows = list(_table_rows(file, text, *header, options))
-    elif options.where or options.group_column or options.label_column or options.path_column:
-        raise InputError(f"{file} has no header with a path column, so its columns cannot be named.")
-    else:
-        rows = list(_plain_rows(file, text))
-    _require_one_spelling(file, rows)
-    return rows
-
-
-def column_key(name: str) -> str:
-    """A column's name, whatever its case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", name.lower())
-
-
-def choose_column(
-    file: str, names: Sequence[str], asked: str | None, usual: Sequence[Sequence[str]], option: str
-) -> int | None:
-    """The column that was asked for, or else the only one with a usual name."""
-    keys = [column_key(name) for name in names]
-    for wanted in [[column_key(asked)]] if asked else usual:
-        found = [index for index, key in enumerate(keys) if key in wanted]
-        if len(found) > 1:
-            raise InputError(
-                f"{file} has the columns {abbreviate([repr(names[index]) for index in found])}, and "
-                "any could be "
-                f"meant. Give them distinct names, and choose one with `{option}:`."
-            )
-        if found:
-            return found[0]
-    if asked:
-        raise InputError(f"{file} has no column {asked!r}. {suggestion(asked, filter(None, names))}")
-    return None
+def _root(file: str, options: Dataset) -> str:
+    images = "/images" if Path(file).name == "val_annotations.txt" else ""
+    return options.root or f"{Path(file).parent}{images}"
 
 
 def _existing(file: str) -> str:
     """The file under whichever spelling of its accents exists, or nothing."""
     if os.path.isfile(file):  # noqa: PTH113 (much faster than Path, a million times over)
         return file
-    spellings = (os.fsdecode(unicodedata.normalize(form, file).encode()) for form in ("NFC", "NFD"))
+    if file.isascii():
+        return ""
+    spellings = (unicodedata.normalize(form, file) for form in ("NFC", "NFD"))
     return next(filter(os.path.isfile, spellings), "")
 
 
-def _row(line: int, path: str, label: str | None, group: str | None = None) -> Row:
-    if label is not None:
-        label = class_name(re.sub(r"^(-?\d+)[.,]0+$", r"\1", label.replace("\u2212", "-")))
-    return Row(line, path.replace("\\", "/").removeprefix("./"), None if label == "-1" else label, group)
+def _search(
+    file: str, manifest: Manifest, files: Sequence[str], root: str, *, anywhere: bool
+) -> tuple[list[str], Account]:
+    """Find the files that are not where their paths say.
 
+    A path may lack its suffix, or start at the root with a slash. If that finds none, and the root was
+    given, bare names are sought `anywhere` under it.
+    """
+    rows, account = manifest.rows, manifest.account
+    by_folder: dict[str, dict[str, list[str]]] = {}
 
-def _find_header(text: str, options: Dataset) -> tuple[int, str] | None:
-    """The header's line number and delimiter. Whatever stands above it is a title."""
-    wanted = (
-        {column_key(options.path_column)} if options.path_column else {n for ns in PATH_COLUMNS for n in ns}
-    )
-    found: tuple[int, int, str] | None = None
-    for number, line in enumerate(text.split("\n", _MOST_TITLE_LINES)[:_MOST_TITLE_LINES], 1):
-        splits = {mark: next(csv.reader([line[:100_000]], delimiter=mark), []) for mark in ",;\t|"}
-        if any(is_image(cell.strip(_INVISIBLE + '"')) for cells in splits.values() for cell in cells):
-            break
-        for mark, cells in splits.items():
-            named = sum(bool(cell.strip()) for cell in cells)
-            if wanted & set(map(column_key, cells)) and (found is None or named > found[0]):
-                found = named, number, mark
-    return found and found[1:]
+    def matches(path: str) -> list[str]:
+        for start in ("", root) if path.startswith("/") else (f"{root}/",):
+            folder, name = posixpath.split(start + path)
+            if folder not in by_folder:
+                by_folder[folder] = _by_name(folder, _names_in(folder))
+            if candidates := by_folder[folder].get(class_name(name)):
+                return candidates
+        return []
 
-
-def _table_rows(file: str, text: str, header_line: int, delimiter: str, options: Dataset) -> Iterator[Row]:
-    body = io.StringIO(text.split("\n", header_line - 1)[-1])
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
-    names = [cell.strip(_INVISIBLE) for cell in next(reader)]
-    path_at = choose_column(file, names, options.path_column, PATH_COLUMNS, "path_column") or 0
-    label_at = (
-        choose_column(file, names, options.label_column, LABEL_COLUMNS, "label_column")
-        if options.labelled
-        else None
-    )
-    group_at = choose_column(file, names, options.group_column, (), "group_column")
-    filters = {
-        choose_column(file, names, name, (), "where") or 0: value for name, value in options.where.items()
-    }
-    others = [name for index, name in enumerate(names) if name and index not in (path_at, group_at, *filters)]
-    if options.labelled and label_at is None and others:
-        raise InputError(
-            f"{file}, line {header_line}: cannot tell which of {abbreviate(others)} holds the labels. "
-            "Name it with "
-            "`label_column:`, or set `labelled: false`."
+    candidates = [[known] if known else matches(row.path) for row, known in zip(rows, files, strict=True)]
+    if anywhere and not any(candidates) and "/" not in rows[0].path and Path(root).is_dir():
+        everywhere = _by_name(root, list(walk(root)))
+        candidates = [everywhere.get(class_name(row.path), []) for row in rows]
+        account = account.assuming(
+            f"The images of {Path(file).name} were found by name in the folders under {Path(root).name}."
         )
-    is_solution = label_at is not None and column_key(names[label_at]) == "predictionstring"
+    for row, several in zip(rows, candidates, strict=True):
+        if len(several) > 1:
+            raise InputError(
+                f"{file}, {manifest.unit} {row.number}: {row.path} could be any of "
+                f"{abbreviate(sorted(several), 3)}. "
+                "Give its whole path with its suffix, or narrow `root:`."
+            )
+    if missing := [row for row, several in zip(rows, candidates, strict=True) if not several]:
+        advice = _advice(missing[0], root) if len(missing) == len(rows) else ""
+        if missing == [rows[0]] and len(rows) > 1 and not is_image(rows[0].path):
+            advice = " If that line is a header, name its columns with `path_column:` and `label_column:`."
+        lines = [f"{manifest.unit} {row.number}: {row.path[:200]}" for row in missing]
+        listed = abbreviate(lines, 5 if advice else 200, "\n  ")
+        raise InputError(
+            f"{file} names {pluralise(len(missing), 'missing file')}, sought in {root}.{advice}\n  {listed}"
+        )
+    return [several[0] for several in candidates], account
+
+
+def _names_in(folder: str) -> list[str]:
     try:
-        for raw in reader:
-            line, cells = header_line - 1 + reader.line_num, [cell.strip(_INVISIBLE) for cell in raw]
-            if (
-                not any(cells)
-                or cells == names
-                or (cells[0].startswith("#") and not any(map(is_image, cells)))
-            ):
-                continue
-            if any(cells[len(names) :]) or any(
-                "\n" in cells[at] for at in (path_at, label_at) if at is not None and at < len(cells)
-            ):
-                raise InputError(
-                    f"{file}, line {line}: the cells do not match the header's {len(names)} columns. "
-                    f"Check its quotes, and put them round any value that holds {delimiter!r}."
-                )
-            cells += [""] * (len(names) - len(cells))
-            if any(cells[index].lower() != value.lower() for index, value in filters.items()):
-                continue
-            for index in (path_at, label_at, group_at):
-                if index is not None and not cells[index]:
-                    hint = " Write -1 for an image without a class." if index == label_at else ""
-                    raise InputError(f"{file}, line {line}: the column {names[index]!r} is empty.{hint}")
-            path, label = cells[path_at], None if label_at is None else cells[label_at]
-            if is_solution and label:  # ImageNet's val: an id without a suffix, and a class with its boxes
-                path, label = path if is_image(path) else f"{path}.JPEG", label.split()[0]
-            yield _row(line, path, label, None if group_at is None else cells[group_at])
-    except csv.Error as error:
-        raise InputError(f"{file}, line {header_line - 1 + reader.line_num}: {error}.") from None
+        return [name for name in os.listdir(folder) if not is_clutter(name)]  # noqa: PTH208 (faster)
+    except (OSError, ValueError):
+        return []
 
 
-def _plain_rows(file: str, text: str) -> Iterator[Row]:
-    first: tuple[int, bool] | None = None
-    for number, raw in enumerate(text.split("\n"), 1):
-        line = raw.strip(_INVISIBLE + ",;")
-        match = len(line) < 10_000 and (_SAMPLE.fullmatch(line) or _OTHER_SAMPLE.fullmatch(line))
-        if not line or line.startswith("# ") or (not match and line.startswith("#")):
-            continue
-        if not match:
-            if first is None and number <= _MOST_TITLE_LINES:
-                continue
-            raise InputError(
-                f"{file}, line {number}: expected an image's path and its label, not {line[:80]!r}."
-            )
-        path, label = match[1].strip(_INVISIBLE), (match[2] or "").strip(_INVISIBLE + "\"'")
-        if annotated := _TINY_IMAGENET.fullmatch(label):
-            label = annotated[1]
-        if re.search(r"[\t;|]|^\S+,\S|^-?\d+\s+\S", label) and not re.fullmatch(r"-?\d+,0+", label):
-            raise InputError(
-                f"{file}, line {number}: {label!r} is more than one label. Keep one, or add a header that "
-                "names the columns, such as `path,label,note`."
-            )
-        first = first or (number, bool(label))
-        if first[1] != bool(label):
-            raise InputError(
-                f"{file}, line {number}: this line has {'a' if label else 'no'} label, unlike line "
-                f"{first[0]}. Write -1 for an image without a class."
-            )
-        yield _row(number, path, label or None)
+def _by_name(folder: str, paths: Sequence[str]) -> dict[str, list[str]]:
+    """The images among `paths`, by their names with and without the suffix."""
+    images = defaultdict(list)
+    for path in filter(is_image, paths):
+        name = class_name(posixpath.basename(path))
+        images[name].append(f"{folder}/{path}")
+        images[name.rpartition(".")[0]].append(f"{folder}/{path}")
+    return images
 
 
-def _require_one_spelling(file: str, rows: Sequence[Row]) -> None:
+def _advice(row: Row, root: str) -> str:
+    """Why a list none of whose files exist may be so."""
+    if "://" in row.path:
+        return " These are addresses: download the images, and list their files."
+    if not Path(root).is_dir():
+        return " That folder does not exist. Set `root:` to the folder where the paths start."
+    folder, name = posixpath.split(row.path.lstrip("/"))
+    parent = str(Path(root).parent)
+    nearby = [
+        parent,
+        *(f"{start}/{item}" for start in (root, parent) for item in sorted(_names_in(start))[:50]),
+    ]
+    for start in nearby:
+        if any(
+            name in (item, item.rpartition(".")[0])
+            for item in filter(is_image, _names_in(f"{start}/{folder}"))
+        ):
+            return f" Set `root:` to the folder where its paths start, which seems to be {start}."
+    if twin := next(
+        (item for item in _names_in(f"{root}/{folder}") if _stem(item) == _stem(name) and is_image(item)),
+        None,
+    ):
+        return f" The folder has {twin}, which differs in its suffix or its letter case."
+    if is_image(name):
+        return " Set `root:` to the folder where its paths start."
+    return (
+        " No image has such a name, with any suffix. If another column holds the "
+        "paths, name it with `path_column:`; if they start elsewhere, set `root:`."
+    )
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(name)[0].lower()
+
+
+def _account_for_repeats(file: str, manifest: Manifest, files: Sequence[str], account: Account) -> Account:
+    first_rows: dict[str, Row] = {}
+    repeats = []
+    for row, image in zip(manifest.rows, files, strict=True):
+        first = first_rows.setdefault(image, row)
+        if first is not row:
+            repeats.append((first, row))
+    if clash := next(((first, row) for first, row in repeats if first.label != row.label), None):
+        first, row = clash
+        account = account.doubting(
+            f"{file}, {manifest.unit} {row.number}: {row.path} has the label {row.label or '-1'!r}, but "
+            f"{first.label or '-1'!r} on {manifest.unit} {first.number}. An image has one class: keep "
+            "one of its rows, "
+            "choose them with `where:`, or set `labelled: false`.",
+            fatal=True,
+        )
+    return account.assuming(
+        f"{Path(file).name} repeats an image on {pluralise(len(repeats), manifest.unit)}, and each counts as "
+        f"a sample: {abbreviate([row.path for _, row in repeats], 3)}."
+    )
+
+
+def _account_for_spellings(file: str, manifest: Manifest, account: Account) -> Account:
     """`Cat` beside `cat`, or `01` beside `1`, is far more often a slip than two classes."""
-    first_lines = {row.label: row.line for row in reversed(rows) if row.label is not None}
-    seen: dict[str, str] = {}
-    for label in sorted(first_lines, key=first_lines.__getitem__):
-        plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-        other = seen.setdefault(plain.lstrip("+0").rstrip("."), label)
-        if other != label:
-            raise InputError(
-                f"{file}, line {first_lines[label]}: the label {label!r} is spelled {other!r} on line "
-                f"{first_lines[other]}. Spell one class one way, and give two classes clearly "
-                "different names."
-            )
+    numbers = {row.label: row.number for row in reversed(manifest.rows) if row.label is not None}
+    if pair := same_name_twice(sorted(numbers, key=numbers.__getitem__)):
+        first, second = pair
+        return account.doubting(
+            f"{file}, {manifest.unit} {numbers[second]}: the label {second!r} is spelled {first!r} on "
+            f"{manifest.unit} {numbers[first]}. Spell one class one way, and give two classes clearly "
+            "different names.",
+            fatal=True,
+        )
+    return account

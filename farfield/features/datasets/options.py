@@ -18,6 +18,15 @@ class ReadingOptions(Options):
     """Turn images upright by their EXIF tag. The default is true; benchmarks mostly ignore the tag."""
     label_space: Literal["imagenet-1k"] | None = None
     """Declares that integer labels are ImageNet's, so that they match WordNet ids and ImageNet heads."""
+    pixel_range: tuple[float, float] | None = None
+    """The values that are black and white in 16-bit and float images, such as [0, 4095] for 12 bits."""
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _rises(cls, bounds: tuple[float, float] | None) -> tuple[float, float] | None:
+        if bounds and bounds[0] >= bounds[1]:
+            raise ValueError("give the lowest value and then the highest, as in [0, 4095]")
+        return bounds
 
 
 class Dataset(ReadingOptions):
@@ -31,16 +40,23 @@ class Dataset(ReadingOptions):
     """The part of an archive to read."""
     labels: Location | None = None
     """The label file of an image array, if it does not have the usual name."""
+    array: str | None = None
+    """The array of an `.npz` file that holds the images."""
+    exclude: list[str] = Field(default_factory=list)
+    """Leave out the images whose paths match these patterns, such as `*_mask.png`."""
+    labels_from: Literal["top_folder", "parent_folder", "folder_path", "label_files"] | None = None
+    """Where the labels are, if that is in doubt: in each image's top folder, the folder that holds it, or
+    its whole folder path; or in a metadata file or a file beside each image."""
     labelled: bool = True
     """False ignores whatever labels the set has."""
     path_column: str | None = None
-    """The column that holds the paths, or in Parquet the images."""
+    """The column that holds the paths, in Parquet the images, or the image's field in WebDataset."""
     label_column: str | None = None
-    """The column, or the field of WebDataset's JSON files, that holds the labels."""
+    """The column, array, or field of the JSON files beside the images, that holds the labels."""
     where: dict[str, str] = Field(default_factory=dict)
     """Keep only a manifest's rows that have these values."""
     class_names: list[str] | Location | None = None
-    """Names for integer labels: a list, or a file with one on each line."""
+    """Names for integer labels: a list, or a text or JSON file."""
     classes: Annotated[list[str], Field(min_length=1)] | None = None
     """Keep only these classes."""
     limit_per_class: Annotated[int, Field(gt=0)] | None = None
@@ -56,6 +72,18 @@ class Dataset(ReadingOptions):
     @classmethod
     def expand(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+    @field_validator("where", mode="before")
+    @classmethod
+    def _truth_as_text(cls, where: Any) -> Any:
+        if not isinstance(where, dict):
+            return where
+        return {name: str(value) if isinstance(value, bool) else value for name, value in where.items()}
+
+    @field_validator("exclude", mode="before")
+    @classmethod
+    def _one_or_several(cls, patterns: Any) -> Any:
+        return [patterns] if isinstance(patterns, str) else patterns
 
     @field_validator("group_pattern")
     @classmethod

@@ -32,9 +32,15 @@ def read_bytes(listing: Listing) -> Iterator[tuple[int, bytes]]:
         yield row, data
 
 
-def picture(listing: Listing, row: int, data: bytes) -> Image.Image:
-    """A row's image as networks see it."""
-    image = decode(data, listing.describe(row), exif_rotation=listing.exif_rotation)
+def picture(listing: Listing, row: int, data: bytes, *, least_side: int | None = None) -> Image.Image:
+    """A row's image as networks see it. `least_side` is as in `decode`, but corruptions get the full size."""
+    image = decode(
+        data,
+        listing.describe(row),
+        exif_rotation=listing.exif_rotation,
+        pixel_range=listing.pixel_range,
+        least_side=None if listing.corruption else least_side,
+    )
     if listing.corruption:
         from farfield.features.corruptions import corrupt
 
@@ -66,7 +72,7 @@ def _from_container(listing: Listing, file: str, places: Array) -> Iterator[byte
             members = archive.infolist()
             yield from (archive.read(members[n]) if n < len(members) else b"" for n in places[:, 0])
     else:
-        with opened(file) as stream:
+        with opened(file, listing.member) as stream:
             for offset, size in places.tolist():
                 stream.seek(offset)
                 yield (

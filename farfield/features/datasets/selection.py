@@ -4,16 +4,30 @@ Rows are ranked by a hash of the seed and their path, never by position, so addi
 nearly all earlier choices as they were.
 """
 
+import fnmatch
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_bytes
 from farfield.errors import InputError, require_known
+from farfield.features.datasets.accounting import Account
 from farfield.features.datasets.listing import Listing, class_name, objects
 from farfield.features.datasets.options import Dataset
+
+
+def exclude(listing: Listing, patterns: Sequence[str]) -> Listing:
+    """The images whose paths match none of the patterns. A pattern that matches nothing is a slip."""
+    for pattern in patterns:
+        matches = re.compile(fnmatch.translate(pattern)).match
+        kept = np.array([not matches(path) for path in listing.paths], bool)
+        if len(listing) and kept.all():
+            raise InputError(f"`exclude: {pattern}` matches no image. Paths look like {listing.paths[0]}.")
+        listing = listing.keeping(kept, "matched by `exclude`")
+    return listing
 
 
 def select(listing: Listing, options: Dataset) -> Listing:
@@ -22,14 +36,15 @@ def select(listing: Listing, options: Dataset) -> Listing:
         wanted = [class_name(name) for name in options.classes]
         for name in wanted:
             require_known("class", name, listing.classes.names)
-        listing = listing.take(
-            np.isin(listing.classes.codes, [listing.classes.names.index(n) for n in wanted])
-        )
+        kept = np.isin(listing.classes.codes, [listing.classes.names.index(name) for name in wanted])
+        listing = listing.keeping(kept, "not in `classes`")
     if options.limit_per_class:
         codes = listing.classes.codes
         order = np.lexsort((_lots(listing.paths, f"limit {options.seed}"), codes))
         rank = np.arange(len(order)) - np.searchsorted(codes[order], codes[order])
-        listing = listing.take(np.sort(order[rank < options.limit_per_class]))
+        kept = np.zeros(len(listing), bool)
+        kept[order[rank < options.limit_per_class]] = True
+        listing = listing.keeping(kept, "beyond `limit_per_class`")
     return listing
 
 
@@ -61,7 +76,8 @@ def hold_out(listing: Listing, options: Dataset, of: int) -> tuple[Listing, List
             held[members[name]] = True
     if not held.any():
         raise InputError("Nothing can be held out of train, since every class is one image or one group.")
-    return listing.take(~held), listing.take(held)
+    account = Account("held out of train", listing.account.labels_from)
+    return listing.take(~held), listing.take(held).replace(account=account)
 
 
 def _groups(listing: Listing, options: Dataset) -> list[str]:

@@ -45,9 +45,13 @@ def explaining(file: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(file: str) -> Iterator[IO[bytes]]:
-    """The uncompressed content, seekable."""
+def opened(file: str, member: str | None = None) -> Iterator[IO[bytes]]:
+    """The uncompressed content of a file, or of a `member` of a zip. It is seekable."""
     with explaining(file), open_raw(file) as raw:
+        if member:
+            with zipfile.ZipFile(raw) as archive, archive.open(member) as stream:
+                yield stream
+            return
         opener = _OPENERS.get(Path(file).suffix.lower())
         if opener is None:
             yield raw
@@ -58,8 +62,8 @@ def opened(file: str) -> Iterator[IO[bytes]]:
                 f"Above {_MOST_COMPRESSED_BYTES >> 30} GiB that is too slow: decompress it first."
             )
         raw.seek(0)
-        with opener(raw) as stream:  # type: ignore[operator]
-            yield cast(IO[bytes], stream)
+        with opener(raw) as unpacked:  # type: ignore[operator]
+            yield cast(IO[bytes], unpacked)
 
 
 def require_image_size(size: int, name: str, file: str) -> None:

@@ -62,7 +62,7 @@ def test_clutter_is_neither_image_nor_class(tmp_path):
         ".ipynb_checkpoints/2.png",
         "notes/a.txt",
         "LICENSE.txt",
-        "cat/b.heic",
+        "cat/b.dcm",
     ):
         (tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "set" / name).write_text("x")
@@ -70,7 +70,7 @@ def test_clutter_is_neither_image_nor_class(tmp_path):
     (tmp_path / "set/cat/loop").symlink_to(tmp_path / "set")
     listing = read(tmp_path / "set")
     assert rows(listing) == [("cat/0000.png", "cat"), ("cat/UP.JPEG", "cat"), ("dog/deep/er/0000.png", "dog")]
-    assert "cat/b.heic" in listing.notes[0]
+    assert "cat/b.dcm" in listing.notes[0]
 
 
 CLEAN = [("cat/a b.1.png", "3"), ("dog/été.png", "10"), ("dog/x.png", None)]
