@@ -26,6 +26,16 @@ def parse_delimited(file: str, text: str, options: Dataset) -> Table | None:
     return numbered_columns(file, text) if (options.label_column or "").isdigit() else None
 
 
+def table_with_columns(file: str, text: str, *wanted: Sequence[Sequence[str]]) -> Table | None:
+    """The table under the first line that has a column from each of the `wanted` groups of names."""
+    for number, line in enumerate(text.split("\n")[:MOST_TITLE_LINES], 1):
+        for mark in _MARKS:
+            cells = _split(line, mark)
+            if all(any(is_among(cell, names) for cell in cells) for names in wanted):
+                return _table(file, text, number, mark)
+    return None
+
+
 def numbered_columns(file: str, text: str) -> Table:
     """A table without a header, whose columns are named 1, 2 and so on."""
     first = next((line for line in text.split("\n") if line.strip() and not line.startswith("#")), "")

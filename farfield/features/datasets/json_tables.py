@@ -1,6 +1,7 @@
 """Manifests in JSON: lines or lists of records, COCO, and mappings between images and classes."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ Record = dict[str, Any]
 
 def parse_json(file: str, text: str) -> Table:
     """A JSON or JSON Lines file as a table."""
-    if not file.lower().endswith(".json"):
+    if not file.lower().endswith(".json") and not re.match(r"\s*\[\s*\{", text):
         return _json_lines(file, text)
     try:
         content = json.loads(text)

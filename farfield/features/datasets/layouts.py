@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from farfield._utils.arrays import Array
-from farfield.errors import abbreviate, pluralise
+from farfield.errors import abbreviate
 from farfield.features.datasets.accounting import Account, Doubt
 from farfield.features.datasets.columns import split_in
 from farfield.features.datasets.listing import Listing, class_name
@@ -32,7 +32,7 @@ _NOT_PICTURES = {
     "segmentations",
     "trimaps",
 }
-_MASK_ENDINGS = ("_mask.", "-mask.", ".mask.", "_seg.", ".seg.", "_segmentation.", "_gt.")
+_MASK_ENDINGS = ("_mask.", "-mask.", ".mask.", "_seg.", ".seg.", "_segmentation.", "_Segmentation.", "_gt.")
 _CONFIRM = "If they are classes, set `labels_from: top_folder`."
 
 
@@ -57,13 +57,8 @@ def look_like_batches(names: Sequence[str]) -> bool:
 def check_layout(listing: Listing, options: Dataset) -> Account:
     """The listing's account, with whatever its paths and class names give cause to say."""
     account, names = listing.account, listing.classes.names
-    text = "\n".join(listing.paths).lower()
-    if ending := next((ending for ending in _MASK_ENDINGS if 0 < text.count(ending) < len(listing)), None):
-        account = account.assuming(
-            f"{pluralise(text.count(ending), 'image')} named like masks ({ending}) count as samples. "
-            "Leave them out "
-            f"with `exclude: '*{ending}*'`."
-        )
+    if note := _mask_note(listing.paths):
+        account = account.assuming(note)
     doubts = list(_class_doubts(names, options))
     if options.labels_from is None and (account.labels_from or "").startswith(FOLDER_SOURCES["top_folder"]):
         folders = {path.rpartition("/")[0] for path in listing.paths} - {""}
@@ -92,6 +87,19 @@ def check_layout(listing: Listing, options: Dataset) -> Account:
     for doubt in doubts:
         account = account.doubting(doubt.text, fatal=doubt.fatal)
     return account
+
+
+def _mask_note(paths: Array) -> str | None:
+    """A warning about images such as `a_mask.png` that lie beside an `a.png`."""
+    text = "\n".join(paths)
+    for ending in (ending for ending in _MASK_ENDINGS if ending in text):
+        stems = {path.rpartition(".")[0] for path in paths}
+        if masks := [path for path in paths if ending in path and path.partition(ending)[0] in stems]:
+            return (
+                f"What looks like masks counts as samples: {abbreviate(masks, 3)}. Leave them out with "
+                f"`exclude: '*{ending}*'`."
+            )
+    return None
 
 
 def _folder_doubts(tops: Sequence[str], folders: set[str]) -> Iterator[Doubt]:

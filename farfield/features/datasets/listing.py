@@ -20,6 +20,7 @@ IMAGE_SUFFIXES = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif", ".hif"),
 )
 _PER_ROW = ("paths", "labels", "files", "places", "digests", "groups")
+_WITH_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE][+-]\d\d")
 _WHOLE_NUMBER = re.compile(r"^(-?\d+)[.,]0+$")
 
 
@@ -53,6 +54,8 @@ def label_text(value: object) -> str | None:
         return None
     text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
     text = class_name(_WHOLE_NUMBER.sub(r"\1", text.replace("\u2212", "-")))
+    if _WITH_EXPONENT.fullmatch(text) and float(text).is_integer():  # as `np.savetxt` writes
+        text = str(int(float(text)))
     return None if text == "-1" else text
 
 

@@ -12,12 +12,18 @@ from typing import Any
 from farfield._utils.text import read_text
 from farfield.errors import InputError
 from farfield.features.datasets.accounting import Account
-from farfield.features.datasets.columns import LABEL_COLUMNS, is_among
-from farfield.features.datasets.listing import Labels, class_name
+from farfield.features.datasets.columns import choose_column, is_among
+from farfield.features.datasets.delimited import table_with_columns
+from farfield.features.datasets.listing import Labels, class_name, label_text
+from farfield.features.datasets.tables import Table
 
-_HEADER_WORDS = (
-    *LABEL_COLUMNS,
-    ("name", "names", "classes", "classnames", "categories", "id", "index", "idx"),
+_NAME_COLUMNS = (
+    ("name", "names", "classname", "classnames", "labelname", "categoryname", "displayname"),
+    ("wnid", "synset"),
+    ("class", "classes", "label", "labels", "category", "categories", "species"),
+)
+_NUMBER_COLUMNS = (
+    ("id", "index", "idx", "number", "classid", "labelid", "classindex", "categoryid", "target"),
 )
 _NUMBER_FIRST = re.compile(r"""(?P<number>\d+)(?:\s*[,;:\t]\s*|\s+(?!-))["']?(?P<name>.+?)["']?,?""")
 _NUMBER_LAST = re.compile(r"""["']?(?P<name>.+?)["']?\s*[,;:\t]\s*(?P<number>\d+),?""")
@@ -108,12 +114,28 @@ def _read_names(file: str, account: Account) -> tuple[dict[int, str], Account]:
     text = read_text(file, most_bytes=64 << 20).strip()
     if file.lower().endswith(".json") or re.match(r"""[\[{]\s*["'\[{\d]""", text):
         names = _json_names(file, text)
+    elif table := table_with_columns(file, text, _NUMBER_COLUMNS, _NAME_COLUMNS):
+        names = _table_names(table)
     else:
         names, account = _text_names(file, text, account)
     if not names:
         raise InputError(f"{file} has no class names.")
     # A name that starts with a WordNet id stands for that id.
     return {number: re.sub(r"^(n\d{8})[\s,].*", r"\1", name) for number, name in names.items()}, account
+
+
+def _table_names(table: Table) -> dict[int, str]:
+    number_at = choose_column(table.file, table.names, None, _NUMBER_COLUMNS, "class_names") or 0
+    name_at = choose_column(table.file, table.names, None, _NAME_COLUMNS, "class_names") or 0
+    names: dict[int, str] = {}
+    for line, cells in zip(table.numbers, table.cells, strict=True):
+        number = label_text(cells[number_at]) or ""
+        if not _is_integer(number) or int(number) in names or not cells[name_at]:
+            raise InputError(
+                f"{table.file}, line {line}: expected a number that no other line has, and a class name."
+            )
+        names[int(number)] = cells[name_at]
+    return names
 
 
 def _text_names(file: str, text: str, account: Account) -> tuple[dict[int, str], Account]:
@@ -123,7 +145,7 @@ def _text_names(file: str, text: str, account: Account) -> tuple[dict[int, str],
     lines = [line for line in lines if line not in comments]
     account = account.leaving_out("line", comments, f"a comment in {Path(file).name}")
     cells = [cell for cell in re.split(r"[,;\t]", lines[0]) if cell] if lines else []
-    if cells and all(is_among(cell, _HEADER_WORDS) for cell in cells):
+    if cells and all(is_among(cell, _NAME_COLUMNS + _NUMBER_COLUMNS) for cell in cells):
         account = account.leaving_out("line", [lines.pop(0)], f"the header of {Path(file).name}", warn=True)
     for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
         matches = [match for match in map(pattern.fullmatch, lines) if match]
@@ -133,6 +155,11 @@ def _text_names(file: str, text: str, account: Account) -> tuple[dict[int, str],
             list(range(1, len(lines) + 1)),
         ):
             return {int(match["number"]): match["name"] for match in matches}, account
+        if len(lines) > len(matches) > max(1, len(lines) / 2) and numbers == list(range(len(numbers))):
+            odd = next(line for line in lines if not pattern.fullmatch(line))
+            raise InputError(
+                f"{file} numbers its class names, but not in the line {odd[:80]!r}. Remove or number it."
+            )
     if len(lines) == 1 and "," in lines[0]:
         lines = [name.strip() for name in lines[0].split(",")]
     return dict(enumerate(lines)), account

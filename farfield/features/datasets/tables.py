@@ -1,12 +1,14 @@
 """From a manifest's cells to images and labels, whatever kind of file the cells came from."""
 
 import functools
+import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from farfield.errors import InputError, abbreviate
+from farfield.errors import InputError, abbreviate, pluralise
 from farfield.features.datasets.accounting import Account
 from farfield.features.datasets.columns import (
     ID_COLUMNS,
@@ -66,7 +68,9 @@ def cell_text(value: object) -> str:
         return cell_text(value[0]) if value else ""
     if isinstance(value, list | dict):
         return SEVERAL
-    return "" if value is None else str(value).encode(errors="replace").decode().strip()
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return ""
+    return str(value).encode(errors="replace").decode().strip()
 
 
 def read_table(table: Table, options: Dataset) -> Manifest:
@@ -125,6 +129,10 @@ def filter_rows(
                 f"No row of {file} has {wanted!r} in the column {names[at]!r}, as `where:` asks. "
                 f"It holds {abbreviate([repr(value) for value in sorted(values)])}."
             )
+        if blank := sum(not row[at] for row in cells) * bool(wanted):
+            account = account.assuming(
+                f"`where:` leaves out {pluralise(blank, 'row')} whose {names[at]!r} is empty."
+            )
         kept = [keep and row[at] in matching for keep, row in zip(kept, cells, strict=True)]
     for at, name in enumerate(names):
         if column_key(name) in SPLIT_COLUMNS:
@@ -140,7 +148,7 @@ def filter_rows(
 @functools.lru_cache(maxsize=4096)
 def _plain(cell: str) -> str:
     """A cell as it is compared: 1, 1.0 and True are one value."""
-    text = (label_text(cell) or "-1").lower()
+    text = (label_text(unicodedata.normalize("NFKC", cell)) or "-1").lower()
     return _TRUTH.get(text, text)
 
 

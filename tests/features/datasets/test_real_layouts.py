@@ -101,6 +101,7 @@ def refusal(path, **options):
         '{"id2label": {"0": "ash", "1": "elm", "2": "oak"}}',
         '{"0": ["ash", "Fraxinus"], "1": ["elm", "Ulmus"], "2": ["oak", "Quercus"]}',
         "id,name\n2,oak\n0,ash\n1,elm\n",
+        'Trees;;\n"Name";"ID";"Note"\n"ash";0.0;x\n"elm";1.0;\n"oak";2.0;',
         "0 ash\n1 elm\n2 oak",
         "ash:0\nelm:1\noak:2",
     ],
@@ -115,6 +116,7 @@ def test_class_names_that_would_shift_or_merge():
     assert "'Trees', is a header" in notes("set", class_names=put("titled.txt", "Trees\nash\nelm"))
     assert "calls both 0 and 1 'crane'" in refusal("set", class_names=put("twice.txt", "crane\ncrane"))
     assert "one class" in notes("set", class_names=["bird", "bird"])
+    assert "not in the line 'Trees'" in refusal("set", class_names=put("mixed.txt", "Trees\n0 ash\n1 elm"))
     assert "start at 1" in refusal("one", class_names=["ash", "elm"])
     assert labels("one", class_names=put("numbered.txt", "1 ash\n2 elm")) == ["ash", "elm"]
 
@@ -240,6 +242,8 @@ def test_masks_among_the_images_as_in_busi():
     images("set/benign/benign (1).png", "set/benign/benign (1)_mask.png", "set/normal/normal (1).png")
     assert "exclude: '*_mask.*'" in notes("set")
     assert len(read("set", exclude="*_mask.*")) == 2
+    images("other/a/ski_mask.png", "other/b/ski_pole.png")
+    assert not notes("other")
     assert "matches no image" in refusal("set", exclude="*_msk.*")
 
 
