@@ -19,6 +19,9 @@ from farfield.features.backbones.loading import load_network
 from farfield.features.backbones.options import Feature
 from farfield.features.backbones.sources import TimmSource
 from farfield.features.extractor import Extractor
+from farfield.steps.datasets import Index
+from farfield.steps.embedding import Embed
+from farfield.steps.networks import Resolve
 
 
 class Files(torch.utils.data.Dataset):
@@ -60,7 +63,7 @@ def main():
     with tempfile.TemporaryDirectory() as store:
         images = {"path": options.folder, "limit_per_class": options.per_class}
         study = {"store": store, "models": [options.model], "train": images, "val": images}
-        seconds = run_farfield(study, cores, {"resolve": {"resolve", "index"}, "embed": {"embed"}})
+        seconds = run_farfield(study, cores, {"resolve": (Resolve, Index), "embed": Embed})
         ours = farfield.open_store(study).features(options.model, "train").load()
     rate = ours.sizes["sample"] / seconds["embed"]
     print(f"farfield: {rate:.1f} images/s over {ours.sizes['sample']}, with loading, freezing and storing")

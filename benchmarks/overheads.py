@@ -1,6 +1,7 @@
 """The cost of doing little: `python -m benchmarks.overheads plan FILES MODELS`, or `... step`."""
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -11,10 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.baselines import timed
-from farfield.flows.server import prefect_api
-from farfield.pipeline.running import Run
-from farfield.pipeline.survey import take_survey
+from farfield.flows.prefect.server import prefect_api
+from farfield.flows.state import Run
+from farfield.steps.networks import Resolve
 from farfield.study import load_study
+from farfield.study.inputs import scan_inputs
 
 
 def command(*arguments, env=None):
@@ -44,12 +46,12 @@ def plan(folder: Path, files: int, models: int):
     (study := folder / "study.yaml").write_text(
         json.dumps(fields | {"ood": {name: name for name in list(sizes)[2:]}})
     )
-    state, first = timed(lambda: Run(take_survey(load_study(study))))
-    state.survey.store.initialise()
+    state, first = timed(lambda: Run(scan_inputs(load_study(study))))
+    state.inputs.store.initialise()
     while todo := state.plan(fresh=True).todo:
         for job in todo:
-            record = {"network": job.key, "logits": 0} if job.step == "resolve" else {}
-            state.survey.store.publish(job.recipe, "none", {}, record)
+            record = {"network": job.key, "logits": 0} if isinstance(job.step, Resolve) else {}
+            state.inputs.store.publish(job.step.recipe, "none", {}, record)
     state.publish()
     out, seconds = min((command("plan", study) for _ in range(2)), key=lambda result: result[1])
     assert "Nothing to do" in out
@@ -71,23 +73,24 @@ def step(folder: Path):
     }
     (study := folder / "study.yaml").write_text(json.dumps(fields))
 
-    def one_step(env):
-        (selection,) = (
-            job for job in Run(take_survey(load_study(study))).plan().graph.jobs if job.step == "selection"
-        )
-        (folder / f"store/manifests/{selection.key}.json").unlink()
-        out, seconds = command("run", study, "--json", env=env)
-        assert len(json.loads(out)["computed"]) == 1
+    betas = itertools.count(2)
+
+    def one_beta(*options, env=None):
+        fields["betas"].append(next(betas))
+        study.write_text(json.dumps(fields))
+        out, seconds = command("run", study, "--json", *options, env=env)
+        assert "fit" in {item["step"] for item in json.loads(out)["computed"]}
         return seconds
 
+    def median(*options, env=None):
+        return f"{np.median([one_beta(*options, env=env) for _ in range(3)]):.1f} s"
+
+    command("run", study, "--engine", "local")
+    print(f"one more beta with the local engine: {median('--engine', 'local')}")
     with prefect_api() as connect, connect() as url:
-        command("run", study, env={"PREFECT_API_URL": url})
-        print(
-            "one small step with a server running: "
-            f"{min(one_step({'PREFECT_API_URL': url}) for _ in range(2)):.1f} s"
-        )
+        print(f"with a Prefect server running: {median(env={'PREFECT_API_URL': url})}")
     home = {"PREFECT_HOME": str(folder / "prefect")}
-    print(f"starting its own, in a new home: {one_step(home):.1f} s; afterwards: {one_step(home):.1f} s")
+    print(f"starting its own, in a new home: {one_beta(env=home):.1f} s; afterwards: {median(env=home)}")
     print(f"a run with nothing to do: {command('run', study)[1]:.1f} s")
 
 

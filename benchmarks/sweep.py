@@ -15,11 +15,16 @@ import farfield
 from benchmarks import baselines
 from benchmarks.workload import BETAS, Workload
 from farfield._utils.children import usable_cores
-from farfield.flows.pipeline import refresh_here
-from farfield.pipeline.jobs import Compute
-from farfield.pipeline.running import Run
-from farfield.pipeline.survey import take_survey
-from farfield.study import load_study
+from farfield.flows.dask.cluster import open_context
+from farfield.flows.local import in_threads
+from farfield.flows.scheduler import next_stage
+from farfield.flows.state import open_run
+from farfield.steps.base import Step
+from farfield.steps.datasets import Index
+from farfield.steps.fits import Fit, SumMoments
+from farfield.steps.precomputed import Import
+from farfield.steps.scores import Score
+from farfield.steps.workers import Compute
 
 SIZES = {
     "quick": Workload(60_000, 6_800, 256, 100),
@@ -28,27 +33,8 @@ SIZES = {
     "wide": Workload(40_000, 2_720, width=2048),
     "many": Workload(105_000, 2_720, classes=21_000),
 }
-PHASES = {"import": {"index", "import"}, "fit": {"moments", "fit"}, "score": {"score"}, "rest": None}
+PHASES = {"import": (Index, Import), "fit": (SumMoments, Fit), "score": Score, "rest": Step}
 CHECKED_BETAS = (-2.0, 3.0)  # the ends of the grid, where the fast paths are furthest from exact
-
-
-class PhasedRun(Run):
-    """An ordinary run that does one phase at a time, and times each."""
-
-    phases = PHASES
-    only = None
-
-    def plan(self, *, fresh=False):
-        plan = super().plan(fresh=fresh)
-        return dataclasses.replace(
-            plan, todo=[job for job in plan.todo if not self.only or job.step in self.only]
-        )
-
-    def compute(self, start, lease):
-        self.seconds = {}
-        for name, steps in self.phases.items():
-            self.only = steps
-            _, self.seconds[name] = baselines.timed(super().compute, start, lease)
 
 
 @contextlib.contextmanager
@@ -68,10 +54,20 @@ def peak_memory():
 
 
 def run_farfield(study, workers, phases):
-    state = PhasedRun(take_survey(load_study(study)))
-    state.phases = phases
-    refresh_here(state, Compute(workers=workers), verbose=False)
-    return state.seconds
+    """An ordinary run on Dask that does one phase at a time. Returns each one's seconds."""
+    seconds, compute = {}, Compute(workers=workers)
+    with (
+        open_run(study) as state,
+        open_context(state, compute, verbose=False) as (ctx, lease),
+        in_threads(ctx) as engine,
+    ):
+        for name, steps in phases.items():
+            began = time.perf_counter()
+            while todo := [job for job in state.plan(fresh=True).todo if isinstance(job.step, steps)]:
+                state.compute(next_stage(todo), engine, lease)
+            seconds[name] = time.perf_counter() - began
+        state.publish(lease)
+    return seconds
 
 
 def compare(files, results, seconds, with_pytorch_ood):

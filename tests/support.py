@@ -17,13 +17,16 @@ import yaml
 from PIL import Image
 
 import farfield
-from farfield.pipeline.causes import explain_plan
-from farfield.pipeline.jobs import InProcess, Workshop
-from farfield.pipeline.planning import make_plan
-from farfield.pipeline.running import Run, run_in_process
-from farfield.pipeline.survey import take_survey
+from farfield.errors import RunFailedError
+from farfield.flows.causes import explain_plan
+from farfield.flows.local import in_this_thread
+from farfield.flows.plan import make_plan
+from farfield.flows.state import Run
+from farfield.steps.base import RunContext
+from farfield.steps.workers import InProcess
 from farfield.storage.store import Store
 from farfield.study import load_study
+from farfield.study.inputs import scan_inputs
 
 ROOT = Path(__file__).parent.parent
 TINY = {"name": "tiny", "timm": "test_resnet", "pretrained": False, "input_size": 32}
@@ -53,22 +56,35 @@ class Study:
         )
         return self
 
-    def run(self, models=(), workers=1, may_fail=False):
-        """The steps in order, without Prefect."""
-        survey = take_survey(load_study(self.file))
-        record = run_in_process(Run(survey, models), Workshop(survey.store, InProcess(workers))).record()
-        assert may_fail or not record["failed"], record["failed"]
-        return record
+    def run(self, models=(), may_fail=False):
+        """The local engine, in this process."""
+        try:
+            return farfield.run(self.file, models=models, engine="local", workers=1, quiet=True)
+        except RunFailedError as error:
+            if not may_fail:
+                raise
+            return error.record
+
+    def scan(self):
+        return scan_inputs(load_study(self.file))
 
     def plan(self):
-        survey = take_survey(load_study(self.file))
-        return explain_plan(survey, make_plan(survey))
+        inputs = self.scan()
+        return explain_plan(inputs, make_plan(inputs))
 
     def causes(self):
         return {line.why for line in self.plan()}
 
     def results(self, **arguments):
         return farfield.open_store(self.file, **arguments)
+
+
+def complete(inputs, workers=None):
+    """The record of a run on inputs that were scanned earlier, perhaps with other `Workers`."""
+    state, ctx = Run(inputs), RunContext(inputs.store, workers or InProcess())
+    with state.leased() as lease:
+        state.complete(in_this_thread(ctx), ctx, lease)
+    return state.record()
 
 
 def steps(record, **only):

@@ -10,7 +10,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection, Pipe
 from typing import IO
 
 import psutil
@@ -24,18 +25,43 @@ def usable_cores() -> int:
 
 
 def spawn(
-    module: str, *arguments: str, env: Mapping[str, str] | None = None, output: int | IO[bytes] | None = None
+    module: str,
+    *arguments: str,
+    env: Mapping[str, str] | None = None,
+    output: IO[bytes] | None = None,
+    pass_fds: Sequence[int] = (),
 ) -> "subprocess.Popen[bytes]":
-    """Run one of our modules, which must call `end_with_parent`. Its output goes to standard error by
-    default."""
+    """Run one of our modules, which must call `end_with_parent`. It prints to `output`, or standard error."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
         stdin=subprocess.PIPE,
-        stdout=2 if output is None else output,
-        stderr=output if output != subprocess.PIPE else None,
-        env={**os.environ, **(env or {})},
+        stdout=output or 2,
+        stderr=output,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **(env or {})},
+        pass_fds=pass_fds,
         start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops its children in order
     )
+
+
+@contextlib.contextmanager
+def connected(
+    module: str, env: Mapping[str, str] | None = None
+) -> Iterator[tuple["subprocess.Popen[bytes]", Connection]]:
+    """Run a module that calls `parent_connection`, and yield the child with our end of that connection."""
+    ours, theirs = Pipe()
+    with theirs:
+        child = spawn(module, str(theirs.fileno()), env=env, pass_fds=[theirs.fileno()])
+    try:
+        yield child, ours
+    finally:
+        stop(child)
+        ours.close()
+
+
+def parent_connection() -> Connection:
+    """The child's end of `connected`. From here on, it ends with its parent."""
+    end_with_parent()
+    return Connection(int(sys.argv[1]))
 
 
 def stop(child: "subprocess.Popen[bytes]", patience: float = 0) -> None:
@@ -55,7 +81,7 @@ def stop(child: "subprocess.Popen[bytes]", patience: float = 0) -> None:
 
 
 def end_with_parent() -> None:
-    """Call this first in a child, once it has read whatever the parent sends it."""
+    """Make this process, and all that it starts, end when its parent does. Call it first in a child."""
 
     def watch() -> None:
         while os.read(0, 4096):

@@ -25,5 +25,8 @@ WorkerCount = Annotated[
     int | None, Option(min=1, help="Local worker processes. The default is one for each core.")
 ]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda|mps", help="Where networks run.")]
+SweepDevice = Annotated[
+    str | None, Option(metavar="cuda|cpu", help="Run the sweep's products through torch.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show tracebacks, and Prefect's and Dask's logs.")]

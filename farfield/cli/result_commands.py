@@ -9,38 +9,13 @@ from farfield._utils.names import FPR_MEANINGS
 from farfield.cli.arguments import AsJson, Device, Models, RunId, StudyName, StudyOrStore
 from farfield.cli.printing import print_json, print_rows, print_summary, say
 from farfield.errors import InputError, require_known
+from farfield.query.tables import TABLES
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from farfield.query import Results
 
-# Apart from the first two, each is the method of `Results` that has the same name.
-TABLES = (
-    *(
-        "summary",
-        "by_dataset",
-        "metrics",
-        "intervals",
-        "beta_targets",
-        "beta_predictions",
-        "gains",
-        "regression",
-    ),
-    *(
-        "id_only_betas",
-        "geometry",
-        "spectra",
-        "ratios",
-        "shifts",
-        "separation",
-        "ablation",
-        "correlations",
-        "ranking",
-    ),
-    *("accuracy", "safety", "safety_summary", "reliability", "sensitivity", "learning_curves"),
-    *("skipped", "unfinished", "runs"),
-)
 _FORMATS = {".csv": "csv", ".md": "markdown", ".tex": "latex", ".json": "json", ".txt": "text"}
 
 
@@ -62,53 +37,42 @@ def results(
     run: RunId = None,
 ) -> None:
     """Print or export a table."""
-    from farfield.query import formats, open_store
+    from farfield.query import open_store
+    from farfield.query.formats import as_csv, as_json, as_latex, as_markdown, cells
 
     table = table.replace("-", "_")
     require_known("table", table, TABLES)
     kind = kind or (_FORMATS.get(output.suffix.lower(), "csv") if output else "text")
     require_known("format", kind, _FORMATS.values())
-    found = open_store(source, study, run)
+    opened = open_store(source, study, run)
     if (table, kind) == ("summary", "text") and not (model or dataset or output):
-        print_summary(found)
+        print_summary(opened)
         return
     frame = _table(
-        found, "by_dataset" if table == "summary" and dataset else table, {"model": model, "dataset": dataset}
+        opened,
+        "by_dataset" if table == "summary" and dataset else table,
+        {"model": model, "dataset": dataset},
     )
     if kind == "text" and not output:
-        if table in (
-            "summary",
-            "by_dataset",
-            "beta_targets",
-            "beta_predictions",
-            "gains",
-            "regression",
-            "correlations",
-        ):
-            say(f"By {found.metric}: {FPR_MEANINGS[found.metric]}.", "bold")
-        print_rows(formats.cells(frame))
+        if TABLES[table].by_metric:
+            say(f"By {opened.metric}: {FPR_MEANINGS[opened.metric]}.", "bold")
+        print_rows(cells(frame))
         return
     if table in ("summary", "by_dataset"):
-        frame = frame.assign(metric=found.metric)
-    writers: dict[str, Any] = {"csv": formats.as_csv, "latex": formats.as_latex, "json": formats.as_json}
-    text = writers.get(kind, formats.as_markdown)(frame)
+        frame = frame.assign(metric=opened.metric)
+    writers: dict[str, Any] = {"csv": as_csv, "latex": as_latex, "json": as_json}
+    text = writers.get(kind, as_markdown)(frame)
     if output:
         output.write_text(text, encoding="utf-8")
     else:
         print(text, end="")
 
 
-def _table(found: "Results", name: str, filters: dict[str, list[str] | None]) -> "pd.DataFrame":
-    from farfield.query.summary import selector_table
-
-    frame = (
-        selector_table(found, by_dataset=name == "by_dataset")
-        if name in TABLES[:2]
-        else getattr(found, name)()
-    )
+def _table(opened: "Results", name: str, filters: dict[str, list[str] | None]) -> "pd.DataFrame":
+    frame = TABLES[name].build(opened)
     for column, wanted in filters.items():
         for value in wanted or ():
-            require_known(column, value, found.models if column == "model" else found.datasets)
+            require_known(column, value, opened.models if column == "model" else opened.datasets)
             if column not in frame:
                 raise InputError(f"The table {name} has no {column} to choose by.")
         frame = frame[frame[column].isin(wanted)] if wanted else frame
@@ -148,14 +112,14 @@ def neighbours(
     from farfield.query import open_store
     from farfield.query.formats import cells
 
-    found = open_store(source, study)
-    model = model or found.recommendation().model
+    opened = open_store(source, study)
+    model = model or opened.recommendation().model
     if dataset:
-        table = found.neighbours(model, dataset, int(sample) if sample.isdecimal() else sample, k=k)
+        table = opened.neighbours(model, dataset, int(sample) if sample.isdecimal() else sample, k=k)
     else:
         from farfield.deploy.exporting import embed_images
 
-        table = found.neighbours(model, embedding=embed_images(found, model, [sample], device), k=k)
+        table = opened.neighbours(model, embedding=embed_images(opened, model, [sample], device), k=k)
     if as_json:
         print_json(table.to_dict("records"))
     else:

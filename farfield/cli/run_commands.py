@@ -2,36 +2,50 @@
 
 import logging
 import os
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Option
 
-from farfield.cli.arguments import AsJson, Device, Models, Scheduler, StudyFile, Verbose, WorkerCount
+from farfield.cli.arguments import (
+    AsJson,
+    Device,
+    Models,
+    Scheduler,
+    StudyFile,
+    SweepDevice,
+    Verbose,
+    WorkerCount,
+)
 from farfield.cli.printing import print_json, print_rows, print_summary, say
 from farfield.errors import InputError, RunFailedError, abbreviate, pluralise
+
+if TYPE_CHECKING:
+    from farfield.flows.state import RunRecord
 
 log = logging.getLogger(__name__)
 
 
 def plan(study: StudyFile, model: Models = None, as_json: AsJson = False) -> None:
     """Say what a run would compute, and why. It computes nothing."""
-    from farfield.pipeline.causes import explain_plan
-    from farfield.pipeline.planning import make_plan
-    from farfield.pipeline.survey import take_survey
+    from farfield.flows.causes import explain_plan
+    from farfield.flows.plan import make_plan
     from farfield.study import load_study
+    from farfield.study.inputs import scan_inputs
 
-    survey = take_survey(load_study(study))
-    for note in survey.notes:
+    inputs = scan_inputs(load_study(study))
+    for note in inputs.notes:
         log.warning(note)
-    lines = explain_plan(survey, make_plan(survey, model or ()))
+    lines = explain_plan(inputs, make_plan(inputs, model or ()))
     if as_json:
-        print_json([vars(line) for line in lines])
+        print_json(
+            [{name: value for name, value in vars(line).items() if name != "per_beta"} for line in lines]
+        )
     elif lines:
         merged: dict[tuple[str, str, str, str], list[str]] = {}
         for line in lines:
             parts = (
                 pluralise(len(line.parts), "beta")
-                if len(line.parts) > 4 and line.step in ("moments", "fit", "score")
+                if len(line.parts) > 4 and line.per_beta
                 else abbreviate(line.parts)
             )
             merged.setdefault((line.model or "", line.step, parts, line.why), []).extend(
@@ -42,10 +56,10 @@ def plan(study: StudyFile, model: Models = None, as_json: AsJson = False) -> Non
             for (name, step, parts, why), sets in merged.items()
         ]
         print_rows([("model", "step", "data sets", "why"), *rows])
-    elif not survey.faults:
-        say(f"Nothing to do: {survey.study.name} is up to date.")
-    if survey.faults:
-        raise InputError("\n".join(f"The model {name}: {fault}" for name, fault in survey.faults.items()))
+    elif not inputs.faults:
+        say(f"Nothing to do: {inputs.study.name} is up to date.")
+    if inputs.faults:
+        raise InputError("\n".join(f"The model {name}: {fault}" for name, fault in inputs.faults.items()))
 
 
 def run(
@@ -54,20 +68,22 @@ def run(
     scheduler: Scheduler = None,
     workers: WorkerCount = None,
     device: Device = "auto",
-    sweep_device: Annotated[
-        str | None, Option(metavar="cuda|cpu", help="Run the sweep's products through torch.")
-    ] = None,
+    sweep_device: SweepDevice = None,
+    engine: Annotated[
+        str, Option(metavar="prefect|local", help="`local` starts no Prefect server.")
+    ] = "prefect",
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
     """Compute what is missing, and print the summary."""
-    from farfield.flows import launch
+    from farfield.flows.run import run as run_study
 
     failure = None
     try:
-        record = launch.run(
+        record = run_study(
             study,
             models=model or (),
+            engine=engine,
             scheduler=scheduler,
             workers=workers,
             device=device,
@@ -75,7 +91,7 @@ def run(
             verbose=verbose,
         )
     except RunFailedError as error:
-        record, failure = error.record, error
+        record, failure = cast("RunRecord", error.record), error
     if record["computed"]:
         log.info(
             "Computed %s, and embedded %s.",
@@ -96,7 +112,7 @@ def run(
 
 def fetch(study: StudyFile, model: Models = None) -> None:
     """Download the study's weights and named data sets, so that it then runs offline."""
-    from farfield.pipeline.fetching import fetch_all
+    from farfield.flows.fetch import fetch_all
     from farfield.study import load_study
 
     for line in fetch_all(load_study(study), model or ()):
@@ -109,7 +125,7 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Do one model's training step alone. It also runs under `torchrun -m farfield train`."""
-    from farfield.pipeline.steps.training_process import train_alone
+    from farfield.flows.train import train_alone
     from farfield.study import load_study
 
     train_alone(load_study(study), model, device)
@@ -126,21 +142,18 @@ def serve(
     port: Annotated[
         int, Option(min=1, max=65535, help="The port of Prefect's UI, if farfield starts the server.")
     ] = 4200,
+    model: Models = None,
     scheduler: Scheduler = None,
     workers: WorkerCount = None,
     device: Device = "auto",
+    sweep_device: SweepDevice = None,
     verbose: Verbose = False,
 ) -> None:
     """Run the study on a schedule, until stopped. Each run reads it afresh."""
-    from farfield.flows import serving
-    from farfield.flows.launch import checked_compute
+    from farfield.flows.serve import serve as serve_study
+    from farfield.steps.workers import Compute
 
-    checked_compute(scheduler, workers, device, None)
-    serving.serve(
-        study,
-        cron,
-        timezone,
-        port,
-        {"scheduler": scheduler, "workers": workers, "device": device},
-        verbose=verbose,
+    options = vars(Compute(scheduler, workers, device, sweep_device))
+    serve_study(
+        study, cron, timezone, port, {"models": model, **options, "verbose": verbose}, verbose=verbose
     )

@@ -50,9 +50,7 @@ def ls(source: StudyOrStore, as_json: AsJson = False) -> None:
     for stored, item in zip(inventory, listed, strict=True):
         step = str(item["step"])
         users = {
-            " / ".join(
-                filter(None, (run.study, entry.model, entry.dataset if step in ("embed", "import") else None))
-            )
+            " / ".join(filter(None, (run.study, entry.model, entry.dataset if stored.expensive else None)))
             for run, entry in stored.uses
             if run in latest
         }
@@ -81,7 +79,8 @@ def verify(
     verdict = verify_store(locate(source)[0], repair=repair)
     for item in verdict.damage:
         say(f"{'set aside' if repair else 'damaged'}: {item.path}")
-    summary = f"{pluralise(verdict.artifacts, 'artifact')} checked, {pluralise(len(verdict.damage), 'file')} damaged."
+    checked, damaged = pluralise(verdict.artifacts, "artifact"), pluralise(len(verdict.damage), "file")
+    summary = f"{checked} checked, {damaged} damaged."
     if verdict.damage and not repair:
         raise DamagedArtifactError(f"{summary} Add --repair to set them aside.")
     say(summary + " `farfield run` computes what was set aside." * bool(verdict.damage))

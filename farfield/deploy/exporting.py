@@ -16,15 +16,19 @@ from farfield.deploy.choosing import choose_and_calibrate
 from farfield.deploy.detector import Detector
 from farfield.deploy.folder import Card, is_export, prefixed, write_folder
 from farfield.detectors.calibrating import Candidate
+from farfield.detectors.registry import RIVALS
 from farfield.errors import InputError
 from farfield.evaluation.threshold import Threshold
 from farfield.features.backbones.sources import (
-    Source,
     TrainedSource,
 )
-from farfield.pipeline.stored import WEIGHTS, Head, read_gaussians, read_state
 from farfield.query import Results, open_store
-from farfield.storage.store import Artifact
+from farfield.steps.comparison import Selection
+from farfield.steps.fits import Fit, StoredFit
+from farfield.steps.heads import Head
+from farfield.steps.networks import Resolve
+from farfield.steps.rivals import FitRival, ScoreRival
+from farfield.steps.training import WEIGHTS, Train
 from farfield.study import StudyLike
 
 log = logging.getLogger(__name__)
@@ -50,7 +54,7 @@ def export(
         raise InputError(f"{target} exists, and is not an earlier export. Choose another folder.")
     chosen, scores, source = choose_and_calibrate(results, model, detector, beta)
     threshold = Threshold.calibrate(scores, accept)
-    if not (model or detector or beta is not None) and results._view.find("selection"):
+    if not (model or detector or beta is not None) and results._view.find(Selection):
         advised = results.recommendation()
         if chosen != (advised.model, advised.detector, advised.beta):
             log.info(
@@ -64,8 +68,8 @@ def export(
         card = Card(
             *chosen[:2],
             beta=chosen.beta,
-            classes=results._view.index(chosen.model, TRAIN).record["classes"],
-            width=results._view.embedding(chosen.model, TRAIN).record["width"],
+            classes=results._view.index(chosen.model, TRAIN).classes,
+            width=results._view.embedding(chosen.model, TRAIN).width,
             accept=accept,
             threshold=threshold.value,
             calibrated_on=source,
@@ -96,66 +100,63 @@ def embed_images(results: Results, model: str, images: Sequence[str], device: st
 def _fitted(results: Results, chosen: Candidate) -> tuple[dict[str, Any], dict[str, Array]]:
     """A rival keeps the Gaussians at beta = 0 too, to name the nearest class."""
     view = results._view
-    fits: dict[str, Artifact | None] = {"gaussians": view.plain_fit(chosen.model), "whitening": None}
+    fits: dict[str, StoredFit | None] = {"gaussians": view.plain_fit(chosen.model), "whitening": None}
     fields: dict[str, Any] = {"kind": chosen.detector, "arguments": {}}
     arrays: dict[str, Array] = {}
     if chosen.beta is not None:
         fits = {
-            "gaussians": view.get("fit", chosen.model, TRAIN, beta_name(chosen.beta)),
-            "whitening": view.find("fit", chosen.model, TRAIN, PLAIN),
+            "gaussians": view.load(Fit, chosen.model, TRAIN, beta_name(chosen.beta)),
+            "whitening": view.find(Fit, chosen.model, TRAIN, PLAIN),
         }
     else:
-        recipe = view.get("rival_score", chosen.model, VAL, chosen.detector).manifest.recipe
-        fields = {"kind": recipe.settings["detector"], "arguments": recipe.settings["arguments"]}
-        if "head" in recipe.parents:
-            arrays |= prefixed("head", vars(Head.read(view.store.open(recipe.parents["head"]))))
-        if "fit" in recipe.parents:
-            arrays |= prefixed("state", read_state(view.store.open(recipe.parents["fit"])))
-        if fields["kind"] in ("knn", "nnguide"):
-            arrays["bank"] = view.embedding(chosen.model, TRAIN).array("embedding")[:]
+        kind = view.summary.detectors[chosen.detector]
+        needs, scores = RIVALS[kind].needs, view.load(ScoreRival, chosen.model, VAL, chosen.detector)
+        fields = {"kind": kind, "arguments": scores.arguments}
+        if needs.logits:
+            head = view.load(Head, chosen.model)
+            arrays |= prefixed("head", {"weight": head.weight, "bias": head.bias, "columns": head.columns})
+        if needs.fits_train:
+            arrays |= prefixed("state", view.load(FitRival, chosen.model, TRAIN, chosen.detector).state or {})
+        if needs.searches_train:
+            arrays["bank"] = view.embedding(chosen.model, TRAIN).values[:]
     for name, fit in fits.items():
-        fields[name] = fit and dict(fit.record)
-        arrays |= prefixed(name, vars(read_gaussians(fit))) if fit else {}
+        fields[name] = fit and fit.record()
+        arrays |= prefixed(name, vars(fit.gaussians)) if fit else {}
     return fields, arrays
 
 
 def _backbone(results: Results, model: str, folder: Path, *, weights: bool) -> dict[str, Any] | None:
     view = results._view
-    if not view.entry("resolve", model):
+    if not view.entry(Resolve, model):
         return None
-    resolved = view.get("resolve", model)
-    settings, network = resolved.manifest.recipe.settings, resolved.record["network"]
-    if network["kind"] == "trained":
-        (folder / WEIGHTS).write_bytes(view.get("train", model, TRAIN).read(WEIGHTS))
-        source = TrainedSource(network["architecture"], WEIGHTS, precision=network["precision"])
-    else:
-        source = Source.from_json({k: v for k, v in settings.items() if k not in ("layer", "pool")})
-        if source.checkpoint or not resolved.record["name"]:  # the store knows local files by digest alone
-            entry = (
-                next((entry for entry in results._defined.models if entry.name == model), None)
-                if results._defined
-                else None
+    resolved = view.load(Resolve, model)
+    source = resolved.source
+    if isinstance(source, TrainedSource):
+        (folder / WEIGHTS).write_bytes(view.load(Train, model, TRAIN).weights)
+        source = dataclasses.replace(source, checkpoint=WEIGHTS)
+    elif source.checkpoint or not resolved.name:  # the store knows local files by digest alone
+        study = results._defined
+        entry = next((entry for entry in study.models if entry.name == model), None) if study else None
+        if study is None or entry is None:
+            raise InputError(
+                f"{model} was loaded from local files, which only its study file names. Give that, "
+                "not the store."
             )
-            if entry is None or results._defined is None:
-                raise InputError(
-                    f"{model} was loaded from local files, which only its study file names. Give "
-                    "that, not the store."
-                )
-            local = entry.source(results._defined.folder)
-            source = dataclasses.replace(
-                source,
-                name=local.name,
-                checkpoint=local.checkpoint,
-                folder=local.folder if entry.factory else None,
-            )
-    backbone = {
+        local = entry.source(study.folder)
+        source = dataclasses.replace(
+            source,
+            name=local.name,
+            checkpoint=local.checkpoint,
+            folder=local.folder if entry.factory else None,
+        )
+    backbone: dict[str, Any] = {
         "source": source.to_json(),
-        "network": network,
-        "revision": resolved.record["revision"],
-        "feature": {name: settings[name] for name in ("layer", "pool")},
-        "exif_rotation": view.outline["datasets"][VAL]["exif_rotation"],
+        "network": resolved.network,
+        "revision": resolved.revision,
+        "feature": resolved.feature.settings(),
+        "exif_rotation": view.summary.datasets[VAL].exif_rotation,
     }
-    if source.kind != "trained" and (weights or not (source.pretrained or source.checkpoint)):
+    if not isinstance(source, TrainedSource) and (weights or not (source.pretrained or source.checkpoint)):
         from farfield.deploy.backbone import pack_weights
 
         backbone["source"] = pack_weights(backbone, folder)

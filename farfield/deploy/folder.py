@@ -1,7 +1,7 @@
 """The files of an exported detector: `detector.json`, `arrays.safetensors`, and perhaps the backbone."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ class Card:
     kind: str
     arguments: Mapping[str, Any]
     beta: float | None
-    classes: list[str]
+    classes: Sequence[str]
     width: int
     accept: float
     threshold: float

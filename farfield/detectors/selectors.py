@@ -86,14 +86,14 @@ def regression_quality(chosen: pd.DataFrame, metric: str = "fpr95") -> pd.DataFr
         errors, spread = part["beta"].to_numpy() - truth, truth.var()
         r2 = 1 - np.mean(errors**2) / spread if spread else np.nan
         rows.append(
-            (detector, protocols[selector], len(part), np.abs(errors).mean(), r2, part[metric].mean())
+            (detector, protocols[str(selector)], len(part), np.abs(errors).mean(), r2, part[metric].mean())
         )
     return pd.DataFrame(rows, columns=["detector", "protocol", "cases", "mae", "r2", metric])
 
 
 def _held_out_predictions(
     targets: pd.DataFrame, predictors: pd.DataFrame, betas: list[float]
-) -> Iterator[tuple[str, str, str, str, float]]:
+) -> Iterator[tuple[object, ...]]:
     for detector, rows in targets.groupby("detector", sort=False):
         for dataset, held_out in rows.groupby("dataset", sort=False):
             if not len(seen := rows[rows["dataset"] != dataset]):

@@ -1,4 +1,4 @@
-"""Prefect flows, and the Dask cluster that does their fine work."""
+"""What runs, and in what order. `graph.py` shows the whole pipeline, and `run.py` starts it."""
 
 import os
 

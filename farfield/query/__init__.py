@@ -1,5 +1,5 @@
 """Reading a study's results. A query never computes a step and never writes."""
 
-from farfield.query.results import Results, open_store
+import lazy_loader
 
-__all__ = ["Results", "open_store"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -13,34 +13,35 @@ from farfield._utils.names import TRAIN, VARIANTS, beta_name
 from farfield.errors import InputError, NotComputedError, require_known
 from farfield.geometry.neighbours import nearest_in_blocks
 from farfield.geometry.radial import radial_map
-from farfield.pipeline.stored import Head, blocks, read_labels
 from farfield.query.view import View
-from farfield.storage.store import Artifact
+from farfield.steps.heads import Head
+from farfield.steps.networks import Resolve
+from farfield.steps.rivals import ScoreRival
+from farfield.steps.scores import Score
+from farfield.storage.zarrs import StoredArray
 
 
 def samples(view: View, model: str, dataset: str) -> pd.DataFrame:
     """Each row's `label` and `path`. Precomputed embeddings have no paths."""
     index = view.index(model, dataset)
-    has_paths = "samples.parquet" in index.manifest.files
-    paths = index.table("samples")["path"].to_numpy(object) if has_paths else None
+    paths = None if index.samples is None else index.samples["path"].to_numpy(object)
     return pd.DataFrame(
         {
-            "label": pd.Series(read_labels(index).per_row(), dtype=object),
-            "path": pd.Series(paths, index=range(index.record["rows"]), dtype=object),
+            "label": pd.Series(index.labels.per_row(), dtype=object),
+            "path": pd.Series(paths, index=range(index.rows), dtype=object),
         }
     )
 
 
-def _lazy(artifact: Artifact, name: str) -> Any:
-    array = artifact.array(name)
+def _lazy(array: StoredArray, name: str) -> Any:
     chunks, meta = (array.layout.chunk_rows, -1), np.empty((0, 0), array.dtype)
-    return da.from_array(array, chunks=chunks, name=f"{name}-{artifact.key}", meta=meta, fancy=False)
+    return da.from_array(array, chunks=chunks, name=name, meta=meta, fancy=False)
 
 
 def features(view: View, model: str, dataset: str) -> xr.Dataset:
-    embedded, named = view.embedding(model, dataset), samples(view, model, dataset)
-    embedding = _lazy(embedded, "embedding")
-    found = xr.Dataset(
+    stored, named = view.embedding(model, dataset), samples(view, model, dataset)
+    embedding = _lazy(stored.values, f"embedding-{stored.artifact.key}")
+    rows = xr.Dataset(
         {
             "embedding": (("sample", "feature"), embedding),
             **{name: ("sample", named[name].to_numpy()) for name in named},
@@ -48,56 +49,49 @@ def features(view: View, model: str, dataset: str) -> xr.Dataset:
         attrs={
             "model": model,
             "dataset": dataset,
-            "zarr": f"{view.store.location}/{embedded.folder}/arrays.zarr",
+            "zarr": f"{view.store.location}/{stored.artifact.folder}/arrays.zarr",
         },
     )
-    resolved, probe = view.find("resolve", model), view.find("head", model)
-    classes = None
-    if embedded.has_array("logits"):
-        logits = _lazy(embedded, "logits")
-    elif resolved and resolved.record["logits"]:
-        logits, classes = (
-            embedding @ resolved.array("weight")[:].T + resolved.array("bias")[:],
-            resolved.record["head_classes"],
-        )
-    elif probe and (linear := (head := Head.read(probe)).linear):
-        logits, classes = embedding @ linear[0].T + linear[1], head.classes
+    resolved, head = view.find(Resolve, model), view.find(Head, model)
+    if stored.logits:
+        logits, classes = _lazy(stored.logits, f"logits-{stored.artifact.key}"), None
+    elif resolved and resolved.weight is not None:
+        logits, classes = embedding @ resolved.weight.T + resolved.bias, resolved.head_classes
+    elif head and head.weight is not None:
+        logits, classes = embedding @ head.weight.T + head.bias, head.classes
     else:
-        return found
-    return found.assign(
-        logits=xr.DataArray(logits, dims=("sample", "logit"), coords={"logit": classes} if classes else None)
-    )
+        return rows
+    coordinates = {"logit": classes} if classes else None
+    return rows.assign(logits=xr.DataArray(logits, dims=("sample", "logit"), coords=coordinates))
 
 
 def scores(view: View, model: str, dataset: str, detector: str | None) -> xr.DataArray:
     if detector is not None:
-        require_known("detector", detector, [*VARIANTS, *view.outline["detectors"]])
+        require_known("detector", detector, [*VARIANTS, *view.summary.detectors])
     if detector is None or detector in VARIANTS:
-        betas = view.outline["betas"]
-        values = np.stack(
-            [view.get("score", model, dataset, beta_name(beta)).array("score")[:] for beta in betas], 1
-        )
-        found = xr.DataArray(
+        betas = view.summary.betas
+        values = np.stack([view.load(Score, model, dataset, beta_name(beta)).score for beta in betas], 1)
+        sweep = xr.DataArray(
             values, {"detector": list(VARIANTS), "beta": betas}, ("detector", "beta", "sample"), "score"
         )
-        return found if detector is None else found.sel(detector=detector)
+        return sweep if detector is None else sweep.sel(detector=detector)
     view.check_names(model, dataset)
-    if view.find("score", model, dataset, beta_name(0)) and not view.entry(
-        "rival_score", model, dataset, detector
+    if view.find(Score, model, dataset, beta_name(0)) and not view.entry(
+        ScoreRival, model, dataset, detector
     ):
         raise NotComputedError(
             f"{detector} needs logits, and {model} has none for the train classes. `linear_probe: "
             "true` gives it some."
         )
-    artifact = view.get("rival_score", model, dataset, detector)
-    if reason := artifact.record.get("skipped"):
-        raise NotComputedError(f"{detector} was left out for {model}: {reason}")
-    return xr.DataArray(artifact.array("score")[:], {"detector": detector}, ("sample",), "score")
+    rival = view.load(ScoreRival, model, dataset, detector)
+    if rival.score is None:
+        raise NotComputedError(f"{detector} was left out for {model}: {rival.skipped}")
+    return xr.DataArray(rival.score, {"detector": detector}, ("sample",), "score")
 
 
 def find_row(view: View, model: str, dataset: str, sample: int | str) -> Array:
     """The embedding (1, d) of a sample, by its number or its path."""
-    rows = view.embedding(model, dataset).array("embedding")
+    rows = view.embedding(model, dataset).values
     if isinstance(sample, str):
         paths: list[str] = samples(view, model, dataset)["path"].dropna().tolist()
         if sample not in paths:
@@ -109,16 +103,14 @@ def find_row(view: View, model: str, dataset: str, sample: int | str) -> Array:
 
 
 def neighbours(view: View, model: str, query: ArrayLike, k: int, beta: float) -> pd.DataFrame:
-    train, query = (
-        view.embedding(model, TRAIN).array("embedding"),
-        as_rows(np.atleast_2d(query), "The embedding"),
-    )
-    if query.shape != (1, train.shape[1]) or k < 1:
+    train = view.embedding(model, TRAIN)
+    query = as_rows(np.atleast_2d(query), "The embedding")
+    if query.shape != (1, train.width) or k < 1:
         raise InputError(
-            f"Give one embedding of width {train.shape[1]} and a k of at least 1, not {query.shape} and {k}."
+            f"Give one embedding of width {train.width} and a k of at least 1, not {query.shape} and {k}."
         )
     distances, rows = nearest_in_blocks(
-        radial_map(query, beta), (radial_map(block, beta) for _, block in blocks(train)), k
+        radial_map(query, beta), (radial_map(block, beta) for _, block in train.blocks()), k
     )
-    named = samples(view, model, TRAIN).iloc[rows[0]]
+    named = samples(view, model, TRAIN).take(rows[0])
     return named.rename_axis("sample").reset_index().assign(distance=distances[0])

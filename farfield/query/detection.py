@@ -9,6 +9,8 @@ from farfield._utils.names import NEW_MODEL, OOD_METRICS, SELECTORS, VARIANTS
 from farfield.errors import pluralise, require_known
 from farfield.evaluation.bootstrap import BOOTSTRAPPED
 from farfield.query.view import View, stacked
+from farfield.steps.comparison import Selection
+from farfield.steps.metrics import Bootstrap, IdOnly, Metrics
 
 METRIC_COLUMNS = ["model", "dataset", "group", "detector", "beta", *OOD_METRICS]
 GAINS = ["gain", "gain_low", "gain_high"]
@@ -40,8 +42,8 @@ class Recommendation:
 def sourced_metrics(view: View) -> pd.DataFrame:
     """The metrics, with the key of each row's artifact as `source`."""
     tables = []
-    for entry, artifact in view.each("metrics"):
-        table, group = artifact.table("metrics"), view.outline["datasets"][entry.dataset].get("group")
+    for entry, output in view.each(Metrics):
+        table, group = output.metrics, view.summary.datasets[entry.dataset or ""].group
         detector = entry.part or table["detector"].astype(str)
         tables.append(
             table.assign(
@@ -53,11 +55,11 @@ def sourced_metrics(view: View) -> pd.DataFrame:
 
 def intervals(view: View, metrics: pd.DataFrame) -> pd.DataFrame:
     tables = []
-    for entry, artifact in view.each("bootstrap"):
-        own = metrics["detector"].isin([entry.part] if entry.part else VARIANTS)
-        rows = metrics[own & (metrics["model"] == entry.model) & (metrics["dataset"] == entry.dataset)]
+    for entry, output in view.each(Bootstrap):
+        of_family = metrics["detector"].isin([entry.part] if entry.part else VARIANTS)
+        rows = metrics[of_family & (metrics["model"] == entry.model) & (metrics["dataset"] == entry.dataset)]
         if len(rows):
-            low, high = np.quantile(artifact.array("replicates")[:], [0.025, 0.975], axis=2)
+            low, high = np.quantile(output.replicates, [0.025, 0.975], axis=2)
             for index, name in enumerate(BOOTSTRAPPED):
                 rows = rows.assign(**{f"{name}_low": low[:, index], f"{name}_high": high[:, index]})
             tables.append(rows)
@@ -66,76 +68,61 @@ def intervals(view: View, metrics: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _selection_table(view: View, name: str) -> pd.DataFrame | None:
-    selection = view.find("selection")
-    return selection.table(name) if selection and f"{name}.parquet" in selection.manifest.files else None
-
-
 def _in_selector_order(table: pd.DataFrame, within: list[str], protocol: str) -> pd.DataFrame:
     require_known("protocol", protocol, ("new_dataset", "new_model"))
     if protocol == "new_model":
         table = table[table["selector"] != "regression"].replace({"selector": {NEW_MODEL: "regression"}})
     table = table[table["selector"].isin(SELECTORS)]
     keys = [
-        table["selector"].map(SELECTORS.index),
+        table["selector"].map(SELECTORS.index).to_numpy(),
         *(pd.factorize(table[name])[0] for name in reversed(within)),
     ]
     return table.iloc[np.lexsort(keys)].reset_index(drop=True)
 
 
 def choices(view: View, metrics: pd.DataFrame, protocol: str) -> pd.DataFrame:
-    chosen, columns = _selection_table(view, "choices"), [*METRIC_COLUMNS, "selector", *GAINS]
-    if chosen is None:
+    selection, columns = view.find(Selection), [*METRIC_COLUMNS, "selector", *GAINS]
+    if selection is None or (chosen := selection.choices) is None:
         return stacked([], columns)
     chosen = chosen.astype({"detector": str}).drop_duplicates(["source", "detector", "selector"])
     return _in_selector_order(metrics.merge(chosen)[columns], ["model", "dataset", "detector"], protocol)
 
 
 def _model_keys(view: View) -> pd.DataFrame:
-    entries = (entry for entry in view.catalog.entries if entry.step == "id_only")
+    entries = IdOnly.entries(view.catalog)
     return pd.DataFrame([(entry.model, entry.key) for entry in entries], columns=["model", "key"])
 
 
 def gains(view: View, protocol: str) -> pd.DataFrame:
-    table, columns = (
-        _selection_table(view, "gains"),
-        ["model", "detector", "selector", view.outline["metric"], *GAINS],
-    )
-    if table is None:
+    selection, columns = view.find(Selection), ["model", "detector", "selector", view.summary.metric, *GAINS]
+    if selection is None or (table := selection.gains) is None:
         return stacked([], columns)
     named = _model_keys(view).merge(table.rename(columns={"model": "key"}))
     return _in_selector_order(named[columns], ["model", "detector"], protocol)
 
 
 def regression(view: View) -> pd.DataFrame:
-    table = _selection_table(view, "regression")
-    return stacked(
-        [] if table is None else [table],
-        ["detector", "protocol", "cases", "mae", "r2", view.outline["metric"]],
-    )
+    columns = ["detector", "protocol", "cases", "mae", "r2", view.summary.metric]
+    return view.gather(Selection, lambda output: output.regression, columns)[columns]
 
 
 def recommendation(view: View) -> Recommendation:
-    found, metric, keys = (
-        view.get("selection").record["recommendation"],
-        view.outline["metric"],
-        _model_keys(view),
-    )
-    model = keys.loc[keys["key"] == found["model"], "model"].iloc[0]
-    sets = len(found["sources"])
+    advice = view.load(Selection).recommendation
+    metric, keys = view.summary.metric, _model_keys(view)
+    model = keys.loc[keys["key"] == advice["model"], "model"].iloc[0]
+    sets = len(advice["sources"])
     if not sets:
         why = "It is the most accurate backbone. " if keys["key"].nunique() > 1 else ""
         basis = f"{why}The study has no OOD set, so the detection rate was not measured."
-        return Recommendation(model, found["detector"], found["beta"], metric, None, None, basis)
-    detector = found["detector"] or next(
-        str(e.part) for e in view.catalog.entries if e.key == found["sources"][0]
+        return Recommendation(model, str(advice["detector"]), advice["beta"], metric, None, None, basis)
+    detector = advice["detector"] or next(
+        str(e.part) for e in view.catalog.entries if e.key == advice["sources"][0]
     )
     basis = (
-        f"It has the lowest mean over {pluralise(sets, 'OOD set')}, {found['in_sample']:.3f}, but they also "
+        f"It has the lowest mean over {pluralise(sets, 'OOD set')}, {advice['in_sample']:.3f}, but they also "
         "chose it. The quoted figure is what choosing this way gave on each set when it was left out."
         if sets > 1
         else "It is the best on the only OOD set, which also chose it, so the figure is optimistic."
     )
-    return Recommendation(
-        model, detector, found["beta"], metric, found["fpr"], tuple(found["interval"]), basis
-    )
+    low, high = advice["interval"]
+    return Recommendation(model, detector, advice["beta"], metric, advice["fpr"], (low, high), basis)

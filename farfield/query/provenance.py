@@ -1,51 +1,84 @@
 """Where a run's results came from."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TypedDict
 
-from farfield._utils.names import TRAIN
+from farfield._utils.hashing import Json, JsonObject
+from farfield._utils.names import TRAIN, beta_name
 from farfield.query.view import View
+from farfield.steps.datasets import Index
+from farfield.steps.embedding import Embed
+from farfield.steps.fits import Fit
+from farfield.steps.networks import Resolve
+from farfield.steps.precomputed import Import
 from farfield.storage.provenance import parse_time
 
 
-def provenance(view: View) -> dict[str, Any]:
-    models: dict[str, dict[str, Any]] = {model: {} for model in view.outline["models"]}
-    for entry, artifact in view.each("resolve"):
-        models[entry.model or ""] |= {
-            "name": artifact.record["name"],
-            "revision": artifact.record["revision"],
-            **artifact.record["network"],
-        }
-    for step in ("embed", "import"):
-        for entry, artifact in view.each(step):
-            own = models[entry.model or ""]
-            own["width"] = artifact.record["width"]
-            own["devices"] = sorted({*own.get("devices", ()), *artifact.record.get("devices", ())})
-            if entry.dataset == TRAIN:
-                own["embedded_with"] = artifact.manifest.made["versions"]
-            if step == "import":
-                own.setdefault("files", {})[entry.dataset] = artifact.manifest.recipe.settings["file"]
-    for entry, artifact in view.each("fit"):
-        if entry.part == "0":
-            models[entry.model or ""] |= {
-                name: artifact.record[name] for name in ("within_rank", "total_rank", "shrinkage")
-            }
-    datasets = {name: dict(about) for name, about in view.outline["datasets"].items()}
-    for entry, artifact in view.each("index"):
-        datasets[entry.dataset or ""] |= {
-            "rows": artifact.record["rows"],
-            "classes": len(artifact.record["classes"]),
-            "skipped": artifact.record["skipped"],
-            "digest": artifact.manifest.recipe.settings.get("images"),
-        }
-    run = view.catalog.run
-    return {
-        "study": run.study,
-        "run": run.id,
-        "published": parse_time(run.published_at).isoformat(timespec="seconds"),
-        **view.catalog.provenance,
-        "settings": {
-            name: view.outline[name] for name in ("betas", "metric", "shrinkage", "cut", "whiten_first")
-        },
-        "models": models,
-        "datasets": datasets,
+class Settings(TypedDict):
+    betas: Sequence[float]
+    metric: str
+    shrinkage: str | float
+    cut: str | float
+    whiten_first: bool
+
+
+class Provenance(TypedDict):
+    study: str
+    run: str
+    published: str
+    versions: dict[str, str]
+    platform: str
+    settings: Settings
+    models: dict[str, JsonObject]
+    datasets: dict[str, JsonObject]
+
+
+def provenance(view: View) -> Provenance:
+    run, summary = view.catalog.run, view.summary
+    return Provenance(
+        study=run.study,
+        run=run.id,
+        published=parse_time(run.published_at).isoformat(timespec="seconds"),
+        versions=view.catalog.provenance["versions"],
+        platform=view.catalog.provenance["platform"],
+        settings=Settings(
+            betas=summary.betas,
+            metric=summary.metric,
+            shrinkage=summary.shrinkage,
+            cut=summary.cut,
+            whiten_first=summary.whiten_first,
+        ),
+        models={model: _of_model(view, model) for model in summary.models},
+        datasets=_of_datasets(view),
+    )
+
+
+def _of_model(view: View, model: str) -> JsonObject:
+    facts: dict[str, Json] = {}
+    if resolved := view.find(Resolve, model):
+        facts |= {"name": resolved.name, "revision": resolved.revision, **resolved.network}
+    embeddings = {
+        entry.dataset or "": rows for step in (Embed, Import) for entry, rows in view.each(step, model)
     }
+    if embeddings:
+        facts["width"] = next(iter(embeddings.values())).width
+        facts["devices"] = sorted({device for rows in embeddings.values() for device in rows.devices or ()})
+    if train := embeddings.get(TRAIN):
+        facts["embedded_with"] = train.artifact.manifest.made["versions"]
+    if files := {name: rows.file for name, rows in embeddings.items() if rows.file}:
+        facts["files"] = files
+    if fit := view.find(Fit, model, TRAIN, beta_name(0)):
+        facts |= {"within_rank": fit.within_rank, "total_rank": fit.total_rank, "shrinkage": fit.shrinkage}
+    return facts
+
+
+def _of_datasets(view: View) -> dict[str, JsonObject]:
+    datasets = {name: info.to_json() for name, info in view.summary.datasets.items()}
+    for entry, index in view.each(Index):
+        datasets[entry.dataset or ""] |= {
+            "rows": index.rows,
+            "classes": len(index.classes),
+            "skipped": index.skipped_count,
+            "digest": index.images,
+        }
+    return dict(datasets)

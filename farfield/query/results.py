@@ -4,15 +4,23 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
+from pydantic import TypeAdapter
 
 from farfield._utils.names import TRAIN
 from farfield.errors import InputError, NotComputedError, abbreviate, require_known
 from farfield.query import detection, geometry, safety
 from farfield.query.detection import METRIC_COLUMNS, Recommendation
+from farfield.query.provenance import Provenance, provenance
 from farfield.query.view import View
+from farfield.steps.comparison import Correlation, Selection
+from farfield.steps.datasets import Index
+from farfield.steps.geometry import Ablation, Geometry
+from farfield.steps.metrics import IdOnly
+from farfield.steps.safety import Accuracy, Sensitivity
+from farfield.steps.training import Train
 from farfield.storage.catalog import current, find_catalog, list_runs
 from farfield.storage.provenance import parse_time
 from farfield.storage.store import Store
@@ -78,7 +86,8 @@ class Results:
         self._view, self._defined = view, defined
 
     def __repr__(self) -> str:
-        return f"<Results of {self.study}, run {self.run}: {abbreviate(self.models)}; on {abbreviate(self.datasets)}>"
+        models, datasets = abbreviate(self.models), abbreviate(self.datasets)
+        return f"<Results of {self.study}, run {self.run}: {models}; on {datasets}>"
 
     @property
     def study(self) -> str:
@@ -91,16 +100,16 @@ class Results:
 
     @property
     def models(self) -> list[str]:
-        return list(self._view.outline["models"])
+        return list(self._view.summary.models)
 
     @property
     def datasets(self) -> list[str]:
-        return self._view.datasets()
+        return list(self._view.summary.datasets)
 
     @property
     def metric(self) -> str:
         """The convention of FPR that selects beta in this study."""
-        return str(self._view.outline["metric"])
+        return self._view.summary.metric
 
     # Samples
 
@@ -153,7 +162,7 @@ class Results:
 
     def beta_targets(self) -> pd.DataFrame:
         """The rows of `metrics()` at each best beta. `on_edge` marks one at an end of the grid."""
-        best, betas = self.beta_predictions().query("selector == 'oracle'"), self._view.outline["betas"]
+        best, betas = self.beta_predictions().query("selector == 'oracle'"), self._view.summary.betas
         return (
             best[METRIC_COLUMNS]
             .assign(on_edge=best["beta"].isin([betas[0], betas[-1]]))
@@ -180,18 +189,18 @@ class Results:
         """The regression fitted to the whole study, to predict beta for a new backbone."""
         from farfield.detectors.regression import BetaRegressor
 
-        record = self._view.get("selection").record
-        if record["no_regression"]:
-            raise NotComputedError(f"The regression was skipped: {record['no_regression']}.")
-        require_known("detector with a beta", detector, record["regressors"])
-        return BetaRegressor(**record["regressors"][detector])
+        selection = self._view.load(Selection)
+        if selection.no_regression:
+            raise NotComputedError(f"The regression was skipped: {selection.no_regression}.")
+        require_known("detector with a beta", detector, selection.regressors)
+        return TypeAdapter(BetaRegressor).validate_python(selection.regressors[detector])
 
     def id_only_betas(self) -> pd.DataFrame:
         """The beta that ID data alone suggests, for each model and variant. It needs no OOD set."""
         rows = [
             (entry.model, *item)
-            for entry, artifact in self._view.each("id_only")
-            for item in artifact.record.items()
+            for entry, betas in self._view.each(IdOnly)
+            for item in betas.by_detector.items()
         ]
         return pd.DataFrame(rows, columns=["model", "detector", "beta"])
 
@@ -201,7 +210,7 @@ class Results:
     # Geometry
 
     def geometry(self) -> pd.DataFrame:
-        return self._view.gather("geometry", "geometry", ["matrix", "metric", "value"])
+        return self._view.gather(Geometry, lambda output: output.geometry, ["matrix", "metric", "value"])
 
     def spectra(self, model: str | None = None) -> pd.DataFrame:
         """The eigenvalues of each matrix on each data set, by `rank` from 1."""
@@ -213,28 +222,35 @@ class Results:
 
     def shifts(self, model: str | None = None, relative_to: str | None = None) -> pd.DataFrame:
         """Each spectrum's relative change from train, or from that of the model `relative_to`."""
-        found = self.spectra(model)
+        spectra = self.spectra(model)
         if relative_to is not None:
             return geometry.shifts(
-                found[found["model"] != relative_to], self.spectra(relative_to), ["dataset"]
+                spectra[spectra["model"] != relative_to], self.spectra(relative_to), ["dataset"]
             )
-        return geometry.shifts(found[found["dataset"] != TRAIN], found[found["dataset"] == TRAIN], ["model"])
+        return geometry.shifts(
+            spectra[spectra["dataset"] != TRAIN], spectra[spectra["dataset"] == TRAIN], ["model"]
+        )
 
     def separation(self, model: str | None = None) -> pd.DataFrame:
         """What each eigen-direction adds to the distance on an OOD set, less what it adds on val."""
-        return self._view.gather("ablation", "separation", ["detector", "rank", "separation"], model)
+        return self._view.gather(
+            Ablation, lambda output: output.separation, ["detector", "rank", "separation"], model
+        )
 
     def ablation(self, model: str | None = None) -> pd.DataFrame:
         """FPR from only the first (`forward`) or the last (`backward`) so many `directions`."""
         return self._view.gather(
-            "ablation", "ablation", ["detector", "order", "directions", "fpr95", "fpr95_openood"], model
+            Ablation,
+            lambda output: output.ablation,
+            ["detector", "order", "directions", "fpr95", "fpr95_openood"],
+            model,
         )
 
     def correlations(self) -> pd.DataFrame:
         """Spearman's rho across models, of each metric with each variant's FPR at beta = 0. It needs 3
         models."""
         columns = ["detector", "matrix", "metric", "spearman", "p", "n"]
-        return self._view.gather("correlation", "correlations", columns)[columns]
+        return self._view.gather(Correlation, lambda output: output.correlations, columns)[columns]
 
     def ranking(self) -> pd.DataFrame:
         """The backbones by `lid_slope`, nearest zero first. It drifts with N where `few_rows` is true."""
@@ -255,21 +271,27 @@ class Results:
         return safety.safety_summary(self._view, self.safety(), self._metrics)
 
     def reliability(self, model: str | None = None) -> pd.DataFrame:
-        return self._view.gather("accuracy", "reliability", ["confidence", "accuracy", "density"], model)
+        return self._view.gather(
+            Accuracy, lambda output: output.reliability, ["confidence", "accuracy", "density"], model
+        )
 
     def sensitivity(self, model: str | None = None) -> pd.DataFrame:
         columns = ["direction", "strength", "entropy", "accuracy"]
-        return self._view.gather("sensitivity", "sensitivity", columns, model).drop(columns="dataset")
+        return self._view.gather(Sensitivity, lambda output: output.sensitivity, columns, model).drop(
+            columns="dataset"
+        )
 
     def learning_curves(self, model: str | None = None) -> pd.DataFrame:
         columns = ["epoch", "loss", "accuracy", "learning_rate", "seconds"]
-        return self._view.gather("train", "curve", columns, model).drop(columns="dataset")
+        return self._view.gather(Train, lambda output: output.curve, columns, model).drop(columns="dataset")
 
     # The run itself
 
     def skipped(self) -> pd.DataFrame:
         """The images that `on_error: skip` left out."""
-        return self._view.gather("index", "skipped", ["path", "reason"]).drop(columns="model")
+        return self._view.gather(Index, lambda output: output.skipped, ["path", "reason"]).drop(
+            columns="model"
+        )
 
     def unfinished(self) -> pd.DataFrame:
         """The steps that failed, with their errors, and those that are pending."""
@@ -284,8 +306,6 @@ class Results:
         rows = [(run.id, parse_time(run.published_at), run == current(runs)) for run in runs]
         return pd.DataFrame(rows, columns=["run", "published", "current"])
 
-    def provenance(self) -> dict[str, Any]:
+    def provenance(self) -> Provenance:
         """The versions, devices, digests and settings behind this run."""
-        from farfield.query.provenance import provenance
-
         return provenance(self._view)

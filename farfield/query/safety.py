@@ -1,33 +1,37 @@
 """The tables of the anchoring paper: accuracy under shift, calibration, anomaly rejection and adaptation."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import pandas as pd
 
 from farfield._utils.names import VAL
 from farfield.query.view import View
+from farfield.steps.safety import Accuracy, Probe
+from farfield.study.summary import DatasetInfo
 
 _COLUMNS = ["model", "dataset", "metric", "value"]
 
 
 def accuracy(view: View) -> pd.DataFrame:
     rows = [
-        {"model": entry.model, "dataset": entry.dataset, **artifact.record}
-        for entry, artifact in view.each("accuracy")
+        (entry.model, entry.dataset, item.source, item.accuracy, item.nearest_class_accuracy, item.smooth_ece)
+        for entry, item in view.each(Accuracy)
     ]
-    return pd.DataFrame(
-        rows, columns=["model", "dataset", "source", "accuracy", "nearest_class_accuracy", "smooth_ece"]
+    figures = ["accuracy", "nearest_class_accuracy", "smooth_ece"]
+    return pd.DataFrame(rows, columns=["model", "dataset", "source", *figures]).astype(
+        dict.fromkeys(figures, float)
     )
 
 
 def safety(view: View, metrics: pd.DataFrame) -> pd.DataFrame:
-    rows = [
-        (entry.model, entry.dataset, metric, artifact.record[metric])
-        for step in ("accuracy", "probe")
-        for entry, artifact in view.each(step)
-        for metric in ("accuracy", "smooth_ece", "probe_accuracy")
-        if metric in artifact.record
+    rows: list[tuple[object, ...]] = []
+    for entry, predictions in view.each(Accuracy):
+        rows.append((entry.model, entry.dataset, "accuracy", predictions.accuracy))
+        if predictions.smooth_ece is not None:
+            rows.append((entry.model, entry.dataset, "smooth_ece", predictions.smooth_ece))
+    rows += [
+        (entry.model, entry.dataset, "probe_accuracy", probe.probe_accuracy)
+        for entry, probe in view.each(Probe)
     ]
     energy = metrics[metrics["detector"] == "energy"]
     rows += [(row.model, row.dataset, "energy_auroc", row.auroc) for row in energy.itertuples()]
@@ -36,15 +40,15 @@ def safety(view: View, metrics: pd.DataFrame) -> pd.DataFrame:
 
 def configurations(view: View) -> dict[str, str]:
     """For each model, a name that it shares with those that differ from it only by their seed."""
-    trained: Mapping[str, Mapping[str, Any]] = view.outline["training"]
+    trained = view.summary.training
     varying = {
         key
-        for own in trained.values()
-        for key in own
+        for settings in trained.values()
+        for key in settings
         if len({str(other[key]) for other in trained.values() if key in other}) > 1
     }
     names = {}
-    for model in view.outline["models"]:
+    for model in view.summary.models:
         settings = trained.get(model, {})
         others = [
             f"{key} {value}"
@@ -52,7 +56,7 @@ def configurations(view: View) -> dict[str, str]:
             if key in varying - {"seed", "arch", "anchoring"} and value
         ]
         names[model] = (
-            ", ".join([settings["arch"], f"anchoring {settings['anchoring']}", *others])
+            ", ".join([str(settings["arch"]), f"anchoring {settings['anchoring']}", *others])
             if settings
             else model
         )
@@ -62,38 +66,39 @@ def configurations(view: View) -> dict[str, str]:
 def safety_summary(view: View, table: pd.DataFrame, metrics: pd.DataFrame) -> pd.DataFrame:
     by_model = pd.DataFrame(_measures(view, table, metrics), columns=["model", "measure", "value"])
     by_model["configuration"] = by_model["model"].map(configurations(view))
-    grouped = by_model.groupby(["configuration", "measure"], sort=False, as_index=False)["value"]
-    return grouped.agg(mean="mean", deviation="std", seeds="count")
+    values = by_model.groupby(["configuration", "measure"], sort=False)["value"]
+    return values.agg(mean="mean", deviation="std", seeds="count").reset_index()
+
+
+def _measure_name(metric: str, dataset: str, info: DatasetInfo) -> str:
+    """The line of the summary that one figure counts towards."""
+    if metric == "probe_accuracy":
+        return f"probe {dataset}"
+    if metric == "energy_auroc":
+        return "energy AUROC"
+    if metric == "smooth_ece":
+        return f"smooth ECE, {VAL if dataset == VAL else 'shifted'}"
+    origin = " (farfield's corruptions)" if info.derived else ""
+    severity = f", severity {info.severity}" if info.severity else ""
+    return f"accuracy, {info.family or VAL}{origin}{severity}"
 
 
 def _measures(view: View, table: pd.DataFrame, metrics: pd.DataFrame) -> Iterator[tuple[str, str, float]]:
-    about, fpr = view.outline["datasets"], view.outline["metric"]
-
-    def measure(row: Any) -> str:
-        found = about[row.dataset]
-        if row.metric == "probe_accuracy":
-            return f"probe {row.dataset}"
-        if row.metric == "energy_auroc":
-            return "energy AUROC"
-        where = VAL if row.dataset == VAL else "shifted" if row.metric == "smooth_ece" else found["family"]
-        origin = " (farfield's corruptions)" if found.get("derived") and row.metric == "accuracy" else ""
-        severity = (
-            f", severity {found['severity']}" if "severity" in found and row.metric == "accuracy" else ""
-        )
-        return f"{'smooth ECE' if row.metric == 'smooth_ece' else 'accuracy'}, {where}{origin}{severity}"
-
-    named = table.assign(measure=[measure(row) for row in table.itertuples()]).sort_values(
-        "metric", kind="stable"
-    )
-    for model in view.outline["models"]:
+    fpr, datasets = view.summary.metric, view.summary.datasets
+    measures = [
+        _measure_name(metric, dataset, datasets[dataset])
+        for metric, dataset in zip(table["metric"], table["dataset"], strict=True)
+    ]
+    named = table.assign(measure=measures).sort_values("metric", kind="stable")
+    for model in view.summary.models:
         for name, values in named[named["model"] == model].groupby("measure", sort=False)["value"]:
-            yield model, name, values.mean()
+            yield model, str(name), values.mean()
             if name == "smooth ECE, shifted" and len(values) > 1:
                 yield model, "smooth ECE, deviation over shifted sets", values.std()
-        own = metrics[
+        md = metrics[
             (metrics["model"] == model) & (metrics["detector"] == "md") & metrics["beta"].isin([0, 1])
         ]
         yield from (
             (model, f"md {fpr}, beta {beta:g}", value)
-            for beta, value in own.groupby("beta")[fpr].mean().items()
+            for beta, value in md.groupby("beta")[fpr].mean().items()
         )

@@ -9,6 +9,7 @@ from farfield.errors import pluralise
 from farfield.query.cautions import cautions
 from farfield.query.formats import as_markdown, markdown_text
 from farfield.query.results import Results
+from farfield.steps.comparison import Selection
 
 HEADINGS = {"standard": "beta 0", "plus_plus": "beta 1", "oracle": "oracle (bound)"}
 
@@ -27,17 +28,17 @@ class Section:
 def selector_table(results: Results, *, by_dataset: bool = False) -> pd.DataFrame:
     """The paper's Table 1: FPR for each selector, and in brackets its beta, or the median over the sets."""
     chosen, index, rows = results.beta_predictions(), ["dataset"] * by_dataset + ["model", "detector"], []
-    gains = (chosen if by_dataset else results.gains()).set_index([*index, "selector"])["gain_low"]
-    for names, own in chosen.groupby(index, sort=False):
+    gains = (chosen if by_dataset else results.gains()).set_index([*index, "selector"])["gain_low"].to_dict()
+    for names, of_row in chosen.groupby(index, sort=False):
         row = dict(zip(index, names, strict=True))
-        for selector, part in own.groupby("selector", sort=False):
+        for selector, part in of_row.groupby("selector", sort=False):
             text = f"{part[results.metric].mean():.3f}"
             if gains[*names, selector] > 0 and selector != "oracle":
                 text += "*"
             if selector not in ("standard", "plus_plus"):
                 median = part["beta"].median()
                 text += f" ({'~' if part['beta'].nunique() > 1 else ''}{median:g})"
-            row[HEADINGS.get(selector, selector)] = text
+            row[HEADINGS.get(str(selector), str(selector))] = text
         rows.append(row)
     present = [HEADINGS.get(name, name) for name in SELECTORS if name in set(chosen["selector"])]
     table = pd.DataFrame(rows, columns=[*index, *present]).fillna("")
@@ -76,24 +77,24 @@ def summary_sections(results: Results) -> list[Section]:
         sections.append(
             Section("Backbones by lid_slope, which needs no OOD data. Nearer zero is better.", shown)
         )
-    if results._view.outline["training"] or results._view.datasets("shifted", "probe_test"):
-        sections += [
-            Section("Safety: mean and deviation over seeds", table)
-            for table in [safety_table(results)]
-            if len(table)
-        ]
+    studies_safety = results._view.summary.training or results._view.summary.datasets_with_role(
+        "shifted", "probe_test"
+    )
+    if studies_safety and len(safety := safety_table(results)):
+        sections.append(Section("Safety: mean and deviation over seeds", safety))
     if notes := tuple(cautions(results)):
         sections.append(Section("Notes", lines=notes))
-    if results._view.find("selection"):
+    if results._view.find(Selection):
         sections.append(Section("Recommendation", lines=(str(results.recommendation()),)))
     return sections
 
 
 def safety_table(results: Results) -> pd.DataFrame:
-    """Measures against configurations, with whichever there are more of going down."""
+    """The safety summary as text, measures against configurations. The longer list gives the rows."""
     table = results.safety_summary()
     text = [
-        f"{row.mean:.3f}" + (f" ± {row.deviation:.3f}" if row.seeds > 1 else "") for row in table.itertuples()
+        f"{mean:.3f} ± {deviation:.3f}" if seeds > 1 else f"{mean:.3f}"
+        for mean, deviation, seeds in table[["mean", "deviation", "seeds"]].to_numpy()
     ]
     wide = table.assign(text=text).pivot(index="measure", columns="configuration", values="text")
     ordered = wide.reindex(

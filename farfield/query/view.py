@@ -1,17 +1,23 @@
-"""One published catalog, as a way to look artifacts up by name."""
+"""One published catalog, as a way to load the outputs of steps by name."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
-from farfield._utils.names import PLAIN, beta_name
+from farfield._utils.names import PLAIN, TRAIN, beta_name
 from farfield.errors import NotComputedError, require_known
-from farfield.pipeline.jobs import label
+from farfield.steps.base import Loaded, Ref, Step, label
+from farfield.steps.datasets import Index, RowIndex
+from farfield.steps.embedding import Embed
+from farfield.steps.fits import Fit, StoredFit
+from farfield.steps.outputs import Output
+from farfield.steps.precomputed import Import
+from farfield.steps.rows import Embedding
 from farfield.storage.catalog import Catalog, Entry
-from farfield.storage.store import Artifact, Store
+from farfield.storage.store import Store
+from farfield.study.summary import StudySummary
 
 
 @dataclass(frozen=True)
@@ -19,76 +25,92 @@ class View:
     store: Store
     catalog: Catalog
 
-    @property
-    def outline(self) -> Any:
-        return self.catalog.outline
+    @functools.cached_property
+    def summary(self) -> StudySummary:
+        return StudySummary.from_json(self.catalog.outline)
 
     @functools.cached_property
     def _by_slot(self) -> dict[tuple[str, str | None, str | None, str | None], Entry]:
         return {entry.slot: entry for entry in self.catalog.entries}
 
-    def datasets(self, *roles: str) -> list[str]:
-        return [
-            name for name, about in self.outline["datasets"].items() if about["role"] in roles or not roles
-        ]
-
     def check_names(self, model: str | None = None, dataset: str | None = None) -> None:
         if model is not None:
-            require_known("model", model, self.outline["models"])
+            require_known("model", model, self.summary.models)
         if dataset is not None:
-            require_known("data set", dataset, self.outline["datasets"])
+            require_known("data set", dataset, self.summary.datasets)
 
     def entry(
-        self, step: str, model: str | None = None, dataset: str | None = None, part: str | None = None
+        self,
+        step: type[Step[Output]],
+        model: str | None = None,
+        dataset: str | None = None,
+        part: str | None = None,
     ) -> Entry | None:
-        return self._by_slot.get((step, model, dataset, part))
+        """The study's entry for a step, whether or not it is finished."""
+        return self._by_slot.get((step.name, model, dataset, part))
 
     def find(
-        self, step: str, model: str | None = None, dataset: str | None = None, part: str | None = None
-    ) -> Artifact | None:
+        self,
+        step: type[Step[Loaded]],
+        model: str | None = None,
+        dataset: str | None = None,
+        part: str | None = None,
+    ) -> Loaded | None:
+        """A step's output, if it is finished."""
         entry = self.entry(step, model, dataset, part)
-        return self.store.open(entry.key) if entry and entry.key and entry.state == "done" else None
+        if entry is None or entry.key is None or entry.state != "done":
+            return None
+        return Ref[Loaded](entry.key, step.output).load(self.store)
 
-    def get(
-        self, step: str, model: str | None = None, dataset: str | None = None, part: str | None = None
-    ) -> Artifact:
-        """The artifact, or an error that says why there is none."""
+    def load(
+        self,
+        step: type[Step[Loaded]],
+        model: str | None = None,
+        dataset: str | None = None,
+        part: str | None = None,
+    ) -> Loaded:
+        """A step's output, or an error that says why there is none."""
         self.check_names(model, dataset)
-        if artifact := self.find(step, model, dataset, part):
-            return artifact
-        own = [entry for entry in self.catalog.entries if model in (None, entry.model)]
-        failure = next((e for e in own if e.state == "failed"), None)
-        if failure:
+        if output := self.find(step, model, dataset, part):
+            return output
+        entries = [entry for entry in self.catalog.entries if model in (None, entry.model)]
+        if failure := next((entry for entry in entries if entry.state == "failed"), None):
             why = f"{label(*failure.slot[:3])} failed: {failure.error}"
-        elif any(entry.state == "pending" for entry in own):
+        elif any(entry.state == "pending" for entry in entries):
             why = "it has not been computed yet. `farfield run` does that."
         else:
             why = "it does not apply to this model and data set."
-        raise NotComputedError(f"There is no result for {label(step, model, dataset)}: {why}")
+        raise NotComputedError(f"There is no result for {label(step.name, model, dataset)}: {why}")
 
-    def embedding(self, model: str, dataset: str) -> Artifact:
-        return self.get("import" if self.entry("import", model, dataset) else "embed", model, dataset)
+    def embedding(self, model: str, dataset: str) -> Embedding:
+        return self.load(Import if self.entry(Import, model, dataset) else Embed, model, dataset)
 
-    def index(self, model: str, dataset: str) -> Artifact:
-        return self.get("index", model if self.entry("index", model, dataset) else None, dataset)
+    def index(self, model: str, dataset: str) -> RowIndex:
+        return self.load(Index, model if self.entry(Index, model, dataset) else None, dataset)
 
-    def plain_fit(self, model: str) -> Artifact:
+    def plain_fit(self, model: str) -> StoredFit:
         """The fit at beta = 0 on the rows as they are."""
-        return self.get("fit", model, "train", PLAIN if self.outline["whiten_first"] else beta_name(0))
+        return self.load(Fit, model, TRAIN, PLAIN if self.summary.whiten_first else beta_name(0))
 
-    def each(self, step: str, model: str | None = None) -> Iterator[tuple[Entry, Artifact]]:
-        """Every finished artifact of a step."""
+    def each(self, step: type[Step[Loaded]], model: str | None = None) -> Iterator[tuple[Entry, Loaded]]:
+        """Every finished output of a step."""
         self.check_names(model)
-        for entry in self.catalog.entries:
-            if entry.step == step and entry.state == "done" and entry.key and model in (None, entry.model):
-                yield entry, self.store.open(entry.key)
+        for entry in step.entries(self.catalog):
+            if model in (None, entry.model) and (output := self.find(step, *entry.slot[1:])):
+                yield entry, output
 
-    def gather(self, step: str, table: str, columns: Sequence[str], model: str | None = None) -> pd.DataFrame:
-        """A step's tables, one below another, after their `model` and `dataset`."""
+    def gather(
+        self,
+        step: type[Step[Loaded]],
+        table: Callable[[Loaded], pd.DataFrame | None],
+        columns: Sequence[str],
+        model: str | None = None,
+    ) -> pd.DataFrame:
+        """One table of each of a step's outputs, one below another, after their `model` and `dataset`."""
         tables = [
-            artifact.table(table).assign(model=entry.model, dataset=entry.dataset)
-            for entry, artifact in self.each(step, model)
-            if f"{table}.parquet" in artifact.manifest.files
+            rows.assign(model=entry.model, dataset=entry.dataset)
+            for entry, output in self.each(step, model)
+            if (rows := table(output)) is not None
         ]
         return stacked(tables, ["model", "dataset", *columns])
 

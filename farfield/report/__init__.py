@@ -1,37 +1,14 @@
-"""The HTML report, and its figures as functions for notebooks. Each takes `Results` and gives a
-matplotlib Figure."""
+"""The HTML report, and its figures as functions from `Results` to a matplotlib Figure."""
 
-from farfield.report.detection import (
-    accuracy_against_fpr,
-    best_betas,
-    fpr_against_beta,
-    fpr_by_class,
-    predicted_against_best,
-    roc_curves,
-    score_histograms,
-)
-from farfield.report.geometry import ablation, correlation_map, lid_slope, ratios, separation, shifts, spectra
-from farfield.report.page import write_report
-from farfield.report.safety import accuracy_by_severity, learning_curves, reliability, sensitivity
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "ablation",
-    "accuracy_against_fpr",
-    "accuracy_by_severity",
-    "best_betas",
-    "correlation_map",
-    "fpr_against_beta",
-    "fpr_by_class",
-    "learning_curves",
-    "lid_slope",
-    "predicted_against_best",
-    "ratios",
-    "reliability",
-    "roc_curves",
-    "score_histograms",
-    "sensitivity",
-    "separation",
-    "shifts",
-    "spectra",
-    "write_report",
-]
+from farfield.report.figures import FIGURES
+from farfield.report.page import write_report as write_report
+
+if TYPE_CHECKING:
+    from farfield.report.detection import *  # noqa: F403
+    from farfield.report.geometry import *  # noqa: F403
+    from farfield.report.safety import *  # noqa: F403
+else:
+    globals().update({name: entry.draw for name, entry in FIGURES.items()})
+    __all__ = [*FIGURES, "write_report"]

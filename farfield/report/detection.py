@@ -23,7 +23,7 @@ from farfield.report.drawing import (
     nonempty,
     panels,
     plain,
-    styled,
+    report_figure,
     with_legend,
 )
 
@@ -62,11 +62,11 @@ def focus(
     model, detector = model or results.recommendation().model, detector or "md"
     beta = (1.0 if beta is None else beta) if detector in VARIANTS else None
     if beta is not None:
-        require_known("beta", beta_name(beta), map(beta_name, results._view.outline["betas"]))
+        require_known("beta", beta_name(beta), map(beta_name, results._view.summary.betas))
 
     def scores(dataset: str) -> Array:
-        found = results.scores(model, dataset, detector)
-        return (found if beta is None else found.sel(beta=round(beta, 6))).to_numpy()
+        shown = results.scores(model, dataset, detector)
+        return (shown if beta is None else shown.sel(beta=round(beta, 6))).to_numpy()
 
     metrics = results.metrics()
     sets = metrics.loc[metrics["model"] == model, "dataset"].unique()
@@ -80,7 +80,7 @@ def mean_fpr(results: Results, beta: float = 0) -> pd.DataFrame:
     return metrics[metrics["beta"] == beta].pivot_table(results.metric, "model", "detector", sort=False)
 
 
-@styled
+@report_figure("FPR against beta", "beta")
 def fpr_against_beta(results: Results) -> Figure:
     """Each line is a detector's mean FPR over the OOD sets. A marker shows a selector's median beta and the
     mean FPR that it got, so one that varies beta by set can lie off the line."""
@@ -93,7 +93,7 @@ def fpr_against_beta(results: Results) -> Figure:
     figure, grid = panels(models, "beta", f"mean {metric}", share_y=True)
     for axes, model in zip(grid, models, strict=True):
         curves(axes, metrics[metrics["model"] == model], "beta", metric, "detector", VARIANTS)
-        for (detector, selector), own in chosen[chosen["model"] == model].groupby(
+        for (detector, selector), rows in chosen[chosen["model"] == model].groupby(
             ["detector", "selector"], sort=False
         ):
             style: dict[str, Any] = {
@@ -102,8 +102,8 @@ def fpr_against_beta(results: Results) -> Figure:
                 "markeredgewidth": 0.9,
             }
             axes.plot(
-                own["beta"].median(),
-                own[metric].mean(),
+                rows["beta"].median(),
+                rows[metric].mean(),
                 _MARKERS[selector],
                 color=COLOURS[VARIANTS.index(detector)],
                 **style,
@@ -113,23 +113,23 @@ def fpr_against_beta(results: Results) -> Figure:
     return with_legend(figure)
 
 
-@styled
+@report_figure("Scores", "errors")
 def score_histograms(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> Figure:
     """Scores to the right of the dashed line, which keeps 95% of val, are accepted. Less overlap is better.
     The lowest scores are gathered in the first bar."""
-    found = focus(results, model, detector, beta)
+    shown = focus(results, model, detector, beta)
     figure, grid = panels(
-        list(found.ood_scores) or [VAL], f"score of {plain(found.title, 70)}", "share of the set"
+        list(shown.ood_scores) or [VAL], f"score of {plain(shown.title, 70)}", "share of the set"
     )
     for axes, (name, ood_scores) in zip(
-        grid, (found.ood_scores or {VAL: found.id_scores}).items(), strict=True
+        grid, (shown.ood_scores or {VAL: shown.id_scores}).items(), strict=True
     ):
-        low = min(np.quantile(ood_scores, 0.05), np.quantile(found.id_scores, 0.01))
-        high = max(found.id_scores.max(), ood_scores.max())
+        low = min(np.quantile(ood_scores, 0.05), np.quantile(shown.id_scores, 0.01))
+        high = max(shown.id_scores.max(), ood_scores.max())
         edges = np.histogram_bin_edges([low, high], 40)
-        for label, values, colour in [("val", found.id_scores, COLOURS[0]), ("OOD", ood_scores, COLOURS[1])][
+        for label, values, colour in [("val", shown.id_scores, COLOURS[0]), ("OOD", ood_scores, COLOURS[1])][
             : 1 + (name != VAL)
         ]:
             axes.stairs(
@@ -140,44 +140,44 @@ def score_histograms(
                 color=colour,
                 label=label,
             )
-        axes.axvline(found.threshold, color=INK, linestyle="--", linewidth=1)
+        axes.axvline(shown.threshold, color=INK, linestyle="--", linewidth=1)
         axes.locator_params(axis="x", nbins=4)
     return with_legend(figure)
 
 
-@styled
+@report_figure("ROC curves", "errors")
 def roc_curves(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> Figure:
     """Nearer the top left is better. Where a curve crosses the dashed line, the horizontal axis reads
     fpr95."""
-    found = focus(results, model, detector, beta)
-    nonempty(pd.DataFrame(list(found.ood_scores)), _OOD)
-    figure, (axes,) = panels([found.title], "share of OOD accepted", "share of ID accepted", height=2.8)
-    labels = distinct(found.ood_scores)
-    for index, ood_scores in enumerate(found.ood_scores.values()):
+    shown = focus(results, model, detector, beta)
+    nonempty(pd.DataFrame(list(shown.ood_scores)), _OOD)
+    figure, (axes,) = panels([shown.title], "share of OOD accepted", "share of ID accepted", height=2.8)
+    labels = distinct(shown.ood_scores)
+    for index, ood_scores in enumerate(shown.ood_scores.values()):
         false, true, _ = roc_curve(
-            np.r_[np.ones(len(found.id_scores)), np.zeros(len(ood_scores))],
-            np.r_[found.id_scores, ood_scores],
+            np.r_[np.ones(len(shown.id_scores)), np.zeros(len(ood_scores))],
+            np.r_[shown.id_scores, ood_scores],
         )
         axes.plot(false, true, label=labels[index], **line_style(index))
     axes.axhline(0.95, color=INK, linestyle="--", linewidth=1)
     return with_legend(figure)
 
 
-@styled
+@report_figure("FPR by OOD class", "errors")
 def fpr_by_class(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> Figure:
     """The classes of each OOD set that slip through most often, at the threshold that keeps 95% of val."""
-    found, tables = focus(results, model, detector, beta), {}
-    for name, ood_scores in found.ood_scores.items():
-        labels = samples(results._view, found.model, name)["label"]
+    shown, tables = focus(results, model, detector, beta), {}
+    for name, ood_scores in shown.ood_scores.items():
+        labels = samples(results._view, shown.model, name)["label"]
         if labels.nunique() > 1:
-            rates = pd.Series(ood_scores >= found.threshold).groupby(labels).agg(["mean", "size"])
+            rates = pd.Series(ood_scores >= shown.threshold).groupby(labels).agg(["mean", "size"])
             tables[name] = rates.sort_values(["mean", "size"], ascending=False).head(10)[::-1]
     nonempty(pd.DataFrame(list(tables)), "an OOD set with classes")
-    figure, grid = panels(list(tables), f"share accepted by {plain(found.title, 70)}", "", columns=3)
+    figure, grid = panels(list(tables), f"share accepted by {plain(shown.title, 70)}", "", columns=3)
     for axes, rates in zip(grid, tables.values(), strict=True):
         bars = axes.barh(range(len(rates)), rates["mean"], color=COLOURS[1])
         axes.bar_label(
@@ -188,7 +188,7 @@ def fpr_by_class(
     return figure
 
 
-@styled
+@report_figure("Accuracy against FPR", "geometry")
 def accuracy_against_fpr(results: Results) -> Figure:
     """Each point is a backbone at beta = 0. If accuracy foretold detection, the points would fall to
     the right."""
@@ -202,11 +202,11 @@ def accuracy_against_fpr(results: Results) -> Figure:
     return with_legend(figure)
 
 
-@styled
+@report_figure("Best betas", "selectors")
 def best_betas(results: Results) -> Figure:
     """The best beta of every model on each OOD set. A larger dot is more models; a wide spread means that no
     one beta suits them all."""
-    targets, betas = nonempty(results.beta_targets(), _OOD), results._view.outline["betas"]
+    targets, betas = nonempty(results.beta_targets(), _OOD), results._view.summary.betas
     variants, sets = targets["detector"].unique(), list(targets["dataset"].unique())
     figure, grid = panels(variants, "best beta", "", share_y=True, height=0.3 * len(sets) + 0.5)
     for axes, variant in zip(grid, variants, strict=True):
@@ -224,11 +224,11 @@ def best_betas(results: Results) -> Figure:
     return figure
 
 
-@styled
+@report_figure("Predicted against best", "selectors")
 def predicted_against_best(results: Results) -> Figure:
     """The regression's beta for an OOD set that it has not seen, against that set's best. Points on the
     diagonal are exact, and a larger one is more cases."""
-    chosen, betas = results.beta_predictions(), results._view.outline["betas"]
+    chosen, betas = results.beta_predictions(), results._view.summary.betas
     nonempty(chosen[chosen["selector"] == "regression"], "3 models and 2 OOD sets")
     pairs = chosen.pivot(
         index=["detector", "model", "dataset"], columns="selector", values="beta"

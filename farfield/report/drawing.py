@@ -1,11 +1,10 @@
 """What all figures share: panels, colours and labels."""
 
-import functools
 import io
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ParamSpec
+from typing import Any, TypeVar
 
 import matplotlib as mpl
 import pandas as pd
@@ -13,8 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from farfield.errors import NotComputedError
+from farfield.report.figures import FIGURES, ReportFigure, Section
 
-Arguments = ParamSpec("Arguments")
+Draw = TypeVar("Draw", bound=Callable[..., Figure])
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#8c8c00")
@@ -43,13 +43,15 @@ class Picture(Figure):
         return rendered(self, "svg").decode()
 
 
-def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
-    @functools.wraps(draw)
-    def with_style(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Figure:
-        with mpl.rc_context(_STYLE):
-            return draw(*arguments, **keywords)
+def report_figure(title: str, section: Section) -> Callable[[Draw], Draw]:
+    """Register a function as a figure of the report, and make it draw in the report's style."""
 
-    return with_style
+    def register(draw: Draw) -> Draw:
+        styled = mpl.rc_context(_STYLE)(draw)
+        FIGURES[draw.__name__] = ReportFigure(title, section, styled)
+        return styled
+
+    return register
 
 
 def rendered(figure: Figure, kind: str) -> bytes:
@@ -127,11 +129,11 @@ def with_legend(figure: Figure) -> Figure:
 def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str, order: Sequence[object]) -> None:
     """One line for each value of `by`, styled by its place in `order`."""
     for index, (name, label) in enumerate(zip(order, distinct(order), strict=True)):
-        if len(own := table[table[by] == name].groupby(x)[y].mean()):
-            marker = "o" if len(own) < 8 else None
+        if len(means := table[table[by] == name].groupby(x)[y].mean()):
+            marker = "o" if len(means) < 8 else None
             axes.plot(
-                own.index,
-                own.to_numpy(),
+                means.index,
+                means.to_numpy(),
                 label=label,
                 marker=marker,
                 markersize=3,

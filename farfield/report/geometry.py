@@ -15,7 +15,7 @@ from farfield.report.drawing import (
     nonempty,
     panels,
     plain,
-    styled,
+    report_figure,
     with_legend,
 )
 
@@ -40,96 +40,25 @@ def _scaled(figure: Figure, **scales: str) -> Figure:
     return figure
 
 
-@styled
-def spectra(results: Results) -> Figure:
-    """The eigenvalues on train of the total (C), within-class (Sw) and between-class (Sb) scatter. A steep Sw
-    means that each class varies along few directions."""
-    table = nonempty(results.spectra(), "a finished model")
-    return _scaled(
-        _faceted(
-            table[table["dataset"] == TRAIN],
-            "matrix",
-            "rank",
-            "eigenvalue",
-            "model",
-            results.models,
-            ("rank", "eigenvalue"),
-        ),
-        yscale="log",
+@report_figure("LID times slope", "geometry")
+def lid_slope(results: Results) -> Figure:
+    """Local intrinsic dimension times the slope of Sw's spectrum, against FPR at beta = 0. The paper found
+    that backbones nearer zero detect better, which would show as points rising to the right."""
+    points = (
+        mean_fpr(results)
+        .join(results.ranking().set_index("model")["lid_slope"].abs())
+        .dropna(subset="lid_slope")
     )
-
-
-@styled
-def ratios(results: Results) -> Figure:
-    """The spectra on train divided rank by rank. A high Sb/Sw means that classes lie far apart for
-    their spread."""
-    table = nonempty(results.ratios(), "a finished model")
-    return _scaled(
-        _faceted(
-            table[table["dataset"] == TRAIN],
-            "ratio",
-            "rank",
-            "by_rank",
-            "model",
-            results.models,
-            ("rank", "ratio"),
-        ),
-        xscale="log",
+    variants = [name for name in VARIANTS if name in nonempty(points, "more than 25 train rows")]
+    figure, grid = panels(
+        variants, "|lid_25 x slope of Sw|", f"mean {results.metric}", share_y=True, height=2.5
     )
+    for axes, variant in zip(grid, variants, strict=True):
+        model_points(axes, points, "lid_slope", variant, results.models)
+    return with_legend(figure)
 
 
-@styled
-def shifts(results: Results, model: str | None = None) -> Figure:
-    """How each eigenvalue changes from train to another set. Above zero the set spreads more along that rank.
-    A set with few rows sinks towards -1 at high ranks, whatever it shows."""
-    model = model or results.recommendation().model
-    table = nonempty(results.shifts(model), "a finished model")
-    return _faceted(
-        table,
-        "matrix",
-        "rank",
-        "shift",
-        "dataset",
-        results.datasets,
-        (f"rank, for {plain(model)}", "relative shift from train"),
-    )
-
-
-@styled
-def separation(results: Results, model: str | None = None) -> Figure:
-    """What each eigen-direction adds to the distance on an OOD set, less what it adds on val, at beta = 0 and
-    smoothed over neighbouring ranks. Where it is high, that direction tells the two apart."""
-    model = model or results.recommendation().model
-    table = nonempty(results.separation(model), "an OOD set")
-    window = max(1, table["rank"].max() // 50)
-    smoothed = table.groupby(["dataset", "detector"])["separation"].transform(
-        lambda own: own.rolling(window, 1, True).mean()
-    )
-    labels = (f"rank of the direction, for {plain(model)}", "separation")
-    return _faceted(
-        table.assign(separation=smoothed),
-        "detector",
-        "rank",
-        "separation",
-        "dataset",
-        results.datasets,
-        labels,
-    )
-
-
-@styled
-def ablation(results: Results, model: str | None = None) -> Figure:
-    """Mean FPR at beta = 0 from only the directions of largest variance (forward), or of smallest (backward).
-    A curve that dips below its right end does better without the remaining directions."""
-    model = model or results.recommendation().model
-    table, labels = (
-        nonempty(results.ablation(model), "an OOD set"),
-        (f"directions used, for {plain(model)}", f"mean {results.metric}"),
-    )
-    return _faceted(table, "detector", "directions", results.metric, "order", ["forward", "backward"], labels)
-
-
-@styled
+@report_figure("Correlations", "geometry")
 def correlation_map(results: Results) -> Figure:
     """Spearman's correlation, across models, of each train metric with mean FPR at beta = 0. Red means that a
     larger value goes with worse detection. Bold marks p < 0.05, which a few of so many reach by chance."""
@@ -137,14 +66,14 @@ def correlation_map(results: Results) -> Figure:
     matrices = table["matrix"].unique()
     figure = Picture((9.6, 3.4), layout="constrained")
     for axes, matrix in zip(figure.subplots(1, len(matrices), squeeze=False).flat, matrices, strict=True):
-        own = table[table["matrix"] == matrix]
+        rows = table[table["matrix"] == matrix]
         if matrix != "none":  # the three matrices share their rows, so only the first needs labels
             names = table.loc[table["matrix"] != "none", "metric"].unique()
         else:
-            names = own["metric"].unique()
+            names = rows["metric"].unique()
         variants = [name for name in VARIANTS if name in set(table["detector"])]
         rho, p = (
-            own.pivot(index="metric", columns="detector", values=name).reindex(index=names, columns=variants)
+            rows.pivot(index="metric", columns="detector", values=name).reindex(index=names, columns=variants)
             for name in ("spearman", "p")
         )
         axes.imshow(rho.to_numpy(float), cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto")
@@ -172,19 +101,90 @@ def correlation_map(results: Results) -> Figure:
     return figure
 
 
-@styled
-def lid_slope(results: Results) -> Figure:
-    """Local intrinsic dimension times the slope of Sw's spectrum, against FPR at beta = 0. The paper found
-    that backbones nearer zero detect better, which would show as points rising to the right."""
-    points = (
-        mean_fpr(results)
-        .join(results.ranking().set_index("model")["lid_slope"].abs())
-        .dropna(subset="lid_slope")
+@report_figure("Spectra", "geometry")
+def spectra(results: Results) -> Figure:
+    """The eigenvalues on train of the total (C), within-class (Sw) and between-class (Sb) scatter. A steep Sw
+    means that each class varies along few directions."""
+    table = nonempty(results.spectra(), "a finished model")
+    return _scaled(
+        _faceted(
+            table[table["dataset"] == TRAIN],
+            "matrix",
+            "rank",
+            "eigenvalue",
+            "model",
+            results.models,
+            ("rank", "eigenvalue"),
+        ),
+        yscale="log",
     )
-    variants = [name for name in VARIANTS if name in nonempty(points, "more than 25 train rows")]
-    figure, grid = panels(
-        variants, "|lid_25 x slope of Sw|", f"mean {results.metric}", share_y=True, height=2.5
+
+
+@report_figure("Ratios", "geometry")
+def ratios(results: Results) -> Figure:
+    """The spectra on train divided rank by rank. A high Sb/Sw means that classes lie far apart for
+    their spread."""
+    table = nonempty(results.ratios(), "a finished model")
+    return _scaled(
+        _faceted(
+            table[table["dataset"] == TRAIN],
+            "ratio",
+            "rank",
+            "by_rank",
+            "model",
+            results.models,
+            ("rank", "ratio"),
+        ),
+        xscale="log",
     )
-    for axes, variant in zip(grid, variants, strict=True):
-        model_points(axes, points, "lid_slope", variant, results.models)
-    return with_legend(figure)
+
+
+@report_figure("Shifts", "geometry")
+def shifts(results: Results, model: str | None = None) -> Figure:
+    """How each eigenvalue changes from train to another set. Above zero the set spreads more along that rank.
+    A set with few rows sinks towards -1 at high ranks, whatever it shows."""
+    model = model or results.recommendation().model
+    table = nonempty(results.shifts(model), "a finished model")
+    return _faceted(
+        table,
+        "matrix",
+        "rank",
+        "shift",
+        "dataset",
+        results.datasets,
+        (f"rank, for {plain(model)}", "relative shift from train"),
+    )
+
+
+@report_figure("Separation by direction", "geometry")
+def separation(results: Results, model: str | None = None) -> Figure:
+    """What each eigen-direction adds to the distance on an OOD set, less what it adds on val, at beta = 0 and
+    smoothed over neighbouring ranks. Where it is high, that direction tells the two apart."""
+    model = model or results.recommendation().model
+    table = nonempty(results.separation(model), "an OOD set")
+    window = max(1, table["rank"].max() // 50)
+    smoothed = table.groupby(["dataset", "detector"])["separation"].transform(
+        lambda rows: rows.rolling(window, 1, True).mean()
+    )
+    labels = (f"rank of the direction, for {plain(model)}", "separation")
+    return _faceted(
+        table.assign(separation=smoothed),
+        "detector",
+        "rank",
+        "separation",
+        "dataset",
+        results.datasets,
+        labels,
+    )
+
+
+@report_figure("Ablation", "geometry")
+def ablation(results: Results, model: str | None = None) -> Figure:
+    """Mean FPR at beta = 0 from only the directions of largest variance (forward), or of smallest (backward).
+    A curve that dips below its right end does better without the remaining directions."""
+    model = model or results.recommendation().model
+    table, labels = (
+        nonempty(results.ablation(model), "an OOD set"),
+        (f"directions used, for {plain(model)}", f"mean {results.metric}"),
+    )
+    return _faceted(table, "detector", "directions", results.metric, "order", ["forward", "backward"], labels)

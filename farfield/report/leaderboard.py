@@ -14,7 +14,7 @@ def leaderboard(results: Results) -> pd.DataFrame:
     board = best_rows(means, candidate[:2], metric)
     if metrics["group"].notna().any():
         for group, own in metrics.fillna({"group": "other"}).groupby("group", sort=False):
-            by_group = own.groupby(candidate, as_index=False, dropna=False)[metric].mean()
+            by_group = own.groupby(candidate, as_index=False, dropna=False)[[metric]].mean()
             board = board.merge(by_group.rename(columns={metric: f"{metric}, {group}"}), how="left")
     at_one = means.loc[means["beta"] == 1, ["model", "detector", metric]].rename(
         columns={metric: f"{metric} at beta 1"}

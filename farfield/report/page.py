@@ -3,15 +3,14 @@
 import base64
 import inspect
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import pandas as pd
-from matplotlib.figure import Figure
 
+from farfield._utils.hashing import JsonObject
 from farfield._utils.names import FPR_MEANINGS
 from farfield._utils.progress import tracking
 from farfield.errors import NotComputedError
@@ -19,36 +18,18 @@ from farfield.query import Results
 from farfield.query.cautions import cautions
 from farfield.query.formats import cells
 from farfield.query.summary import safety_table, selector_table
-from farfield.report import detection, geometry, safety
+from farfield.report import detection, geometry, safety  # noqa: F401 (importing them registers their figures)
 from farfield.report.drawing import rendered
+from farfield.report.figures import FIGURES
 from farfield.report.leaderboard import leaderboard
 from farfield.report.thumbnails import worst_cases
-
-_FIGURES: dict[Callable[[Results], Figure], str] = {
-    detection.fpr_against_beta: "FPR against beta",
-    detection.best_betas: "Best betas",
-    detection.predicted_against_best: "Predicted against best",
-    detection.score_histograms: "Scores",
-    detection.roc_curves: "ROC curves",
-    detection.fpr_by_class: "FPR by OOD class",
-    detection.accuracy_against_fpr: "Accuracy against FPR",
-    geometry.lid_slope: "LID times slope",
-    geometry.correlation_map: "Correlations",
-    geometry.spectra: "Spectra",
-    geometry.ratios: "Ratios",
-    geometry.shifts: "Shifts",
-    geometry.separation: "Separation by direction",
-    geometry.ablation: "Ablation",
-    safety.accuracy_by_severity: "Accuracy by severity",
-    safety.reliability: "Reliability",
-    safety.sensitivity: "Sensitivity",
-    safety.learning_curves: "Learning curves",
-}
+from farfield.steps.comparison import Selection
 
 
 @dataclass(frozen=True)
 class _Drawn:
     title: str
+    section: str
     reading: str
     source: str
 
@@ -58,22 +39,23 @@ def write_report(
 ) -> None:
     """Write the page. With `figures`, each figure is also written into that folder as SVG and PDF."""
     drawn = {}
-    with tracking("report", len(_FIGURES), "figures") as advance:
-        for draw, title in _FIGURES.items():
+    with tracking("report", len(FIGURES), "figures") as advance:
+        for name, entry in FIGURES.items():
             advance(1)
             try:
-                figure = draw(results)
+                figure = entry.draw(results)
             except NotComputedError:  # this study has nothing for it
                 continue
             svg = rendered(figure, "svg")
             source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
-            drawn[draw.__name__] = _Drawn(title, " ".join((inspect.getdoc(draw) or "").split()), source)
+            caption = " ".join((inspect.getdoc(entry.draw) or "").split())
+            drawn[name] = _Drawn(entry.title, entry.section, caption, source)
             if figures:
                 Path(figures).mkdir(parents=True, exist_ok=True)
-                Path(figures, f"{draw.__name__}.svg").write_bytes(svg)
-                Path(figures, f"{draw.__name__}.pdf").write_bytes(rendered(figure, "pdf"))
+                Path(figures, f"{name}.svg").write_bytes(svg)
+                Path(figures, f"{name}.pdf").write_bytes(rendered(figure, "pdf"))
 
-    advised = results.recommendation() if results._view.find("selection") else None
+    advised = results.recommendation() if results._view.find(Selection) else None
     ranking, provenance = results.ranking(), results.provenance()
     tables = {
         "leaderboard": leaderboard(results) if len(results.metrics()) else pd.DataFrame(),
@@ -112,7 +94,7 @@ def write_report(
     Path(file).write_text(page, encoding="utf-8")
 
 
-def _described(about: dict[str, dict[str, Any]], kind: str, fields: list[str]) -> pd.DataFrame:
+def _described(about: dict[str, JsonObject], kind: str, fields: list[str]) -> pd.DataFrame:
     def brief(field: str, value: Any) -> Any:
         return (
             ", ".join(value)
@@ -123,7 +105,7 @@ def _described(about: dict[str, dict[str, Any]], kind: str, fields: list[str]) -
         )
 
     rows = [
-        {kind: name, **{field: brief(field, own.get(field)) for field in fields}}
-        for name, own in about.items()
+        {kind: name, **{field: brief(field, facts.get(field)) for field in fields}}
+        for name, facts in about.items()
     ]
     return pd.DataFrame(rows, dtype=object).dropna(axis=1, how="all")

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from farfield._utils.names import VAL
 from farfield.query import Results
 from farfield.query.safety import configurations
-from farfield.report.drawing import INK, curves, nonempty, panels, styled, with_legend
+from farfield.report.drawing import INK, curves, nonempty, panels, report_figure, with_legend
 
 
 def _by_configuration(results: Results, table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
@@ -22,26 +22,26 @@ def _pair(results: Results, table: pd.DataFrame, x: str, x_label: str, titles: d
     return with_legend(figure)
 
 
-@styled
+@report_figure("Accuracy by severity", "safety")
 def accuracy_by_severity(results: Results) -> Figure:
     """Accuracy as the corruptions grow stronger, averaged over their kinds. Severity 0 is val. A flatter line
     is more robust."""
-    about, (table, order) = results._view.outline["datasets"], _by_configuration(results, results.accuracy())
-    table = table.assign(
-        **{
-            name: [about[dataset].get(name) for dataset in table["dataset"]]
-            for name in ("family", "severity", "derived")
-        }
+    table, order = _by_configuration(results, results.accuracy())
+    infos = pd.DataFrame(
+        [{"dataset": name, **vars(info)} for name, info in results._view.summary.datasets.items()]
     )
+    table = table.merge(infos)
     families = nonempty(table.dropna(subset="severity"), "shifted sets with severities").groupby(
         "family", sort=False
     )
-    titles = [name + " (farfield's own corruptions)" * bool(own["derived"].any()) for name, own in families]
+    titles = [
+        str(name) + " (farfield's own corruptions)" * bool(rows["derived"].any()) for name, rows in families
+    ]
     figure, grid = panels(titles, "severity", "accuracy", share_y=True, columns=2)
-    for axes, (_, own) in zip(grid, families, strict=True):
+    for axes, (_, rows) in zip(grid, families, strict=True):
         curves(
             axes,
-            pd.concat([table[table["dataset"] == VAL].assign(severity=0), own]),
+            pd.concat([table[table["dataset"] == VAL].assign(severity=0), rows]),
             "severity",
             "accuracy",
             "configuration",
@@ -50,7 +50,7 @@ def accuracy_by_severity(results: Results) -> Figure:
     return with_legend(figure)
 
 
-@styled
+@report_figure("Reliability", "safety")
 def reliability(results: Results) -> Figure:
     """Smoothed accuracy against confidence. A line below the diagonal is overconfident."""
     table, order = _by_configuration(
@@ -58,21 +58,21 @@ def reliability(results: Results) -> Figure:
     )
     table = table[table["density"] > 0.05]  # elsewhere the curve rests on a few samples
     parts = {
-        name: own
-        for name, own in (
+        name: rows
+        for name, rows in (
             (VAL, table[table["dataset"] == VAL]),
             ("shifted sets", table[table["dataset"] != VAL]),
         )
-        if len(own)
+        if len(rows)
     }
     figure, grid = panels(list(parts), "confidence", "accuracy", share_y=True)
-    for axes, own in zip(grid, parts.values(), strict=True):
+    for axes, rows in zip(grid, parts.values(), strict=True):
         axes.plot([0, 1], [0, 1], color=INK, linestyle="--", linewidth=1)
-        curves(axes, own, "confidence", "accuracy", "configuration", order)
+        curves(axes, rows, "confidence", "accuracy", "configuration", order)
     return with_legend(figure)
 
 
-@styled
+@report_figure("Sensitivity", "safety")
 def sensitivity(results: Results) -> Figure:
     """Noisy val images pushed ever further in random directions. As accuracy falls, a model that knows it is
     lost raises its entropy."""
@@ -86,7 +86,7 @@ def sensitivity(results: Results) -> Figure:
     )
 
 
-@styled
+@report_figure("Learning curves", "safety")
 def learning_curves(results: Results) -> Figure:
     """Loss and accuracy on the augmented train batches, against the labels as they were trained on."""
     table = nonempty(results.learning_curves(), "a trained model")

@@ -28,25 +28,21 @@ class Thumbnail:
     source: str | None
 
 
-def worst_cases(results: Results, found: Focus) -> Iterator[tuple[str, list[Thumbnail]]]:
+def worst_cases(results: Results, focus: Focus) -> Iterator[tuple[str, list[Thumbnail]]]:
     """For val its lowest scores, and for each OOD set its highest."""
-    for dataset, scores in {VAL: found.id_scores, **found.ood_scores}.items():
+    for dataset, scores in {VAL: focus.id_scores, **focus.ood_scores}.items():
         rows = np.argsort(scores if dataset == VAL else -scores, kind="stable")[:_EACH]
-        paths, embedded = (
-            samples(results._view, found.model, dataset)["path"],
-            results._view.embedding(found.model, dataset),
-        )
-        listing = _listing(results, dataset) if embedded.has_array("digest") else None
-        places = (
-            find_rows(embedded.array("digest").take(rows), listing.digests) if listing else [-1] * len(rows)
-        )
+        paths = samples(results._view, focus.model, dataset)["path"]
+        digests = results._view.embedding(focus.model, dataset).digests
+        listing = _listing(results, dataset) if digests else None
+        places = find_rows(digests.take(rows), listing.digests) if digests and listing else [-1] * len(rows)
         yield (
             dataset,
             [
                 Thumbnail(
                     paths[row] if isinstance(paths[row], str) else f"row {row}",
                     scores[row],
-                    scores[row] >= found.threshold,
+                    scores[row] >= focus.threshold,
                     _encoded(listing, place),
                 )
                 for row, place in zip(rows, places, strict=True)
@@ -64,7 +60,7 @@ def _listing(results: Results, dataset: str) -> Listing | None:
     ):
         return None
     options = study.train if options.hold_out and study.train else options
-    rotates = results._view.outline["datasets"][dataset]["exif_rotation"]
+    rotates = results._view.summary.datasets[dataset].exif_rotation
     try:
         return read_dataset(
             options.model_copy(

@@ -14,7 +14,7 @@ import pytest
 
 import farfield
 from compatibility.test_release import RECOMPUTED
-from farfield.cli.result_commands import TABLES
+from farfield.query.tables import TABLES
 from farfield.storage.records import Recipe
 from farfield.storage.store import FORMAT
 from farfield.storage.verify import verify

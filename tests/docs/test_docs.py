@@ -1,5 +1,6 @@
 """The manual's examples: `bash` and `python` blocks run in order, and `console` blocks are parsed."""
 
+import dataclasses
 import doctest
 import importlib
 import re
@@ -13,11 +14,11 @@ import typer.main
 import yaml
 
 from farfield.cli import app
-from farfield.cli.result_commands import TABLES
 from farfield.features.backbones import from_timm
 from farfield.features.datasets.options import Dataset
-from farfield.pipeline.running import run_in_process
+from farfield.flows.local import run_locally
 from farfield.query import Results
+from farfield.query.tables import TABLES
 from farfield.study import Model, Study, load_study
 from support import ROOT, cli, draw, write_images
 
@@ -26,6 +27,10 @@ PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")], key=lambda page: p
 
 def blocks(page):
     return re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def in_this_process(state, compute, verbose):
+    run_locally(state, dataclasses.replace(compute, workers=1))
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +50,7 @@ def workspace(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setattr(from_timm, "create", create)
-        patch.setattr("farfield.flows.pipeline.refresh_here", lambda state, *_, **__: run_in_process(state))
+        patch.setattr("farfield.flows.prefect.engine.run_as_flow", in_this_process)
         yield folder
 
 

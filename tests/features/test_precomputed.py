@@ -7,11 +7,9 @@ import pytest
 import zarr
 
 from farfield.errors import InputError
-from farfield.pipeline.jobs import Workshop
-from farfield.pipeline.planning import make_plan
-from farfield.pipeline.survey import take_survey
-from farfield.pipeline.table import perform
+from farfield.flows.plan import make_plan
 from farfield.study import load_study
+from farfield.study.inputs import scan_inputs
 
 ROWS, LABELS = np.random.default_rng(0).normal(size=(2500, 8)).astype(np.float32), np.arange(2500) % 3
 
@@ -23,11 +21,11 @@ def with_val(study, val):
 
 
 def imported(study):
-    survey = take_survey(load_study(study.file))
-    survey.store.initialise()
-    (job,) = (job for job in make_plan(survey).todo if job.slot[:3] == ("import", "m0", "val"))
-    perform([job], Workshop(survey.store))
-    return survey.store.open(job.key).array("embedding"), survey.embeddings["m0"]["val"].file.labels
+    inputs = scan_inputs(load_study(study.file))
+    inputs.store.initialise()
+    (job,) = (job for job in make_plan(inputs).todo if job.slot[:3] == ("import", "m0", "val"))
+    Batch([job]).run(RunContext(inputs.store))
+    return inputs.store.open(job.key).array("embedding"), inputs.embeddings["m0"]["val"].file.labels
 
 
 @pytest.mark.parametrize("kind", ["npz", "compressed", "fortran", "npy", "parquet", "zarr"])

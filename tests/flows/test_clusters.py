@@ -126,7 +126,9 @@ def test_a_separate_scheduler_and_s3_give_the_local_result_though_a_worker_dies(
             ood={"odd": "s3://shared/data/odd"},
         )
 
-        refused = start("run", study.file, "--scheduler", address, "--sweep-device", "cuda", env=api)
+        refused = start(
+            "run", study.file, "--scheduler", address, "--sweep-device", "cuda", "--engine", "local"
+        )
         assert "has no cuda device" in refused.communicate(timeout=200)[1] and refused.returncode == 2
         process = start("run", study.file, "--scheduler", address, env=api)
         wait_for(
@@ -151,15 +153,15 @@ def test_an_unfit_cluster_is_refused_rather_than_waited_for(arrays, monkeypatch)
     from distributed import LocalCluster
 
     from farfield.errors import InputError
-    from farfield.flows import cluster, preflight
-    from farfield.flows.launch import prepared
-    from farfield.pipeline.jobs import Compute
+    from farfield.flows.dask import cluster, preflight
+    from farfield.flows.state import open_run
+    from farfield.steps.workers import Compute
 
     monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.5)
     monkeypatch.setattr(cluster, "WORKER_SECONDS", 0.5)
     options = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
-        prepared(arrays.file, ()) as state,
+        open_run(arrays.file, ()) as state,
         state.leased() as lease,
         LocalCluster(n_workers=0, **options) as local,
     ):
@@ -182,8 +184,8 @@ def test_an_unfit_cluster_is_refused_rather_than_waited_for(arrays, monkeypatch)
 
 
 def test_each_gpu_gets_one_worker():
-    from farfield.flows.local_cluster import worker_environments
-    from farfield.pipeline.jobs import Compute
+    from farfield.flows.dask.local_cluster import worker_environments
+    from farfield.steps.workers import Compute
 
     assert [
         env["CUDA_VISIBLE_DEVICES"] for env in worker_environments(Compute(workers=4), ["2", "5"], 8)
@@ -197,8 +199,8 @@ def test_each_gpu_gets_one_worker():
     ("gpus", "expected"), [([], [("0", "net"), ("0", "net")]), (["3"], [("1", "net"), ("0",)])]
 )
 def test_only_workers_that_run_networks_import_them(monkeypatch, gpus, expected):
-    from farfield.flows import local_cluster
-    from farfield.pipeline.jobs import Compute
+    from farfield.flows.dask import local_cluster
+    from farfield.steps.workers import Compute
 
     monkeypatch.setattr(local_cluster, "visible_gpus", lambda: gpus)
     monkeypatch.setattr(local_cluster.children, "spawn", spawn := mock.Mock())
@@ -211,14 +213,12 @@ def test_sweep_workers_do_not_import_torch(arrays):
     assert python(code, arrays.file, cwd=ROOT / "tests") == "False\n"
 
 
-def test_three_runs_at_once_with_a_reader_and_gc(tmp_path, api):
+def test_three_runs_at_once_with_a_reader_and_gc(tmp_path):
     study = embedding_study(tmp_path, models=3)
     alone = Study(tmp_path / "alone.yaml").edit(**study.fields | {"store": "alone"})
     alone.run(), study.run(["m0"])
     expected, refusals = alone.results().metrics(), 0
-    runs = [
-        start("run", study.file, "--workers", "1", *chosen, env=api) for chosen in ([], [], ["--model", "m2"])
-    ]
+    runs = [start("run", study.file, "--engine", "local", *chosen) for chosen in ([], [], ["--model", "m2"])]
     while any(run.poll() is None for run in runs):
         found = study.results().metrics()
         assert len(found) == len(found.merge(expected)) >= 12
@@ -226,7 +226,7 @@ def test_three_runs_at_once_with_a_reader_and_gc(tmp_path, api):
             collect(study.store, delete=True, embeddings=True)
         except StoreError:
             refusals += 1
-        time.sleep(1)
+        time.sleep(0.1)
     assert [(run.returncode, run.communicate()[1]) for run in runs if run.returncode] == []
     assert refusals and study.run()["computed"] == [] and not verify(study.store).damage
     pd.testing.assert_frame_equal(study.results().metrics(), expected)

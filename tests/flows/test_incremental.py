@@ -8,15 +8,14 @@ import pytest
 
 from farfield.errors import InputError, NotComputedError
 from farfield.features.backbones import from_timm
-from farfield.pipeline import table
-from farfield.pipeline.jobs import Workshop
-from farfield.pipeline.running import Run, run_in_process
-from farfield.pipeline.survey import take_survey
+from farfield.steps.metrics import Metrics
 from farfield.storage.catalog import list_runs
 from farfield.study import load_study
+from farfield.study.inputs import scan_inputs
 from support import (
     TINY,
     Study,
+    complete,
     draw,
     image_study,
     python,
@@ -175,7 +174,7 @@ def test_a_hub_model_stays_pinned_until_its_revision_changes(study, monkeypatch)
     monkeypatch.setattr(from_timm.timm, "create_model", create_model)
     study.edit(models=[{"name": "hub", "timm": "test_resnet.r160_in1k", "input_size": 32}]).run()
     head["main"] = "2"
-    monkeypatch.setattr("farfield.pipeline.steps.networks._extractors", {})
+    monkeypatch.setattr("farfield.steps.embedding._extractors", {})
     write_images(study.folder / "data/val", 1, 900, ["cat"])
     assert study.run()["images_embedded"] == 1
     assert study.results().provenance()["models"]["hub"]["revision"] == "1"
@@ -191,23 +190,23 @@ def test_features_of_one_network_share_a_forward_pass(images):
 
 
 def test_a_new_version_of_a_step_recomputes_it(study, monkeypatch):
-    monkeypatch.setitem(table.STEPS, "metrics", table.Step("measuring:metrics", version=2))
+    monkeypatch.setattr(Metrics, "version", 2)
     assert study.causes() == {"this release computes the step differently"}
     assert steps(study.run()) == {"metrics", "selection"}
 
 
 def test_a_file_that_changes_after_indexing_is_not_stored_under_its_old_digest(study):
     file = write_images(study.folder / "data/val", 1, 800, ["cat"]) / "cat/0800.png"
-    survey = take_survey(load_study(study.file))
+    inputs = scan_inputs(load_study(study.file))
     draw(5, 5).save(file)
-    (failure,) = run_in_process(Run(survey), Workshop(survey.store)).record()["failed"]
+    (failure,) = complete(inputs)["failed"]
     assert "cat/0800.png changed after it was indexed" in failure["error"]
 
 
 def test_a_checkpoint_that_changes_after_planning_is_not_recorded_under_its_old_digest(study):
-    survey = take_survey(load_study(with_model(study, input_size=48).file))
+    inputs = scan_inputs(load_study(with_model(study, input_size=48).file))
     save_checkpoint(study.folder / "best.pt", seed=3)
-    (failure,) = run_in_process(Run(survey)).record()["failed"]
+    (failure,) = complete(inputs)["failed"]
     assert "best.pt changed after" in failure["error"]
 
 

@@ -15,8 +15,9 @@ from farfield.errors import InputError
 from farfield.geometry import Moments, shells
 from farfield.geometry.arithmetic import arithmetic_on
 from farfield.geometry.sweep import MomentSweep
-from farfield.pipeline.steps import sweep as sweep_step
-from support import Study
+from farfield.steps import fits as sweep_step
+from farfield.steps.workers import InProcess
+from support import Study, complete
 
 GRID = np.arange(-2, 3.01, 0.25)
 VARIANTS = ("md", "rmd", "mmd")
@@ -93,7 +94,7 @@ def test_the_pipeline_agrees_whatever_the_workers_and_beta_groups(tmp_path, monk
     study = Study(tmp_path / "s.yaml").edit(
         models=[{"name": "m", "embeddings": {"train": "t.npz", "val": "v.npz"}}], betas=betas
     )
-    study.run(workers=workers)
+    complete(study.scan(), InProcess(workers))
     for beta in betas:
         found = study.results().scores("m", "val").sel(beta=beta).values
         assert reference.worst_error(found, reference.scores(train, labels, queries, beta)) < 1e-4

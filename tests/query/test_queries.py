@@ -10,12 +10,12 @@ from scipy import stats
 
 import reference
 from farfield._utils.names import SELECTORS
-from farfield.cli.result_commands import TABLES
 from farfield.detectors import KNN
 from farfield.errors import NotComputedError, UnknownNameError
 from farfield.evaluation import bootstrap_intervals, ood_metrics
 from farfield.geometry import describe
 from farfield.query import formats
+from farfield.query.tables import TABLES
 from support import cli, steps
 
 CASE = ["model", "dataset", "detector"]

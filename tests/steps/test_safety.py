@@ -12,10 +12,20 @@ from sklearn.metrics import roc_auc_score
 from farfield.errors import InputError
 from farfield.evaluation import smooth_ece
 from farfield.features.datasets.naming import imagenet_synsets
-from farfield.pipeline.steps import training_process
-from farfield.pipeline.survey import take_survey
+from farfield.steps import training_process
 from farfield.study import load_study
-from support import CLASSES, TINY, cli, draw, free_port, image_study, save_checkpoint, steps, write_images
+from farfield.study.inputs import scan_inputs
+from support import (
+    CLASSES,
+    TINY,
+    cli,
+    draw,
+    free_port,
+    image_study,
+    save_checkpoint,
+    steps,
+    write_images,
+)
 
 TRAINING = {
     "arch": "small",
@@ -189,13 +199,13 @@ def test_the_published_layouts_of_corruptions(images):
     )
     sets = {
         name: found
-        for name, found in take_survey(load_study(images.file)).images.items()
+        for name, found in scan_inputs(load_study(images.file)).images.items()
         if found.role == "shifted"
     }
     assert list(sets) == ["c/glass/1", "c/glass/5", "c/shot/1", "c/shot/5", "n/fog/2", "plain"]
     assert (
         list(sets["n/fog/2"].listing.paths) == ["fog.npy/3", "fog.npy/4", "fog.npy/5"]
-        and not sets["n/fog/2"].about["derived"]
+        and not sets["n/fog/2"].info.derived
     )
 
 

@@ -15,10 +15,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from farfield.errors import DamagedArtifactError, NotComputedError, TransientError
-from farfield.pipeline.jobs import Workshop
-from farfield.pipeline.planning import make_plan
-from farfield.pipeline.survey import take_survey
-from farfield.pipeline.table import perform
+from farfield.flows.plan import make_plan
+from farfield.flows.scheduler import Batch
+from farfield.steps.base import RunContext
 from farfield.storage import provenance
 from farfield.storage.blocks import Blocks
 from farfield.storage.catalog import Catalog, Entry, PublishedRun, list_runs, read_catalog, write_catalog
@@ -29,6 +28,7 @@ from farfield.storage.store import Store
 from farfield.storage.verify import verify
 from farfield.storage.zarrs import Layout
 from farfield.study import load_study
+from farfield.study.inputs import scan_inputs
 from support import flip_bit, write_images
 
 
@@ -109,25 +109,25 @@ def each_fault(store, work, check):
 def test_no_fault_in_any_step_leaves_an_artifact_complete_but_wrong(images):
     images.edit(models=[images.fields["models"][0] | {"layer": "layer1"}]).run()
     write_images(images.folder / "data/train", 15, 100)  # two blocks, of copied and of new rows
-    survey = take_survey(load_study(images.file))
-    store, tried, faults = survey.store, set(), 0
-    for job in make_plan(survey).todo:
-        work = functools.partial(perform, [job], Workshop(store))
-        if job.step in tried:
+    inputs = scan_inputs(load_study(images.file))
+    store, tried, faults = inputs.store, set(), 0
+    for job in make_plan(inputs).todo:
+        work = functools.partial(Batch([job]).run, RunContext(store))
+        if job.step.name in tried:
             work()
             continue
-        tried.add(job.step)
-        clean = Store(shutil.copytree(store.location, images.folder / f"clean-{job.step}").as_posix())
-        perform([job], Workshop(clean))
+        tried.add(job.step.name)
+        clean = Store(shutil.copytree(store.location, images.folder / f"clean-{job.step.name}").as_posix())
+        Batch([job]).run(RunContext(clean))
         expected = contents(clean, job.key)
 
         def check(job=job, expected=expected, work=work):
-            if not store.has(job.key) and job.step == "embed":
+            if not store.has(job.key) and job.step.name == "embed":
                 work()  # which alone resumes from what an earlier attempt left
             if store.has(job.key):
                 assert_same(contents(store, job.key), expected)
 
-        if job.step == "selection":  # it only reads more before the same one `save`
+        if job.step.name == "selection":  # it only reads more before the same one `save`
             work()
         else:
             faults += each_fault(store, work, check)

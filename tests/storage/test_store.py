@@ -13,8 +13,6 @@ import pytest
 import xarray as xr
 
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError, StoreError
-from farfield.pipeline.running import Run, run_in_process
-from farfield.pipeline.survey import take_survey
 from farfield.storage import leases
 from farfield.storage.catalog import list_runs
 from farfield.storage.gc import collect
@@ -23,6 +21,7 @@ from farfield.storage.records import Recipe
 from farfield.storage.store import Store
 from farfield.storage.verify import verify
 from farfield.study import load_study
+from farfield.study.inputs import scan_inputs
 from support import Study, chunks_of, cli, flip_bit, image_study, python, steps, write_embeddings
 
 
@@ -130,7 +129,7 @@ def test_a_store_that_overwrites_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_slow_run_of_an_older_study_does_not_hide_a_newer_one(arrays):
-    slow = Run(take_survey(load_study(arrays.file)))
+    slow = Run(scan_inputs(load_study(arrays.file)))
     arrays.edit(betas=[2]).run()
     old = run_in_process(slow).run_id
     assert 2 in set(arrays.results().metrics()["beta"])

@@ -14,11 +14,10 @@ from farfield.features.backbones.loading import identify, load_expected, load_ne
 from farfield.features.backbones.options import Feature
 from farfield.features.backbones.sources import TimmSource, TransformersSource
 from farfield.features.extractor import Extractor
-from farfield.pipeline.jobs import Workshop
-from farfield.pipeline.running import Run, run_in_process
-from farfield.pipeline.survey import take_survey
+from farfield.steps.workers import Workers
 from farfield.study import load_study
-from support import TINY, cli, draw, save_checkpoint, steps, write_images
+from farfield.study.inputs import scan_inputs
+from support import TINY, cli, complete, draw, save_checkpoint, steps, write_images
 
 PICTURES = [draw(seed, seed, 48) for seed in range(7)]
 CPU = torch.device("cpu")
@@ -232,7 +231,7 @@ def test_fetch_needs_no_images(images):
 
 
 def test_the_threads_of_one_worker_do_not_mix_up_their_layers(images):
-    class Threads:
+    class Threads(Workers):
         count = 4
 
         def map(self, function, calls, gpu=False):
@@ -240,8 +239,8 @@ def test_the_threads_of_one_worker_do_not_mix_up_their_layers(images):
                 yield from enumerate(pool.map(lambda call: function(*call), calls))
 
     write_images(images.folder / "data/train", 100)
-    survey = take_survey(load_study(images.edit(models=[TINY | {"layer": "layer2"}]).file))
-    run_in_process(Run(survey), Workshop(survey.store, Threads()))
+    inputs = scan_inputs(load_study(images.edit(models=[TINY | {"layer": "layer2"}]).file))
+    complete(inputs, Threads())
     threaded = images.results().features("tiny", "train").embedding.values
     images.edit(store="alone").run()
     np.testing.assert_allclose(threaded, images.results().features("tiny", "train").embedding, atol=1e-5)

@@ -1,0 +1,157 @@
+"""Why each missing job is missing: the root cause, found by comparing with the study's last catalog."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from farfield._utils.hashing import canonical_json
+from farfield._utils.names import TRAIN
+from farfield.errors import FarfieldError, abbreviate, pluralise
+from farfield.features.datasets.listing import Listing
+from farfield.flows.plan import Plan
+from farfield.flows.publish import last_catalog
+from farfield.steps.base import AnyJob, Ref
+from farfield.steps.datasets import Index, RowIndex
+from farfield.steps.fits import Fit, SumMoments
+from farfield.storage.catalog import Catalog, Entry
+from farfield.storage.records import Recipe
+from farfield.study.inputs import StudyInputs
+from farfield.study.summary import StudySummary
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_STATES = {
+    "done": "missing from the store",
+    "failed": "failed last time",
+    "pending": "not finished last time",
+}
+_CHANGES = {
+    "checkpoint": "the checkpoint changed",
+    "name": "the network changed",
+    "weights": "the weights changed",
+    "extractor": "the network, its preprocessing or the decoding changed",
+    "network": "the network changed",
+    "detector": "the detector changed",
+    "columns": "the classes changed",
+}
+
+
+@dataclass(frozen=True)
+class Planned:
+    """One line of a plan: a step, for the `parts` that share a cause."""
+
+    step: str
+    model: str | None
+    dataset: str | None
+    parts: tuple[str, ...]
+    why: str
+    per_beta: bool = False
+
+
+def explain_plan(inputs: StudyInputs, plan: Plan) -> list[Planned]:
+    causes = _Causes(inputs, plan, last_catalog(inputs))
+    grouped: dict[tuple[str, str | None, str | None, str], list[AnyJob]] = {}
+    for job in plan.todo:
+        grouped.setdefault((*job.slot[:3], causes.of(job)), []).append(job)
+    lines = [
+        Planned(step, model, dataset, tuple(job.part for job in jobs if job.part), why, jobs[0].step.per_beta)
+        for (step, model, dataset, why), jobs in grouped.items()
+    ]
+    todo = {job.key: job for job in plan.todo}
+    for model, refs in plan.graph.waiting.items():
+        if awaited := [todo[ref.key] for ref in refs if ref.key in todo]:
+            steps = " and ".join(dict.fromkeys(job.step.name for job in awaited))
+            why = f"after {steps} ({causes.of(awaited[0])})"
+            lines.append(Planned("embed and all later steps", model, None, (), why))
+    return lines
+
+
+class _Causes:
+    def __init__(self, inputs: StudyInputs, plan: Plan, earlier: Catalog | None) -> None:
+        self._inputs = inputs
+        self._summary = StudySummary.from_json(earlier.outline) if earlier else None
+        self._entries = {entry.slot: entry for entry in earlier.entries} if earlier else {}
+        self._todo = {job.key: job for job in plan.todo}
+        self._causes: dict[str, str] = {}
+        self._differences: dict[str, str] = {}
+
+    def of(self, job: AnyJob) -> str:
+        if job.key not in self._causes:
+            self._causes[job.key] = self._find(job)
+        return self._causes[job.key]
+
+    def _find(self, job: AnyJob) -> str:
+        earlier, entry, step = self._summary, self._entries.get(job.slot), job.step
+        if earlier is None:
+            return "new model" if job.model else "new study"
+        if job.model and job.model not in earlier.models:
+            return "new model"
+        if job.dataset and job.dataset not in earlier.datasets:
+            new = (
+                self._inputs.images.get(job.dataset) or self._inputs.embeddings[job.model or ""][job.dataset]
+            )
+            return f"new {'OOD' if new.info.role == 'ood' else 'data'} set {job.dataset}"
+        if entry and entry.key == job.key:
+            return _STATES[entry.state]
+        if isinstance(step, SumMoments | Fit) and step.beta not in earlier.betas:
+            return "new beta"
+        if entry and (changed := self._changed(job, entry)):
+            return changed
+        if inherited := [self.of(self._todo[key]) for key in step.inputs if key in self._todo]:
+            return inherited[0]
+        if entry:
+            return (
+                "the study's models, sets or betas changed" if step.crosses_models else "its inputs changed"
+            )
+        return step.cause_when_new
+
+    def _changed(self, job: AnyJob, entry: Entry) -> str | None:
+        try:
+            old: Recipe = self._inputs.store.open(entry.key or "").manifest.recipe
+        except FarfieldError:
+            return None
+        if old.version != job.step.recipe.version:
+            return "this release computes the step differently"
+        names = [
+            name
+            for name in {**old.settings, **job.step.recipe.settings}
+            if canonical_json(old.settings.get(name)) != canonical_json(job.step.recipe.settings.get(name))
+        ]
+        if not names:
+            return None
+        if {"images", "labels", "paths", "skipped"} & set(names) and job.model not in self._inputs.embeddings:
+            return self._difference(job.dataset or TRAIN)
+        if names[0] in ("file", "labels"):
+            return f"the {names[0]} of {job.dataset or 'train'} changed"
+        return _CHANGES.get(names[0], f"{abbreviate(names)} changed")
+
+    def _difference(self, dataset: str) -> str:
+        if dataset not in self._differences:
+            try:
+                key = self._entries[Index.name, None, dataset, None].key or ""
+                old = Ref(key, RowIndex).load(self._inputs.store).samples
+                assert old is not None
+                self._differences[dataset] = _compare(old, self._inputs.images[dataset].listing, dataset)
+            except (FarfieldError, KeyError):
+                self._differences[dataset] = f"{dataset} changed"
+        return self._differences[dataset]
+
+
+def _compare(old: "pd.DataFrame", new: Listing, dataset: str) -> str:
+    before = dict(zip(old["path"], zip(old["digest"], old["label"].fillna(""), strict=True), strict=True))
+    after = {
+        path: (digest.tobytes(), label or "")
+        for path, digest, label in zip(new.paths, new.digests, new.labels, strict=True)
+    }
+    both = before.keys() & after.keys()
+    gone, come = (Counter(side[path][0] for path in side.keys() - both) for side in (before, after))
+    counts = {
+        "changed": sum(before[path][0] != after[path][0] for path in both),
+        "added": (come - gone).total(),
+        "removed": (gone - come).total(),
+        "moved": (come & gone).total(),
+        "relabelled": sum(before[path][1] != after[path][1] for path in both),
+    }
+    parts = [f"{pluralise(count, 'file')} {verb}" for verb, count in counts.items() if count]
+    return f"{', '.join(parts) or 'files reordered'} in {dataset}"

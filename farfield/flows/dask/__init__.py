@@ -1,0 +1,1 @@
+"""The Dask cluster that does the fine work of steps."""

@@ -1,0 +1,116 @@
+"""The default cluster: a scheduler in this process, and workers as child processes.
+
+Dask's own `LocalCluster` workers re-import the user's script, change this process's thread settings, and
+survive its kill -9.
+"""
+
+import contextlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Collection, Iterator
+
+import psutil
+from distributed import LocalCluster
+
+from farfield._utils import children
+from farfield.errors import ClusterLostError
+from farfield.steps.workers import Compute
+
+_WORKER_BYTES = 3 << 29
+_MOST_WORKERS = 16
+_MOST_DEATHS = 30
+_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+def visible_gpus() -> list[str]:
+    """The ids of the GPUs that this process may use, found without importing torch."""
+    if sys.platform == "darwin" and platform.machine() == "arm64":
+        return ["0"]
+    if not shutil.which("nvidia-smi"):
+        return []
+    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+    ids = [
+        str(number)
+        for number, line in enumerate(line for line in listed.splitlines() if line.startswith("GPU"))
+    ]
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (
+        ids if allowed is None or not ids else [name for name in allowed.split(",") if name not in ("", "-1")]
+    )
+
+
+def worker_environments(compute: Compute, gpus: list[str], cores: int) -> list[dict[str, str]]:
+    """One worker for each GPU, and CPU workers for the rest. All share the cores evenly."""
+    gpus = gpus if compute.device != "cpu" or compute.sweep_device == "cuda" else []
+    count = compute.workers or max(
+        len(gpus), min(cores, _MOST_WORKERS, max(1, psutil.virtual_memory().total // _WORKER_BYTES))
+    )
+    gpus = gpus[:count]
+    # A GPU's worker decodes images while the others mostly wait, so it may use more threads.
+    shares = [(gpu, cores // len(gpus)) for gpu in gpus] + [("", cores // count)] * (count - len(gpus))
+    return [
+        {
+            **children.KEEP_FREED_MEMORY,
+            **dict.fromkeys(_THREADS, str(max(1, threads))),
+            "CUDA_VISIBLE_DEVICES": gpu,
+            "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+        }
+        for gpu, threads in shares
+    ]
+
+
+@contextlib.contextmanager
+def local_cluster(
+    compute: Compute, modules: Collection[str], *, verbose: bool
+) -> Iterator[tuple[str, int, int, Callable[[], None]]]:
+    """The scheduler's address, the counts of workers and of GPUs, and a function that replaces dead workers.
+
+    The workers that run networks (the GPUs', or else all) import `modules` as they start, which would
+    otherwise hold up each one's first task.
+    """
+    environments = worker_environments(compute, visible_gpus(), children.usable_cores())
+    has_gpu = [bool(environment["CUDA_VISIBLE_DEVICES"]) for environment in environments]
+    lock, processes, deaths = threading.Lock(), dict[int, "subprocess.Popen[bytes]"](), 0
+    with (
+        tempfile.TemporaryFile() as output,
+        LocalCluster(
+            n_workers=0,
+            processes=False,
+            protocol="tcp",
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=0 if verbose else 100,
+        ) as cluster,
+    ):
+
+        def revive() -> None:
+            nonlocal deaths
+            with lock:
+                for number, environment in enumerate(environments):
+                    if number in processes and processes[number].poll() is None:
+                        continue
+                    if (deaths := deaths + (number in processes)) > _MOST_DEATHS:
+                        raise ClusterLostError("The local workers keep dying. Run with --verbose to see why.")
+                    processes[number] = children.spawn(
+                        "farfield.flows.dask.worker_process",
+                        cluster.scheduler_address,
+                        str(int(has_gpu[number])),
+                        *(modules if has_gpu[number] or not any(has_gpu) else ()),
+                        env=environment,
+                        output=None if verbose else output,
+                    )
+
+        try:
+            revive()
+            yield cluster.scheduler_address, len(environments), sum(has_gpu), revive
+        finally:
+            with lock:
+                environments.clear()
+                for process in processes.values():
+                    children.stop(process)

@@ -1,0 +1,86 @@
+"""Checking that someone else's cluster can do a run, before it is given any work."""
+
+import importlib.metadata
+from pathlib import Path
+
+from distributed import Client
+
+from farfield.errors import InputError, abbreviate, explain
+from farfield.features.datasets.streams import open_raw
+from farfield.flows.state import Run
+from farfield.steps.workers import Compute
+from farfield.storage.leases import Lease
+from farfield.storage.store import Store
+
+
+def check_cluster(
+    client: Client, state: Run, compute: Compute, lease: Lease, patience: float
+) -> tuple[int, int]:
+    """How many tasks the cluster can run at once, and how many of its workers declare a `GPU` resource."""
+    try:
+        client.wait_for_workers(1, timeout=patience)
+    except TimeoutError:
+        raise InputError(
+            f"The scheduler at {compute.scheduler} has had no workers for {patience:g} s."
+        ) from None
+
+    def installed() -> str | None:  # nested, so that it travels by value to where farfield may be missing
+        import importlib.metadata
+
+        try:
+            __import__("farfield")
+            return importlib.metadata.version("farfield")
+        except ImportError:
+            return None
+
+    ours = importlib.metadata.version("farfield")
+    versions = {"the scheduler": client.run_on_scheduler(installed), **client.run(installed)}
+    faults = [
+        f"{host} has {f'farfield {found}' if found else 'no farfield'}; install {ours}"
+        for host, found in versions.items()
+        if found != ours
+    ]
+    workers = client.scheduler_info(n_workers=-1)["workers"]
+    with_gpu = [address for address, worker in workers.items() if worker["resources"].get("GPU")]
+    if not faults:
+        needs = client.run(_lacks, state.inputs.store, lease.path, _files(state))
+        faults = [f"{host} {fault}" for host, found in needs.items() for fault in found]
+        for device in {compute.device, compute.sweep_device} & {"cuda", "mps"}:
+            able = client.run(_has_device, device, workers=with_gpu or None)
+            faults += [f"{host} has no {device} device" for host, has in able.items() if not has]
+    if faults:
+        raise InputError(
+            f"The cluster at {compute.scheduler} cannot do this run:\n  " + abbreviate(faults, 10, "\n  ")
+        )
+    return sum(worker["nthreads"] for worker in workers.values()), len(with_gpu) * (
+        compute.device != "cpu" or compute.sweep_device == "cuda"
+    )
+
+
+def _files(state: Run) -> list[str]:
+    """A few files of each input that the workers will read."""
+    return list(dict.fromkeys(file for job in state.plan().todo for file in job.step.files()))
+
+
+def _lacks(store: Store, lease: str, files: list[str]) -> list[str]:
+    try:  # this run's lease proves that it is the same store, and not merely one at the same path
+        faults = [] if store.backend.exists(lease) else [f"does not see the store {store.location}"]
+    except Exception as error:
+        faults = [f"cannot reach the store: {explain(error)}"]
+    for file in files:
+        try:
+            if not Path(file).is_dir():
+                open_raw(file).close()
+        except Exception:
+            return [*faults, f"cannot read {file}; the data must have the same path on every machine"]
+    return faults
+
+
+def _has_device(device: str) -> bool:
+    from farfield.features.extractor import choose_device
+
+    try:
+        choose_device(device)
+    except InputError:
+        return False
+    return True

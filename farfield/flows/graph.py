@@ -1,0 +1,48 @@
+"""The whole pipeline. Each `add_` function stands beside the steps that it adds, in `farfield.steps`."""
+
+from farfield._utils.names import VAL
+from farfield.steps.datasets import add_indexes
+from farfield.steps.embedding import add_embeddings
+from farfield.steps.fits import add_fits
+from farfield.steps.geometry import add_ablations, add_geometry
+from farfield.steps.graph import Graph
+from farfield.steps.heads import add_head
+from farfield.steps.metrics import IdOnly, add_metrics
+from farfield.steps.precomputed import add_imports
+from farfield.steps.rivals import add_rivals
+from farfield.steps.rows import ModelGraph
+from farfield.steps.safety import add_accuracy, add_probes, add_sensitivity
+from farfield.steps.scores import add_scores
+from farfield.study.inputs import StudyInputs
+
+
+def build_graph(inputs: StudyInputs) -> Graph:
+    """Lay out each model's jobs. `plan.py` then adds the steps that compare the models."""
+    graph = Graph(inputs.store, inputs.store.keys())
+    indexed = add_indexes(graph, inputs.images)  # screen -> index
+    for model in inputs.study.models:
+        if model.name in inputs.faults:
+            continue
+        if model.embeddings:
+            add_analysis(add_imports(graph, inputs, model.name))  # index, import
+        elif embedded := add_embeddings(graph, inputs, model, indexed):  # train -> resolve -> embed
+            add_analysis(embedded)
+    return graph
+
+
+def add_analysis(model: ModelGraph) -> None:
+    """Add all that is computed from one model's embeddings."""
+    fits = add_fits(model)  # moments -> fit, at each beta
+    scores = add_scores(model, fits)  # md, rmd and mmd of each set
+    add_metrics(model, scores)  # metrics, bootstrap
+
+    head = add_head(model)
+    for name, rival_scores in add_rivals(model, head).items():  # rival_fit -> rival_score
+        add_metrics(model, rival_scores, name)
+
+    add_accuracy(model, fits, head)
+    add_sensitivity(model, head)
+    add_geometry(model, fits)
+    add_ablations(model, fits)  # directions -> ablation
+    model.add(IdOnly(id=scores[VAL]))
+    add_probes(model)  # head -> probe

@@ -1,0 +1,1 @@
+"""The Prefect engine, with its server, schedules and UI."""

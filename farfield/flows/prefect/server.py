@@ -1,0 +1,161 @@
+"""Finding a Prefect API, or starting one on loopback that ends with this process."""
+
+import contextlib
+import logging
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import httpx
+from filelock import FileLock
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+from farfield._utils import children
+from farfield.errors import FarfieldError, InputError
+
+_START_SECONDS = 180
+log = logging.getLogger(__name__)
+
+Connect = Callable[[], AbstractContextManager[str]]
+
+
+@contextlib.contextmanager
+def prefect_api(*, verbose: bool = False, port: int | None = None) -> Iterator[Connect]:
+    """Yields a function that waits for the API and points Prefect at it, so that other set-up can overlap.
+
+    A configured API is used as it is. With a `port`, our own server has the UI and the scheduler too.
+    """
+    if configured := get_current_settings().api.url:
+        yield lambda: _connected(configured, verbose=verbose, check=True)
+        return
+    log.info("Starting Prefect.")
+    home = _home()
+    chosen = _free_port(port or 0)
+    url = f"http://127.0.0.1:{chosen}/api"
+    # Two servers must not migrate one database at once.
+    starting = FileLock(home / "farfield-start.lock").acquire().lock
+    with tempfile.TemporaryFile() as output, contextlib.ExitStack() as stack:
+        stack.callback(starting.release, force=True)
+        environment = {
+            "PREFECT_HOME": str(home),
+            "PREFECT_UI_API_URL": url,
+            "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+            "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
+        }
+        mode = "full" if port else "ephemeral"
+        server = children.spawn(
+            "farfield.flows.prefect.server_process",
+            str(chosen),
+            mode,
+            env=environment,
+            output=None if verbose else output,
+        )
+        stack.callback(children.stop, server)
+
+        @contextlib.contextmanager
+        def connect() -> Iterator[str]:
+            deadline = time.monotonic() + _START_SECONDS
+            while not _answers(url):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    output.seek(0)
+                    last = "\n".join(output.read().decode(errors="replace").strip().splitlines()[-4:])
+                    raise FarfieldError(
+                        f"Prefect's server did not start. Its files in {home} hold only history, and "
+                        f"may be deleted.\n{last}"
+                    )
+                time.sleep(0.05)
+            starting.release()
+            try:
+                with _connected(url, verbose=verbose, check=False):
+                    yield url
+            finally:
+                children.stop(server, patience=2)  # time to record the last task states
+
+        yield connect
+
+
+def _home() -> Path:
+    """The user's own PREFECT_HOME, or else a folder on local disk, since SQLite is unsafe on a network's."""
+    if chosen := os.environ.get("PREFECT_HOME"):
+        Path(chosen).expanduser().mkdir(parents=True, exist_ok=True)
+        return Path(chosen).expanduser()
+    home = Path(tempfile.gettempdir(), f"farfield-prefect-{os.getuid()}")
+    home.mkdir(mode=0o700, exist_ok=True)
+    if home.lstat().st_uid != os.getuid():
+        raise InputError(
+            f"{home} belongs to another user. Set PREFECT_HOME to a folder of your own on local disk."
+        )
+    return home
+
+
+def _free_port(wanted: int) -> int:
+    try:
+        with socket.create_server(("127.0.0.1", wanted)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on port {wanted}: {os.strerror(error.errno or 0)}. Choose another with "
+            "--port, or set PREFECT_API_URL to use a Prefect server that is running."
+        ) from None
+
+
+def _answers(url: str) -> bool:
+    try:
+        return httpx.get(f"{url}/health", timeout=2, trust_env=False, verify=False).is_success  # plain HTTP
+    except httpx.HTTPError:
+        return False
+
+
+@contextlib.contextmanager
+def _connected(url: str, *, verbose: bool, check: bool) -> Iterator[str]:
+    from prefect import get_client
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    with temporary_settings({PREFECT_API_URL: url}), contextlib.nullcontext() if verbose else _hushed():
+        if check:
+            with get_client(sync_client=True) as client:
+                if error := client.api_healthcheck():
+                    raise InputError(
+                        f"The configured Prefect API at {httpx.URL(url).host} does not answer "
+                        f"({type(error).__name__}). Start it, or unset PREFECT_API_URL to let "
+                        "farfield start its own."
+                    )
+        try:
+            yield url
+        finally:  # what is still queued must go out while the server is there
+            with ThreadPoolExecutor(1) as outside_any_event_loop:
+                for worker in (APILogWorker, EventsWorker):
+                    outside_any_event_loop.submit(worker.drain_all, timeout=3, at_exit=False)
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """Keep Prefect's log off the terminal. It still reaches the server."""
+    from prefect.logging.handlers import PrefectConsoleHandler
+
+    def foreign(record: logging.LogRecord) -> bool:
+        return not record.name.startswith(("prefect", "distributed", "httpx", "websockets", "asyncio"))
+
+    loggers = [
+        logging.root,
+        *(item for item in logging.root.manager.loggerDict.values() if isinstance(item, logging.Logger)),
+    ]
+    handlers = {
+        handler
+        for logger in loggers
+        for handler in logger.handlers
+        if logger is logging.root or isinstance(handler, PrefectConsoleHandler)
+    }
+    for handler in handlers:
+        handler.addFilter(foreign)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(foreign)

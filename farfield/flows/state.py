@@ -1,0 +1,153 @@
+"""One run of a study: check it, do the missing jobs stage by stage, and publish a catalog."""
+
+import contextlib
+import dataclasses
+import logging
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypedDict
+
+from farfield.errors import InputError, RunFailedError, abbreviate, explain
+from farfield.flows.plan import Plan, make_plan
+from farfield.flows.publish import fault_entries, publish
+from farfield.flows.scheduler import Engine, next_stage, schedule
+from farfield.steps.base import AnyJob, RunContext, label
+from farfield.storage.leases import Lease, job_lease
+from farfield.study import StudyLike, load_study
+from farfield.study.inputs import StudyInputs, scan_inputs
+
+log = logging.getLogger(__name__)
+
+
+class StepRecord(TypedDict):
+    step: str
+    model: str | None
+    dataset: str | None
+
+
+class FailureRecord(StepRecord):
+    error: str | None
+
+
+class RunRecord(TypedDict):
+    """What `farfield run --json` prints."""
+
+    study: str
+    run: str | None
+    images_embedded: int
+    computed: list[StepRecord]
+    failed: list[FailureRecord]
+    notes: list[str]
+
+
+@dataclass
+class Run:
+    """The state of a run. `models`, if any, are the only ones whose steps it does."""
+
+    inputs: StudyInputs
+    models: Collection[str] = ()
+    computed: list[AnyJob] = field(default_factory=list)
+    failed: dict[str, tuple[AnyJob, str]] = field(default_factory=dict)
+    images_embedded: int = 0
+    run_id: str | None = None
+    _plan: Plan | None = None
+
+    def plan(self, *, fresh: bool = False) -> Plan:
+        if fresh or self._plan is None:
+            self._plan = make_plan(self.inputs, self.models, self.failed)
+        return self._plan
+
+    def check_models(self) -> None:
+        """Leave out the models whose faults show before any long work. It raises if none is left."""
+        for note in self.inputs.notes:
+            log.warning(note)
+        faults = dict(self.inputs.faults)
+        for job in self.plan().todo:
+            try:
+                job.step.check()
+            except InputError as error:
+                if job.model is None:
+                    raise
+                faults[job.model] = str(error)
+        if faults != self.inputs.faults:
+            self.inputs = dataclasses.replace(self.inputs, faults=faults)
+            self._plan = None
+        chosen = self.models or [model.name for model in self.inputs.study.models]
+        messages = [f"The model {model}: {faults[model]}" for model in chosen if model in faults]
+        if len(messages) == len(chosen):
+            raise InputError("\n".join(messages))
+        for message in messages:
+            log.warning("%s The other models go on.", message)
+
+    @contextlib.contextmanager
+    def leased(self, *, remote: bool = False) -> Iterator[Lease]:
+        self.inputs.store.initialise()
+        with job_lease(self.inputs.store, remote=remote) as lease:
+            yield lease
+
+    def complete(self, engine: Engine, ctx: RunContext, lease: Lease) -> None:
+        """Do all that is missing, planning again after each stage, and publish."""
+        try:
+            while todo := self.plan(fresh=True).todo:
+                self.compute(next_stage(todo), engine, lease)
+        finally:
+            ctx.stop.set()  # after an error or an interrupt, so that running steps give up
+        self.images_embedded = sum(ctx.images_embedded)
+        self.publish(lease)
+
+    def compute(self, jobs: Sequence[AnyJob], engine: Engine, lease: Lease) -> None:
+        """Do these jobs, and note how each ended."""
+        for batch, missing, error in schedule(jobs, engine, self.inputs.store.has, lease.check):
+            self.computed += [job for job in batch.jobs if job not in missing]
+            if missing:
+                message = explain(error) if error else "The step ended without its artifact."
+                self.failed |= {job.key: (job, message) for job in missing}
+                log.warning("%s failed: %s", batch.title, message)
+                log.debug("Its traceback:", exc_info=error)
+
+    def publish(self, lease: Lease | None = None) -> None:
+        errors = {key: error for key, (_, error) in self.failed.items()}
+        self.run_id = publish(self.inputs, self.plan(), errors, lease)
+
+    def record(self) -> RunRecord:
+        computed = dict.fromkeys(job.slot[:3] for job in self.computed)
+        failed: dict[tuple[str, str | None, str | None], str | None]
+        failed = {job.slot[:3]: error for job, error in self.failed.values()}
+        for entry in fault_entries(self.inputs):
+            if not self.models or entry.model in self.models:
+                failed[entry.slot[:3]] = entry.error
+        return RunRecord(
+            study=self.inputs.study.name,
+            run=self.run_id,
+            images_embedded=self.images_embedded,
+            computed=[
+                StepRecord(step=step, model=model, dataset=dataset) for step, model, dataset in computed
+            ],
+            failed=[
+                FailureRecord(step=step, model=model, dataset=dataset, error=error)
+                for (step, model, dataset), error in failed.items()
+            ],
+            notes=list(self.inputs.notes),
+        )
+
+    def raise_failures(self) -> None:
+        record = self.record()
+        if lines := [
+            f"{label(item['step'], item['model'], item['dataset'])} failed: {item['error']}"
+            for item in record["failed"]
+        ]:
+            raise RunFailedError(
+                abbreviate(lines, 12, "\n") + "\nEverything else was published.", dict(record)
+            )
+
+
+@contextlib.contextmanager
+def open_run(study: StudyLike, models: Sequence[str] = ()) -> Iterator[Run]:
+    """Read and check a study and its data, and yield its run."""
+    with tempfile.TemporaryDirectory(prefix="farfield-") as spool:
+        inputs = scan_inputs(load_study(study, Path(spool)), download=True)
+        state = Run(inputs, [models] if isinstance(models, str) else models)
+        state.check_models()
+        yield state

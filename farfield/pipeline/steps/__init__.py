@@ -1,1 +1,0 @@
-"""The steps: plain functions from stored artifacts to stored artifacts. `pipeline.table` lists them."""

@@ -1,0 +1,1 @@
+"""The steps of the pipeline. Each module holds one subject: its steps, their outputs, and their wiring."""

@@ -1,0 +1,90 @@
+"""Streaming precomputed embeddings into the store."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from farfield._utils.arrays import require_finite
+from farfield._utils.names import TRAIN
+from farfield.errors import InputError
+from farfield.features.datasets.listing import Labels
+from farfield.features.fingerprints import file_stamps
+from farfield.features.precomputed import Precomputed, columns, content_digest, files_of
+from farfield.steps.base import Job, RunContext, Step, unkeyed
+from farfield.steps.datasets import IndexLabels
+from farfield.steps.graph import Graph
+from farfield.steps.rows import LOGITS, ROWS, EmbeddedSet, Embedding, LogitSource, ModelGraph
+from farfield.study.inputs import StudyInputs
+
+_CHUNK_ROWS, _CHUNK_BYTES = 2048, 32 << 20
+_DIMENSIONS = {ROWS: ("sample", "feature"), LOGITS: ("sample", "logit")}
+
+
+class Import(Step[Embedding], name="import"):
+    """Copy a file's embeddings and logits into the store, as float32."""
+
+    file: str
+    source: Precomputed = unkeyed()
+
+    def files(self) -> list[str]:
+        return [self.source.path]
+
+    @classmethod
+    def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
+        for job in jobs:
+            ctx.workers.call(_import, job, ctx)
+
+
+def _import(job: Job[Import], ctx: RunContext) -> None:
+    from farfield.storage.blocks import Blocks
+    from farfield.storage.zarrs import Layout, open_foreign
+
+    file = job.step.source
+    chunk = min(file.rows, _CHUNK_ROWS, max(1, _CHUNK_BYTES // (4 * max(file.widths.values()))))
+    layouts = {
+        name: Layout(_DIMENSIONS[name], (file.rows, width), "float32", chunk)
+        for name, width in file.widths.items()
+    }
+    target = Blocks.begin(ctx.store, job.key, layouts, {})
+    missing, parts = set(target.missing()), files_of(file.path)
+    stamps, unchanged = file_stamps(parts), content_digest(file.path) == file.content
+    with columns(file.path, open_foreign) as by_name:
+        streams = [by_name[name].blocks(target.layout.chunk_rows) for name in layouts]
+        for block, arrays in enumerate(zip(*streams, strict=True)):
+            if block not in missing:
+                continue
+            values = {}
+            for name, array in zip(layouts, arrays, strict=True):
+                what = f"{job.dataset}: '{name}' in {file.path}"
+                if array.dtype.kind not in "fiub":
+                    raise InputError(f"{what} holds {array.dtype}, not real numbers.")
+                with np.errstate(over="ignore"):
+                    values[name] = array.astype(np.float32, copy=False)
+                require_finite(values[name], what, target.layout.rows_of(block).start)
+            # Checked after reading and before writing, since chunks are kept for later attempts.
+            if not (unchanged and np.array_equal(file_stamps(parts), stamps)):
+                raise InputError(f"{file.path} changed after it was indexed. Run again to take it in.")
+            target.write(block, values)
+    target.finish(job.step.recipe, Embedding(rows=file.rows, width=file.widths[ROWS]).record())
+
+
+def add_imports(graph: Graph, inputs: StudyInputs, model: str) -> ModelGraph:
+    """Add the steps that bring in a model's precomputed embeddings."""
+    files, sets = inputs.embeddings[model], {}
+    for name, given in files.items():
+        labels = given.file.labels
+        index = graph.add(IndexLabels(labels=labels.digest, given=labels), model, name)
+        source = dataclasses.replace(
+            given.file, labels=Labels((), labels.codes[:0])
+        )  # workers need no labels
+        rows = graph.add(Import(file=source.content, source=source), model, name)
+        sets[name] = EmbeddedSet(given.info, rows, index, labels)
+
+    logits = None
+    counts = {given.file.widths.get(LOGITS) for name, given in files.items() if name != TRAIN}
+    if len(counts) == 1 and (count := counts.pop()):
+        numbered = [str(number) for number in range(count)]
+        logits = LogitSource(count, numbered if list(sets[TRAIN].labels.names) == numbered else None)
+    return ModelGraph(graph, inputs, model, sets, logits)

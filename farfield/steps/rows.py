@@ -1,0 +1,114 @@
+"""Stored embeddings, and a model's sets of them, which every analysis starts from."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from farfield._utils.arrays import Array, spans
+from farfield._utils.names import TRAIN, VAL
+from farfield.features.datasets.listing import Labels
+from farfield.steps.base import Loaded, Ref, Step
+from farfield.steps.datasets import RowIndex
+from farfield.steps.graph import Graph
+from farfield.steps.networks import ResolvedNetwork
+from farfield.steps.outputs import Output, setting
+from farfield.study.inputs import StudyInputs
+from farfield.study.summary import DatasetInfo, Role
+
+if TYPE_CHECKING:
+    from farfield.detectors.gaussians import Gaussians
+    from farfield.storage.zarrs import StoredArray
+
+BLOCK_BYTES = 32 << 20
+ROWS, LOGITS, DIGESTS = "embedding", "logits", "digest"  # the names of its arrays
+
+
+class Embedding(Output):
+    """One model's rows for one data set. Its arrays are written and read block by block."""
+
+    rows: int
+    width: int
+    devices: Sequence[str] | None = None
+    file: str | None = setting()
+    """The digest of the file that precomputed rows came from."""
+
+    @functools.cached_property
+    def values(self) -> "StoredArray":
+        return self.artifact.array(ROWS)
+
+    @functools.cached_property
+    def logits(self) -> "StoredArray | None":
+        """The logits that came with precomputed rows."""
+        return self.artifact.array(LOGITS) if self.artifact.has_array(LOGITS) else None
+
+    @functools.cached_property
+    def digests(self) -> "StoredArray | None":
+        """The digests of the images. Precomputed rows have none."""
+        return self.artifact.array(DIGESTS) if self.artifact.has_array(DIGESTS) else None
+
+    def blocks(
+        self, whitening: "Gaussians | None" = None, part: slice = slice(0, None), size: int = BLOCK_BYTES
+    ) -> Iterator[tuple[slice, Array]]:
+        """Yield row numbers and rows, in runs of whole chunks of about `size` bytes."""
+        start, stop, _ = part.indices(self.rows)
+        chunk = self.values.layout.chunk_rows
+        most = max(1, size // (chunk * self.width * (16 if whitening else 4)))
+        chunks = -(-(stop - start) // chunk)
+        each = -(-chunks // -(-chunks // most)) if chunks else 1  # evenly, so no run is a small remainder
+        for span in spans(stop - start, each * chunk):
+            where = slice(start + span.start, start + span.stop)
+            yield where, whitening.whiten(self.values[where]) if whitening else self.values[where]
+
+
+@dataclass(frozen=True)
+class EmbeddedSet:
+    """One model's embedding of one data set, with the set's labels."""
+
+    info: DatasetInfo
+    rows: Ref[Embedding]
+    index: Ref[RowIndex]
+    labels: Labels
+
+
+@dataclass(frozen=True)
+class LogitSource:
+    """Where a model's logits come from, and each one's class if that is known.
+
+    `resolved` holds the head's weights. Without it, the logits are stored beside the embeddings.
+    """
+
+    count: int
+    classes: Sequence[str] | None
+    resolved: Ref[ResolvedNetwork] | None = None
+    network: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelGraph:
+    """One model's part of the graph, from its embeddings on."""
+
+    graph: Graph
+    inputs: StudyInputs
+    name: str
+    sets: Mapping[str, EmbeddedSet]
+    logits: LogitSource | None
+
+    @property
+    def train(self) -> EmbeddedSet:
+        return self.sets[TRAIN]
+
+    @property
+    def val(self) -> EmbeddedSet:
+        return self.sets[VAL]
+
+    @property
+    def scored_sets(self) -> dict[str, EmbeddedSet]:
+        """The sets that every detector scores."""
+        return self.with_role("val", "calibration", "ood")
+
+    def with_role(self, *roles: Role) -> dict[str, EmbeddedSet]:
+        return {name: embedded for name, embedded in self.sets.items() if embedded.info.role in roles}
+
+    def add(self, step: Step[Loaded], dataset: str | None = None, part: str | None = None) -> Ref[Loaded]:
+        return self.graph.add(step, self.name, dataset, part)

@@ -1,0 +1,71 @@
+"""Where a step's fine work runs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar, TypeVarTuple
+
+from farfield.errors import InputError, require_known
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+
+@dataclass(frozen=True)
+class Compute:
+    """The options of a run that say where to compute. None of them changes a key.
+
+    `device` runs the networks. `sweep_device` is a torch device for the sweep's products, or None for NumPy.
+    """
+
+    scheduler: str | None = None
+    workers: int | None = None
+    device: str = "auto"
+    sweep_device: str | None = None
+
+    def __post_init__(self) -> None:
+        require_known("device", self.device, ("auto", "cpu", "cuda", "mps"))
+        require_known("sweep device", self.sweep_device or "cpu", ("cpu", "cuda"))
+        if self.workers is not None and (self.workers < 1 or self.scheduler):
+            raise InputError(
+                "`workers` is the size of the local cluster: at least 1, and not with a scheduler."
+            )
+
+
+class Workers:
+    """Runs functions. Its `count` says how many can run at once."""
+
+    @property
+    def count(self) -> int:
+        raise NotImplementedError
+
+    def map(
+        self,
+        function: Callable[[*Arguments], Result],
+        calls: Sequence[tuple[*Arguments]],
+        *,
+        gpu: bool = False,
+    ) -> Iterator[tuple[int, Result]]:
+        """Yield each call's index and result as it finishes. `gpu` prefers workers that have one."""
+        raise NotImplementedError
+
+    def call(
+        self, function: Callable[[*Arguments], Result], *arguments: *Arguments, gpu: bool = False
+    ) -> Result:
+        ((_, result),) = self.map(function, [arguments], gpu=gpu)
+        return result
+
+
+@dataclass(frozen=True)
+class InProcess(Workers):
+    """Runs functions in this process, one after another. Steps still cut their work into `count` parts."""
+
+    count: int = 1
+
+    def map(
+        self,
+        function: Callable[[*Arguments], Result],
+        calls: Sequence[tuple[*Arguments]],
+        *,
+        gpu: bool = False,
+    ) -> Iterator[tuple[int, Result]]:
+        return ((index, function(*call)) for index, call in enumerate(calls))

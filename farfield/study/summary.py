@@ -1,0 +1,64 @@
+"""What a catalog says of its study: the models, data sets and settings, without any path."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from farfield._utils.hashing import Json, JsonObject
+
+Role = Literal["train", "val", "calibration", "ood", "shifted", "probe_train", "probe_test"]
+
+
+@dataclass(frozen=True)
+class DatasetInfo:
+    """A data set's part in a study. The field names are stored."""
+
+    role: Role
+    exif_rotation: bool | None = None
+    group: str | None = None
+    family: str | None = None
+    """The study's entry that a shifted set or a probe's set belongs to."""
+    corruption: str | None = None
+    severity: int | None = None
+    derived: bool | None = None
+    """Whether farfield made the corruption itself."""
+
+    def to_json(self) -> dict[str, Json]:
+        fields = {name: value for name, value in vars(self).items() if value is not None}
+        return fields | {"group": self.group} if self.role == "ood" else fields
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudySummary:
+    """The field names are stored. One that is added needs a default, for the catalogs that lack it."""
+
+    models: Sequence[str]
+    training: Mapping[str, JsonObject]
+    """The settings of each model that is trained here."""
+    datasets: Mapping[str, DatasetInfo]
+    detectors: Mapping[str, str]
+    """Each rival's kind, by its name in the study."""
+    notes: Sequence[str]
+    betas: Sequence[float]
+    metric: str
+    shrinkage: str | float
+    cut: str | float
+    whiten_first: bool
+
+    def to_json(self) -> dict[str, Json]:
+        """A field that has its default is left out, so that an unchanged study publishes nothing new."""
+        fields = {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if getattr(self, field.name) != field.default
+        }
+        return fields | {"datasets": {name: info.to_json() for name, info in self.datasets.items()}}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        datasets = {name: DatasetInfo(**info) for name, info in fields["datasets"].items()}
+        return cls(**{**fields, "datasets": datasets})
+
+    def datasets_with_role(self, *roles: Role) -> list[str]:
+        return [name for name, info in self.datasets.items() if info.role in roles]
