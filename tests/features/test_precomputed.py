@@ -8,6 +8,8 @@ import zarr
 
 from farfield.errors import InputError
 from farfield.flows.plan import make_plan
+from farfield.flows.scheduler import Batch
+from farfield.steps.base import RunContext
 from farfield.study import load_study
 from farfield.study.inputs import scan_inputs
 

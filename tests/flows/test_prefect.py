@@ -169,11 +169,14 @@ def test_serve_deploys_runs_and_dies_whole(tmp_path, api):
         "0 2 * * *",
         "--timezone",
         "Europe/Paris",
+        "--sweep-device",
+        "cpu",
         env=api | {"PREFECT_RUNNER_POLL_FREQUENCY": "1"},
     )
     try:
         (deployment,) = wait_for(lambda: ask(api, "deployments", deployments={"name": {"any_": ["served"]}}))
         assert deployment["schedules"][0]["schedule"]["timezone"] == "Europe/Paris"
+        assert deployment["parameters"]["sweep_device"] == "cpu"
         post(api, f"deployments/{deployment['id']}/create_flow_run", {})
         wait_for(lambda: list(tmp_path.glob("store/runs/*/*")))
         family = psutil.Process(process.pid).children(recursive=True)

@@ -20,9 +20,7 @@ from farfield.storage.local import LocalBackend
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store
 from farfield.storage.verify import verify
-from farfield.study import load_study
-from farfield.study.inputs import scan_inputs
-from support import Study, chunks_of, cli, flip_bit, image_study, python, steps, write_embeddings
+from support import Study, chunks_of, cli, complete, flip_bit, image_study, python, steps, write_embeddings
 
 
 @pytest.fixture(scope="module")
@@ -129,9 +127,9 @@ def test_a_store_that_overwrites_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_slow_run_of_an_older_study_does_not_hide_a_newer_one(arrays):
-    slow = Run(scan_inputs(load_study(arrays.file)))
+    slow = arrays.scan()
     arrays.edit(betas=[2]).run()
-    old = run_in_process(slow).run_id
+    old = complete(slow)["run"]
     assert 2 in set(arrays.results().metrics()["beta"])
     assert 2 not in set(arrays.results(run=old).metrics()["beta"])
 
