@@ -46,3 +46,15 @@ ood:
   inaturalist: {path: openood/benchmark_imglist/imagenet/test_inaturalist.txt, root: openood/images_largescale, group: far}
   openimage-o: {path: openood/benchmark_imglist/imagenet/test_openimage_o.txt, root: openood/images_largescale, group: far}
   textures: {path: openood/benchmark_imglist/imagenet/test_textures.txt, root: openood/images_classic, group: far}
+
+# The authors' ImageNet settings. At these models' widths, ViM's default dimensions are its authors' too.
+# ash and scale are left out: they need non-negative features, which none of these transformers has.
+detectors:
+  - {detector: knn, arguments: {k: 1000}}
+  - {detector: nnguide, arguments: {sample: 0.01}}
+  - vim
+  - react
+  - fdbd
+  - nci
+  - neco
+  - she

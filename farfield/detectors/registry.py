@@ -12,6 +12,10 @@ class Needs:
     """The head's weight and bias, so that precomputed logits are not enough."""
     fits_train: bool = False
     """The train rows, to learn a state from."""
+    train_logits: bool = False
+    """Their logits too."""
+    labels: bool = False
+    """Their labels too."""
     searches_train: bool = False
     """The train rows while it scores, so an export holds them."""
 
@@ -22,7 +26,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class BuiltIn:
-    """A rival. `estimator` names its class in `rivals.py`, and a `default` one runs without being listed."""
+    """A rival. `estimator` names its class in `rivals/`, and a `default` one runs without being listed."""
 
     estimator: str
     needs: Needs
@@ -35,8 +39,16 @@ RIVALS = {
     "energy": BuiltIn("Energy", Needs(logits=True), default=True),
     "gen": BuiltIn("GEN", Needs(logits=True), default=True),
     "knn": BuiltIn("KNN", Needs(searches_train=True)),
-    "vim": BuiltIn("ViM", Needs(logits=True, head=True, fits_train=True)),
-    "nnguide": BuiltIn("NNGuide", Needs(logits=True, fits_train=True, searches_train=True)),
+    "vim": BuiltIn("ViM", Needs(logits=True, head=True, fits_train=True, train_logits=True)),
+    "nnguide": BuiltIn(
+        "NNGuide", Needs(logits=True, fits_train=True, train_logits=True, searches_train=True)
+    ),
     "scale": BuiltIn("SCALE", Needs(logits=True, head=True, fits_train=True)),
+    "react": BuiltIn("ReAct", Needs(logits=True, head=True, fits_train=True)),
+    "ash": BuiltIn("ASH", Needs(logits=True, head=True, fits_train=True)),
+    "fdbd": BuiltIn("FDBD", Needs(logits=True, head=True, fits_train=True)),
+    "nci": BuiltIn("NCI", Needs(logits=True, head=True, fits_train=True)),
+    "neco": BuiltIn("NECO", Needs(logits=True, fits_train=True)),
+    "she": BuiltIn("SHE", Needs(logits=True, fits_train=True, train_logits=True, labels=True)),
 }
 DEFAULT_RIVALS = tuple(name for name, rival in RIVALS.items() if rival.default)

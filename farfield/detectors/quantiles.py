@@ -1,0 +1,43 @@
+"""An exact quantile of more values than fit in memory, in two passes."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from farfield._utils.arrays import Array
+
+_BINS = 1 << 16
+# The bins by ascending value. The upper half has the sign bit set, and there more means lower.
+_ASCENDING = np.r_[_BINS - 1 : _BINS // 2 - 1 : -1, : _BINS // 2]
+
+
+def quantile_in_blocks(blocks: Callable[[], Iterable[Array]], share: float) -> float:
+    """`np.quantile` of all entries of all blocks.
+
+    The first pass counts values by the leading 16 bits of their float32 form. The second counts each distinct
+    value, but only in the one or two bins that hold the answer.
+    """
+    counts = np.zeros(_BINS, np.int64)
+    for block in blocks():
+        counts += np.bincount(_bins(block).ravel(), minlength=_BINS)
+    cumulative = counts[_ASCENDING].cumsum()
+    position = share * (cumulative[-1] - 1)
+    ranks = np.array([math.floor(position), math.ceil(position)])
+    first, last = np.searchsorted(cumulative, ranks, side="right")
+
+    tally = Counter[float]()
+    for block in blocks():
+        bins = _bins(block)
+        wanted = block[(bins == _ASCENDING[first]) | (bins == _ASCENDING[last])]
+        distinct, repeats = np.unique(wanted, return_counts=True)
+        tally.update(dict(zip(distinct.tolist(), repeats.tolist(), strict=True)))
+    values = sorted(tally)
+    below = cumulative[first] - counts[_ASCENDING[first]]
+    lower, upper = np.searchsorted(below + np.cumsum([tally[value] for value in values]), ranks, side="right")
+    return float(values[lower] + (position - ranks[0]) * (values[upper] - values[lower]))
+
+
+def _bins(block: Array) -> Array:
+    return np.ascontiguousarray(block, np.float32).view(np.uint32) >> 16
