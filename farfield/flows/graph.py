@@ -8,6 +8,7 @@ from farfield.steps.geometry import add_ablations, add_geometry
 from farfield.steps.graph import Graph
 from farfield.steps.heads import add_head
 from farfield.steps.metrics import IdOnly, add_metrics
+from farfield.steps.plugin_detectors import add_plugins
 from farfield.steps.precomputed import add_imports
 from farfield.steps.rivals import add_rivals
 from farfield.steps.rows import ModelGraph
@@ -37,7 +38,8 @@ def add_analysis(model: ModelGraph) -> None:
     add_metrics(model, scores)  # metrics, bootstrap
 
     head = add_head(model)
-    for name, rival_scores in add_rivals(model, head).items():  # rival_fit -> rival_score
+    rivals = add_rivals(model, head) | add_plugins(model, head)  # rival_fit -> rival_score
+    for name, rival_scores in rivals.items():
         add_metrics(model, rival_scores, name)
 
     add_accuracy(model, fits, head)

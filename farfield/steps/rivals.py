@@ -1,4 +1,4 @@
-"""Fitting and scoring the rival detectors, and users' own."""
+"""Fitting and scoring the built-in rivals."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Self
@@ -8,10 +8,8 @@ import numpy as np
 from farfield._utils.arrays import Array, require_finite
 from farfield._utils.hashing import JsonObject
 from farfield._utils.names import TRAIN
-from farfield._utils.plugins import load_plugin, source_file
 from farfield._utils.progress import tracking
 from farfield.detectors.registry import RIVALS
-from farfield.errors import InputError
 from farfield.steps.base import Job, Ref, RunContext, Step, label, unkeyed
 from farfield.steps.datasets import RowIndex
 from farfield.steps.heads import StoredHead
@@ -23,7 +21,7 @@ from farfield.study.schema import DetectorEntry
 if TYPE_CHECKING:
     from farfield.detectors.rivals import Rival
 
-_PART = "rival"  # where the sweep has a beta
+RIVAL_PART = "rival"  # where the sweep has a beta
 
 
 class RivalState(Output):
@@ -53,8 +51,10 @@ class FitRival(Step[RivalState], name="rival_fit"):
 
         head = ctx.load(self.head)
         rival = _unfitted(self.detector, self.arguments, head)
+        rows, (codes, _) = ctx.load(self.rows), ctx.load(self.index).class_codes()
+        logits_from = head if rival.needs.train_logits else None
         try:
-            return RivalState(state=rival.learn(lambda: _with_logits(ctx.load(self.rows), head)))
+            return RivalState(state=rival.learn(lambda: blocks_with_logits(rows, logits_from), codes))
         except NotApplicableError as error:
             return RivalState(skipped=str(error))
 
@@ -65,7 +65,7 @@ def _unfitted(detector: str, arguments: JsonObject, head: StoredHead | None) -> 
     return make_rival(detector, arguments, head.linear if head else None)
 
 
-def _with_logits(embedding: Embedding, head: StoredHead | None) -> Iterator[tuple[Array, Array | None]]:
+def blocks_with_logits(embedding: Embedding, head: StoredHead | None) -> Iterator[tuple[Array, Array | None]]:
     from farfield.detectors.rivals import NotApplicableError
 
     if head is None:
@@ -122,57 +122,17 @@ def _score_built_in(jobs: Sequence[Job[ScoreBuiltIn]], ctx: RunContext) -> None:
     head, fit, train = ctx.load(first.head), ctx.load(first.fit), ctx.load(first.train)
     state, bank = (fit and fit.state) or {}, train.values if train else None
     rivals = [_unfitted(job.step.detector, job.step.arguments, head).restore(state, bank) for job in jobs]
+    if all(rival.needs.head for rival in rivals):
+        head = None  # they compute the logits themselves
     parts = [
         [rival.score_samples(*block) for rival in rivals]
-        for block in _with_logits(ctx.load(first.rows), head)
+        for block in blocks_with_logits(ctx.load(first.rows), head)
     ]
     for job, scores in zip(jobs, zip(*parts, strict=True), strict=True):
-        _save(job, np.concatenate(scores), ctx)
+        save_scores(job, np.concatenate(scores), ctx)
 
 
-class ScorePlugin(ScoreRival):
-    """A user's own class. Its state cannot be stored without a pickle, so it is fitted where it scores."""
-
-    detector: tuple[str, str]
-    """The name of the class, and the digest of its file."""
-    labels: str
-    train: Ref[Embedding]
-    index: Ref[RowIndex] = unkeyed()
-    reference: str = unkeyed()
-    folder: str = unkeyed()
-
-    def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
-        return model, part
-
-    def files(self) -> list[str]:
-        return [source_file(self.reference, self.folder)]
-
-    @classmethod
-    def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
-        ctx.workers.call(_score_plugin, jobs, ctx)
-
-
-def _score_plugin(jobs: Sequence[Job[ScorePlugin]], ctx: RunContext) -> None:
-    first = jobs[0].step
-    detector = load_plugin(first.reference, first.folder, first.detector[1])(**first.arguments)
-    detector.fit(ctx.load(first.train).values[:], ctx.load(first.index).class_codes()[0])
-    for job in jobs:
-        embedding = ctx.load(job.step.rows)
-        scores = np.concatenate(
-            [
-                np.atleast_1d(np.asarray(detector.score_samples(block), float))
-                for _, block in embedding.blocks()
-            ]
-        )
-        if scores.shape != (embedding.rows,):
-            raise InputError(
-                f"{job.part}.score_samples must give one number for each row, but gave the shape "
-                f"{scores.shape}."
-            )
-        _save(job, scores, ctx)
-
-
-def _save(job: Job[ScoreRival], scores: Array, ctx: RunContext) -> None:
+def save_scores(job: Job[ScoreRival], scores: Array, ctx: RunContext) -> None:
     require_finite(scores, f"The {job.part} score of {job.dataset}")
     ctx.save(job.step, RivalScores(score=scores))
 
@@ -182,8 +142,8 @@ def add_rivals(model: ModelGraph, head: Ref[StoredHead] | None) -> dict[str, Sco
     scores = {}
     for rival in model.inputs.study.rivals:
         if rival.is_plugin:
-            scores[rival.name] = _add_plugin(model, rival)
-        elif not RIVALS[rival.detector].needs.logits:
+            continue
+        if not RIVALS[rival.detector].needs.logits:
             scores[rival.name] = _add_built_in(model, rival, None)
         elif head:
             scores[rival.name] = _add_built_in(model, rival, head)
@@ -212,22 +172,5 @@ def _add_built_in(model: ModelGraph, rival: DetectorEntry, head: Ref[StoredHead]
             fit=fit,
             train=train.rows if fit else None,
         )
-        scores[name] = {_PART: model.add(step, name, rival.name)}
-    return scores
-
-
-def _add_plugin(model: ModelGraph, rival: DetectorEntry) -> ScoresBySet:
-    scores = {}
-    for name, embedded in model.scored_sets.items():
-        step = ScorePlugin(
-            detector=(rival.detector.partition(":")[2], model.inputs.plugins[rival.name]),
-            arguments=rival.arguments,
-            labels=model.train.labels.digest,
-            rows=embedded.rows,
-            train=model.train.rows,
-            index=model.train.index,
-            reference=rival.detector,
-            folder=model.inputs.study.folder,
-        )
-        scores[name] = {_PART: model.add(step, name, rival.name)}
+        scores[name] = {RIVAL_PART: model.add(step, name, rival.name)}
     return scores

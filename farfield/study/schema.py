@@ -75,6 +75,8 @@ class DetectorEntry(Options):
     detector: str
     arguments: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for its class, such as `k`."""
+    needs: list[Literal["logits", "head"]] = Field(default_factory=list)
+    """For your own class: `logits` are passed to its methods, and the `head` to its constructor."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -95,6 +97,14 @@ class DetectorEntry(Options):
     @classmethod
     def _typed(cls, arguments: dict[str, Any]) -> dict[str, Any]:
         return dict(typed(arguments))
+
+    @model_validator(mode="after")
+    def _only_plugins_ask(self) -> Self:
+        if self.needs and not self.is_plugin:
+            raise ValueError(
+                f"`needs` is for your own classes. {self.detector} gets what it needs without it"
+            )
+        return self
 
     @property
     def is_plugin(self) -> bool:

@@ -9,7 +9,7 @@ from PIL import Image
 import farfield
 from farfield.detectors.registry import RIVALS
 from farfield.errors import InputError
-from support import CLASSES, Study, cli, flip_bit, image_study, python, save_checkpoint, write_images
+from support import Study, cli, flip_bit, image_study, python, save_checkpoint, write_images
 
 
 @pytest.fixture(scope="module")
@@ -21,9 +21,8 @@ def study(tmp_path_factory):
         "timm": "test_resnet",
         "checkpoint": "w.pt",
         "input_size": 32,
-        "head_classes": list(CLASSES),
     }
-    study.edit(models=[model], betas=[0.5], detectors=["knn", "vim", "nnguide", "scale"]).run()
+    study.edit(models=[model], betas=[0.5], detectors=list(RIVALS), linear_probe=True).run()
     return study
 
 
