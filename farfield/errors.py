@@ -1,6 +1,8 @@
 """The errors that farfield raises on purpose. Each says what happened and what to change."""
 
 import difflib
+import platform
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -76,6 +78,12 @@ def require_known(kind: str, name: str, known: Iterable[str]) -> None:
     choices = list(known)
     if name not in choices:
         raise UnknownNameError(f"There is no {kind} named {name!r}. {suggestion(str(name), choices)}")
+
+
+def require_posix(what: str) -> None:
+    """Refuse, on Windows, what needs POSIX processes and file systems."""
+    if sys.platform.startswith(("win32", "cygwin")) or platform.system() == "Windows":
+        raise InputError(f"{what} does not work on Windows. Use WSL 2, or a Linux container.")
 
 
 def explain(error: BaseException) -> str:

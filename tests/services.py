@@ -44,7 +44,7 @@ def alive(processes):
 
 
 @contextlib.contextmanager
-def prefect_server():
+def prefect_server(**settings):
     """Yields the environment that points a process at it."""
     port = free_port()
     url = f"http://127.0.0.1:{port}/api"
@@ -53,7 +53,7 @@ def prefect_server():
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
         "PREFECT_SERVER_UI_ENABLED": "false",
     }
-    with service("prefect", "server", "start", "--host", "127.0.0.1", "--port", port, env=quick):
+    with service("prefect", "server", "start", "--host", "127.0.0.1", "--port", port, env=quick | settings):
         wait_for(lambda: answers(f"{url}/health"))
         yield {"PREFECT_API_URL": url}
 

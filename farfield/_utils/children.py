@@ -16,12 +16,17 @@ from typing import IO
 
 import psutil
 
+from farfield.errors import require_posix
+
 # glibc otherwise returns each large array to the system, and faults its pages in again for the next.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use, within a container's limit too."""
+    from dask.system import cpu_count
+
+    return int(cpu_count())
 
 
 def spawn(
@@ -32,6 +37,7 @@ def spawn(
     pass_fds: Sequence[int] = (),
 ) -> "subprocess.Popen[bytes]":
     """Run one of our modules, which must call `end_with_parent`. It prints to `output`, or standard error."""
+    require_posix("Starting workers")
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
         stdin=subprocess.PIPE,

@@ -64,5 +64,4 @@ def _is_small(state: Run) -> bool:
     inputs = state.inputs
     images = sum(len(image_set.listing) for image_set in inputs.images.values())
     given = sum(item.file.rows for sets in inputs.embeddings.values() for item in sets.values())
-    runs_networks = any(job.step.imports() for job in state.plan().todo)
-    return images + given < _FEW_ROWS and (images < _FEW_IMAGES or not runs_networks)
+    return images + given < _FEW_ROWS and (images < _FEW_IMAGES or not state.plan().runs_networks)

@@ -18,6 +18,11 @@ class Plan:
     graph: Graph
     todo: list[AnyJob]
 
+    @property
+    def runs_networks(self) -> bool:
+        """Whether a network will run, now or once the graph has grown."""
+        return any(job.step.exclusive == "network" or job.step.expands_graph for job in self.todo)
+
 
 def make_plan(inputs: StudyInputs, models: Collection[str] = (), failed: Collection[str] = ()) -> Plan:
     """Lay out the whole study. `models`, if any, limits the work; `failed` keys are not tried again."""

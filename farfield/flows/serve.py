@@ -7,7 +7,7 @@ from pathlib import Path
 
 from farfield._utils import children
 from farfield._utils.hashing import JsonObject
-from farfield.errors import FarfieldError, InputError
+from farfield.errors import FarfieldError, InputError, require_posix
 from farfield.study import load_study
 
 log = logging.getLogger(__name__)
@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 def serve(study: Path, cron: str, timezone: str, port: int, parameters: JsonObject, *, verbose: bool) -> None:
     """Deploy the refresh flow on a schedule, and run it until interrupted."""
+    require_posix("Serving a schedule")
+
     from prefect.client.schemas.schedules import CronSchedule
     from pydantic import ValidationError
 

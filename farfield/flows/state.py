@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
 
-from farfield.errors import InputError, RunFailedError, abbreviate, explain
+from farfield.errors import InputError, RunFailedError, abbreviate, explain, require_posix
 from farfield.flows.plan import Plan, make_plan
 from farfield.flows.publish import fault_entries, publish
 from farfield.flows.scheduler import Engine, next_stage, schedule
@@ -28,7 +28,7 @@ class StepRecord(TypedDict):
 
 
 class FailureRecord(StepRecord):
-    error: str | None
+    error: str
 
 
 class RunRecord(TypedDict):
@@ -113,11 +113,10 @@ class Run:
 
     def record(self) -> RunRecord:
         computed = dict.fromkeys(job.slot[:3] for job in self.computed)
-        failed: dict[tuple[str, str | None, str | None], str | None]
-        failed = {job.slot[:3]: error for job, error in self.failed.values()}
+        failures = [(*job.slot[:3], error) for job, error in self.failed.values()]
         for entry in fault_entries(self.inputs):
             if not self.models or entry.model in self.models:
-                failed[entry.slot[:3]] = entry.error
+                failures.append((*entry.slot[:3], entry.error or ""))
         return RunRecord(
             study=self.inputs.study.name,
             run=self.run_id,
@@ -127,7 +126,7 @@ class Run:
             ],
             failed=[
                 FailureRecord(step=step, model=model, dataset=dataset, error=error)
-                for (step, model, dataset), error in failed.items()
+                for step, model, dataset, error in dict.fromkeys(failures)
             ],
             notes=list(self.inputs.notes),
         )
@@ -146,6 +145,7 @@ class Run:
 @contextlib.contextmanager
 def open_run(study: StudyLike, models: Sequence[str] = ()) -> Iterator[Run]:
     """Read and check a study and its data, and yield its run."""
+    require_posix("Running a study")
     with tempfile.TemporaryDirectory(prefix="farfield-") as spool:
         inputs = scan_inputs(load_study(study, Path(spool)), download=True)
         state = Run(inputs, [models] if isinstance(models, str) else models)

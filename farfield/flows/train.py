@@ -2,7 +2,7 @@
 
 import logging
 
-from farfield.errors import require_known
+from farfield.errors import require_known, require_posix
 from farfield.flows.scheduler import Batch
 from farfield.flows.state import Run
 from farfield.steps.base import RunContext
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 def train_alone(study: Study, model: str, device: str) -> None:
     """Train the model, unless it is trained. No other step runs but the `screen` that it may wait for."""
+    require_posix("Training")
     require_known("model with `training:`", model, [entry.name for entry in study.models if entry.training])
     state = Run(scan_inputs(study, download=True), [model])
     state.check_models()

@@ -6,7 +6,6 @@ import random
 import signal
 import time
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -181,31 +180,6 @@ def test_an_unfit_cluster_is_refused_rather_than_waited_for(arrays, monkeypatch)
         arrays.store.backend.delete(lease.path)
         refused(local.scheduler_address, r"(?s)does not see the store.*cannot read .*m0-far.npz")
     assert preflight._has_device("cpu")
-
-
-def test_each_gpu_gets_one_worker():
-    from farfield.flows.dask.local_cluster import worker_environments
-    from farfield.steps.workers import Compute
-
-    assert [
-        env["CUDA_VISIBLE_DEVICES"] for env in worker_environments(Compute(workers=4), ["2", "5"], 8)
-    ] == ["2", "5", "", ""]
-    assert {env["CUDA_VISIBLE_DEVICES"] for env in worker_environments(Compute(device="cpu"), ["0"], 2)} == {
-        ""
-    }
-
-
-@pytest.mark.parametrize(
-    ("gpus", "expected"), [([], [("0", "net"), ("0", "net")]), (["3"], [("1", "net"), ("0",)])]
-)
-def test_only_workers_that_run_networks_import_them(monkeypatch, gpus, expected):
-    from farfield.flows.dask import local_cluster
-    from farfield.steps.workers import Compute
-
-    monkeypatch.setattr(local_cluster, "visible_gpus", lambda: gpus)
-    monkeypatch.setattr(local_cluster.children, "spawn", spawn := mock.Mock())
-    with local_cluster.local_cluster(Compute(workers=2), ["net"], verbose=False) as (_, _, with_gpu, _):
-        assert [call.args[2:] for call in spawn.call_args_list] == expected and with_gpu == len(gpus)
 
 
 def test_sweep_workers_do_not_import_torch(arrays):

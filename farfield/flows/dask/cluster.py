@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import queue
 import threading
 import time
@@ -13,6 +14,7 @@ from typing import Any
 from distributed import Client, Future, KilledWorker
 
 from farfield.errors import ClusterLostError, FarfieldError, InputError, TransientError
+from farfield.flows.dask.accelerators import find_gpus
 from farfield.flows.dask.local_cluster import local_cluster
 from farfield.flows.dask.preflight import check_cluster
 from farfield.flows.state import Run
@@ -22,21 +24,22 @@ from farfield.storage.leases import Lease
 
 CONNECT_SECONDS = 10
 WORKER_SECONDS = 60
+QUEUED_WORKER_SECONDS = 3600
+_ASK_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class DaskWorkers(Workers):
-    """The workers of a Dask cluster. While waiting it calls `check_alive`, which raises if none are left."""
+    """The workers of a Dask cluster. `watch` counts their threads, and raises if none are left."""
 
     client: Client
-    slots: int
     has_gpus: bool
-    check_alive: Callable[[], None]
+    watch: Callable[[], int]
     stop: threading.Event = field(default_factory=threading.Event)
 
     @property
     def count(self) -> int:
-        return self.slots
+        return self.watch()
 
     def map(
         self,
@@ -52,7 +55,8 @@ class DaskWorkers(Workers):
         resources = {"GPU": 1} if gpu and self.has_gpus else None
         try:
             while waiting or flying:
-                while waiting and len(flying) < 2 * self.count:
+                most = 2 * self.watch()  # asked each time, since workers come and go
+                while waiting and len(flying) < most:
                     number, call = waiting.pop()
                     # Wrapped, or Dask would walk through the arguments in search of futures and tasks.
                     future = self.client.submit(_Call(function, call), pure=False, resources=resources)
@@ -63,7 +67,6 @@ class DaskWorkers(Workers):
                 try:
                     future = finished.get(timeout=0.25)
                 except queue.Empty:
-                    self.check_alive()
                     continue
                 yield flying.pop(future), _result(future)
         finally:
@@ -110,17 +113,31 @@ def open_workers(state: Run, compute: Compute, lease: Lease, *, verbose: bool) -
             chatter.setLevel(logging.CRITICAL + 1)
         if compute.scheduler:
             client = stack.enter_context(_connect(compute.scheduler))
-            count, gpus = check_cluster(client, state, compute, lease, WORKER_SECONDS)
-            check_alive = _watcher(client, needs_gpu=bool(gpus))
+            patience = _patience(client)
+            gpus = check_cluster(client, state, compute, lease, patience)
+            watch: Callable[[], int] = _Watcher(client, patience, needs_gpu=bool(gpus))
         else:
+            found = find_gpus() if _wants_gpu(state, compute) else []
+            if not found and "cuda" in (compute.device, compute.sweep_device):
+                raise InputError("CUDA was asked for, but torch finds no GPU here. Try --device auto.")
             loaders = {module for job in state.plan().todo for module in job.step.imports()}
-            address, count, gpus, check_alive = stack.enter_context(
-                local_cluster(compute, loaders, verbose=verbose)
+            address, gpus, watch = stack.enter_context(
+                local_cluster(compute, found, loaders, verbose=verbose)
             )
-            if not gpus and "cuda" in (compute.device, compute.sweep_device):
-                raise InputError("CUDA was asked for, but this machine shows no GPU. Try --device auto.")
             client = stack.enter_context(_connect(address))
-        yield DaskWorkers(client, count, bool(gpus), check_alive)
+        yield DaskWorkers(client, bool(gpus), watch)
+
+
+def _wants_gpu(state: Run, compute: Compute) -> bool:
+    """Whether a GPU would have work. Finding one takes as long as importing torch."""
+    asked = "cuda" in (compute.device, compute.sweep_device)
+    return asked or (compute.device != "cpu" and state.plan().runs_networks)
+
+
+def _patience(client: Client) -> float:
+    """How long to wait for a worker. A cluster manager, such as dask-jobqueue, may have to queue for one."""
+    manager = client.get_metadata(["cluster-manager-info"], default={}).get("type", "LocalCluster")
+    return WORKER_SECONDS if manager.endswith("LocalCluster") else QUEUED_WORKER_SECONDS
 
 
 def _connect(address: str) -> Client:
@@ -132,26 +149,36 @@ def _connect(address: str) -> Client:
         ) from None
 
 
-def _watcher(client: Client, *, needs_gpu: bool) -> Callable[[], None]:
-    last_seen = last_asked = time.monotonic()
+class _Watcher:
+    """Counts the threads of someone else's cluster, and raises once it has had no fit worker for too long."""
 
-    def check_alive() -> None:
-        nonlocal last_seen, last_asked
-        if (now := time.monotonic()) - last_asked > 5:
-            last_seen += max(0, now - last_asked - 6)  # time in which nobody was waiting does not count
-            last_asked = now
-            with contextlib.suppress(Exception):  # a scheduler that is gone has no workers either
-                workers = (
-                    client.scheduler_info(n_workers=-1)["workers"].values()
-                    if client.status == "running"
-                    else ()
-                )
-                if any(worker["resources"].get("GPU") or not needs_gpu for worker in workers):
-                    last_seen = now
-        if last_asked - last_seen > WORKER_SECONDS:
+    def __init__(self, client: Client, patience: float, *, needs_gpu: bool) -> None:
+        self._client, self._patience, self._needs_gpu = client, patience, needs_gpu
+        self._lock = threading.Lock()
+        self._asked_at = -math.inf
+        self._waited = 0.0
+        self._threads = 1
+
+    def __call__(self) -> int:
+        with self._lock:
+            if (elapsed := time.monotonic() - self._asked_at) > _ASK_SECONDS:
+                self._asked_at = time.monotonic()
+                workers = self._workers()
+                self._threads = max(1, sum(threads for threads, _ in workers))
+                fit = any(has_gpu or not self._needs_gpu for _, has_gpu in workers)
+                # Time in which no step was waiting does not count.
+                self._waited = 0 if fit else self._waited + min(elapsed, 2 * _ASK_SECONDS)
+        if self._waited > self._patience:
             raise ClusterLostError(
-                f"The cluster has had no fit worker for {WORKER_SECONDS} s. Run again when it has: "
+                f"The cluster has had no fit worker for {self._patience:g} s. Run again when it has: "
                 "finished work is kept."
             )
+        return self._threads
 
-    return check_alive
+    def _workers(self) -> list[tuple[int, bool]]:
+        """Each worker's threads, and whether it has a GPU."""
+        with contextlib.suppress(Exception):  # a scheduler that is gone has no workers either
+            if self._client.status == "running":
+                workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
+                return [(worker["nthreads"], bool(worker["resources"].get("GPU"))) for worker in workers]
+        return []

@@ -5,20 +5,17 @@ survive its kill -9.
 """
 
 import contextlib
-import os
-import platform
-import shutil
 import subprocess
-import sys
 import tempfile
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
-import psutil
 from distributed import LocalCluster
+from distributed.system import MEMORY_LIMIT
 
 from farfield._utils import children
 from farfield.errors import ClusterLostError
+from farfield.flows.dask.accelerators import NO_GPU
 from farfield.steps.workers import Compute
 
 _WORKER_BYTES = 3 << 29
@@ -27,37 +24,19 @@ _MOST_DEATHS = 30
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
-def visible_gpus() -> list[str]:
-    """The ids of the GPUs that this process may use, found without importing torch."""
-    if sys.platform == "darwin" and platform.machine() == "arm64":
-        return ["0"]
-    if not shutil.which("nvidia-smi"):
-        return []
-    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
-    ids = [
-        str(number)
-        for number, line in enumerate(line for line in listed.splitlines() if line.startswith("GPU"))
-    ]
-    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (
-        ids if allowed is None or not ids else [name for name in allowed.split(",") if name not in ("", "-1")]
-    )
-
-
-def worker_environments(compute: Compute, gpus: list[str], cores: int) -> list[dict[str, str]]:
-    """One worker for each GPU, and CPU workers for the rest. All share the cores evenly."""
-    gpus = gpus if compute.device != "cpu" or compute.sweep_device == "cuda" else []
+def worker_environments(compute: Compute, gpus: Sequence[dict[str, str]], cores: int) -> list[dict[str, str]]:
+    """One worker for each GPU, and then CPU workers. They share the cores evenly."""
     count = compute.workers or max(
-        len(gpus), min(cores, _MOST_WORKERS, max(1, psutil.virtual_memory().total // _WORKER_BYTES))
+        len(gpus), min(cores, _MOST_WORKERS, max(1, MEMORY_LIMIT // _WORKER_BYTES))
     )
     gpus = gpus[:count]
     # A GPU's worker decodes images while the others mostly wait, so it may use more threads.
-    shares = [(gpu, cores // len(gpus)) for gpu in gpus] + [("", cores // count)] * (count - len(gpus))
+    shares = [(gpu, cores // len(gpus)) for gpu in gpus] + [(NO_GPU, cores // count)] * (count - len(gpus))
     return [
         {
             **children.KEEP_FREED_MEMORY,
             **dict.fromkeys(_THREADS, str(max(1, threads))),
-            "CUDA_VISIBLE_DEVICES": gpu,
+            **gpu,
             "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
         }
         for gpu, threads in shares
@@ -66,15 +45,15 @@ def worker_environments(compute: Compute, gpus: list[str], cores: int) -> list[d
 
 @contextlib.contextmanager
 def local_cluster(
-    compute: Compute, modules: Collection[str], *, verbose: bool
-) -> Iterator[tuple[str, int, int, Callable[[], None]]]:
-    """The scheduler's address, the counts of workers and of GPUs, and a function that replaces dead workers.
+    compute: Compute, gpus: Sequence[dict[str, str]], modules: Collection[str], *, verbose: bool
+) -> Iterator[tuple[str, int, Callable[[], int]]]:
+    """Yield the scheduler's address, the number of GPUs, and a function that replaces and counts workers.
 
     The workers that run networks (the GPUs', or else all) import `modules` as they start, which would
     otherwise hold up each one's first task.
     """
-    environments = worker_environments(compute, visible_gpus(), children.usable_cores())
-    has_gpu = [bool(environment["CUDA_VISIBLE_DEVICES"]) for environment in environments]
+    environments = worker_environments(compute, gpus, children.usable_cores())
+    has_gpu = [number < len(gpus) for number in range(len(environments))]
     lock, processes, deaths = threading.Lock(), dict[int, "subprocess.Popen[bytes]"](), 0
     with (
         tempfile.TemporaryFile() as output,
@@ -89,7 +68,7 @@ def local_cluster(
         ) as cluster,
     ):
 
-        def revive() -> None:
+        def revive() -> int:
             nonlocal deaths
             with lock:
                 for number, environment in enumerate(environments):
@@ -105,10 +84,11 @@ def local_cluster(
                         env=environment,
                         output=None if verbose else output,
                     )
+            return len(has_gpu)
 
         try:
             revive()
-            yield cluster.scheduler_address, len(environments), sum(has_gpu), revive
+            yield cluster.scheduler_address, sum(has_gpu), revive
         finally:
             with lock:
                 environments.clear()

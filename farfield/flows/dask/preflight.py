@@ -1,9 +1,13 @@
 """Checking that someone else's cluster can do a run, before it is given any work."""
 
+import contextlib
 import importlib.metadata
+import logging
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
-from distributed import Client
+from distributed import Client, Event
 
 from farfield.errors import InputError, abbreviate, explain
 from farfield.features.datasets.streams import open_raw
@@ -12,18 +16,36 @@ from farfield.steps.workers import Compute
 from farfield.storage.leases import Lease
 from farfield.storage.store import Store
 
+_CHECK_SECONDS = 300
+log = logging.getLogger(__name__)
 
-def check_cluster(
-    client: Client, state: Run, compute: Compute, lease: Lease, patience: float
-) -> tuple[int, int]:
-    """How many tasks the cluster can run at once, and how many of its workers declare a `GPU` resource."""
+
+def check_cluster(client: Client, state: Run, compute: Compute, lease: Lease, patience: float) -> int:
+    """Wait for a worker, check that the cluster can do the run, and count the GPUs that it will use."""
+    with _a_worker(client, patience):
+        return _check(client, state, compute, lease)
+
+
+@contextlib.contextmanager
+def _a_worker(client: Client, patience: float) -> Iterator[None]:
+    """Keep a task waiting, since an adaptive cluster starts and keeps workers only while it has tasks."""
+    checked = Event(f"farfield-{uuid.uuid4().hex}", client)
+    placeholder = client.submit(Event.wait, checked, _CHECK_SECONDS, pure=False)
     try:
-        client.wait_for_workers(1, timeout=patience)
-    except TimeoutError:
-        raise InputError(
-            f"The scheduler at {compute.scheduler} has had no workers for {patience:g} s."
-        ) from None
+        if not client.nthreads():
+            log.info("Waiting up to %g s for the cluster to start a worker.", patience)
+        try:
+            client.wait_for_workers(1, timeout=patience)
+        except TimeoutError:
+            address = client.scheduler_info()["address"]
+            raise InputError(f"The scheduler at {address} has had no workers for {patience:g} s.") from None
+        yield
+    finally:
+        checked.set()
+        placeholder.release()
 
+
+def _check(client: Client, state: Run, compute: Compute, lease: Lease) -> int:
     def installed() -> str | None:  # nested, so that it travels by value to where farfield may be missing
         import importlib.metadata
 
@@ -36,15 +58,15 @@ def check_cluster(
     ours = importlib.metadata.version("farfield")
     versions = {"the scheduler": client.run_on_scheduler(installed), **client.run(installed)}
     faults = [
-        f"{host} has {f'farfield {found}' if found else 'no farfield'}; install {ours}"
-        for host, found in versions.items()
-        if found != ours
+        f"{host} has {f'farfield {reply}' if reply else 'no farfield'}; install {ours}"
+        for host, reply in versions.items()
+        if reply != ours
     ]
     workers = client.scheduler_info(n_workers=-1)["workers"]
     with_gpu = [address for address, worker in workers.items() if worker["resources"].get("GPU")]
     if not faults:
         needs = client.run(_lacks, state.inputs.store, lease.path, _files(state))
-        faults = [f"{host} {fault}" for host, found in needs.items() for fault in found]
+        faults = [f"{host} {fault}" for host, reply in needs.items() for fault in reply]
         for device in {compute.device, compute.sweep_device} & {"cuda", "mps"}:
             able = client.run(_has_device, device, workers=with_gpu or None)
             faults += [f"{host} has no {device} device" for host, has in able.items() if not has]
@@ -52,9 +74,7 @@ def check_cluster(
         raise InputError(
             f"The cluster at {compute.scheduler} cannot do this run:\n  " + abbreviate(faults, 10, "\n  ")
         )
-    return sum(worker["nthreads"] for worker in workers.values()), len(with_gpu) * (
-        compute.device != "cpu" or compute.sweep_device == "cuda"
-    )
+    return len(with_gpu) if compute.device != "cpu" or compute.sweep_device == "cuda" else 0
 
 
 def _files(state: Run) -> list[str]:

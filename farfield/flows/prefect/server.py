@@ -35,11 +35,11 @@ def prefect_api(*, verbose: bool = False, port: int | None = None) -> Iterator[C
         return
     log.info("Starting Prefect.")
     home = _home()
-    chosen = _free_port(port or 0)
-    url = f"http://127.0.0.1:{chosen}/api"
+    listener = _listen(port or 0)
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
     # Two servers must not migrate one database at once.
     starting = FileLock(home / "farfield-start.lock").acquire().lock
-    with tempfile.TemporaryFile() as output, contextlib.ExitStack() as stack:
+    with listener, tempfile.TemporaryFile() as output, contextlib.ExitStack() as stack:
         stack.callback(starting.release, force=True)
         environment = {
             "PREFECT_HOME": str(home),
@@ -50,11 +50,13 @@ def prefect_api(*, verbose: bool = False, port: int | None = None) -> Iterator[C
         mode = "full" if port else "ephemeral"
         server = children.spawn(
             "farfield.flows.prefect.server_process",
-            str(chosen),
+            str(listener.fileno()),
             mode,
             env=environment,
             output=None if verbose else output,
+            pass_fds=[listener.fileno()],
         )
+        listener.close()
         stack.callback(children.stop, server)
 
         @contextlib.contextmanager
@@ -93,10 +95,10 @@ def _home() -> Path:
     return home
 
 
-def _free_port(wanted: int) -> int:
+def _listen(wanted: int) -> socket.socket:
+    """The server's socket. It is bound here and handed over, so that no other process can take the port."""
     try:
-        with socket.create_server(("127.0.0.1", wanted)) as probe:
-            return int(probe.getsockname()[1])
+        return socket.create_server(("127.0.0.1", wanted))
     except OSError as error:
         raise InputError(
             f"Cannot listen on port {wanted}: {os.strerror(error.errno or 0)}. Choose another with "
@@ -113,25 +115,59 @@ def _answers(url: str) -> bool:
 
 @contextlib.contextmanager
 def _connected(url: str, *, verbose: bool, check: bool) -> Iterator[str]:
-    from prefect import get_client
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    with temporary_settings({PREFECT_API_URL: url}), contextlib.nullcontext() if verbose else _hushed():
+    with (
+        _without_proxy(url),
+        temporary_settings({PREFECT_API_URL: url}),
+        contextlib.nullcontext() if verbose else _hushed(),
+    ):
         if check:
-            with get_client(sync_client=True) as client:
-                if error := client.api_healthcheck():
-                    raise InputError(
-                        f"The configured Prefect API at {httpx.URL(url).host} does not answer "
-                        f"({type(error).__name__}). Start it, or unset PREFECT_API_URL to let "
-                        "farfield start its own."
-                    )
+            _check_access(url)
         try:
             yield url
         finally:  # what is still queued must go out while the server is there
             with ThreadPoolExecutor(1) as outside_any_event_loop:
                 for worker in (APILogWorker, EventsWorker):
                     outside_any_event_loop.submit(worker.drain_all, timeout=3, at_exit=False)
+
+
+def _check_access(url: str) -> None:
+    """Make a request that needs credentials, which Prefect's health check does not."""
+    from prefect import get_client
+
+    where = f"The configured Prefect API at {httpx.URL(url).host}"
+    try:
+        with get_client(sync_client=True) as client:
+            client.read_flows(limit=1)
+    except Exception as error:
+        cause = error if isinstance(error, httpx.HTTPError) else error.__cause__ or error
+        status = cause.response.status_code if isinstance(cause, httpx.HTTPStatusError) else None
+        if status in (401, 403):
+            raise InputError(
+                f"{where} refused the credentials ({status}). Check PREFECT_API_KEY or "
+                "PREFECT_API_AUTH_STRING, or use `--engine local`."
+            ) from None
+        raise InputError(
+            f"{where} does not answer ({status or type(cause).__name__}). Start it, or unset PREFECT_API_URL "
+            "to let farfield start its own."
+        ) from None
+
+
+@contextlib.contextmanager
+def _without_proxy(url: str) -> Iterator[None]:
+    """Exempt a server on this machine from HTTP_PROXY, which could not reach it."""
+    host, before = httpx.URL(url).host, {name: os.environ.get(name) for name in ("no_proxy", "NO_PROXY")}
+    exempt = before["no_proxy"] or before["NO_PROXY"]
+    if host in ("127.0.0.1", "localhost", "::1") and exempt != "*":
+        os.environ |= dict.fromkeys(before, f"{exempt},{host}" if exempt else host)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ |= {} if value is None else {name: value}
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
-"""A Prefect server on loopback, as a child process: `PORT ephemeral|full`."""
+"""A Prefect server on loopback, as a child process: `SOCKET_DESCRIPTOR ephemeral|full`."""
 
+import socket
 import sys
 
 from farfield._utils.children import end_with_parent
@@ -11,4 +12,5 @@ if __name__ == "__main__":
     from prefect.server.api.server import create_app
 
     app = create_app(ephemeral=sys.argv[2] == "ephemeral", final=True)
-    uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="error", timeout_graceful_shutdown=1)
+    config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=1)
+    uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
