@@ -50,7 +50,9 @@ def plan(folder: Path, files: int, models: int):
     state.inputs.store.initialise()
     while todo := state.plan(fresh=True).todo:
         for job in todo:
-            record = {"network": job.key, "logits": 0} if isinstance(job.step, Resolve) else {}
+            network = {"kind": "timm", "weights": job.key, "preprocessing": {}}
+            resolved = {"network": network, "revision": None, "width": 8, "logits": 0}
+            record = resolved if isinstance(job.step, Resolve) else {}
             state.inputs.store.publish(job.step.recipe, "none", {}, record)
     state.publish()
     out, seconds = min((command("plan", study) for _ in range(2)), key=lambda result: result[1])

@@ -33,9 +33,15 @@ def plan(study: StudyFile, model: Models = None, as_json: AsJson = False) -> Non
     from farfield.study.inputs import scan_inputs
 
     inputs = scan_inputs(load_study(study))
-    for note in inputs.notes:
+    planned = make_plan(inputs, model or ())
+    if not as_json:
+        for name, description in planned.graph.descriptions.items():
+            if not model or name in model:
+                say(description.text(name))
+        say()
+    for note in (*inputs.notes, *planned.graph.notes):
         log.warning(note)
-    lines = explain_plan(inputs, make_plan(inputs, model or ()))
+    lines = explain_plan(inputs, planned)
     if as_json:
         print_json(
             [{name: value for name, value in vars(line).items() if name != "per_beta"} for line in lines]

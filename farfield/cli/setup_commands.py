@@ -3,6 +3,7 @@
 import logging
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -73,15 +74,29 @@ def init(
     ):
         train, val = str(whole / "train"), val or str(whole / found[0])
         sets = sets or ({"ood": str(whole / "ood")} if (whole / "ood").is_dir() else {})
+    train_classes: Sequence[str] = ()
     for name, path in {"train": train, "val": val, **sets}.items():
         if path and not path.startswith("torchvision:"):
             listing = read_dataset(Dataset.model_validate(path))
+            if name == "train":
+                train_classes = listing.classes.names
             say(
                 f"{name}: {pluralise(len(listing), 'image')} in "
                 f"{pluralise(len(listing.classes.names), 'class')}"
             )
     write_study(output, train, val, sets, [scalar(name) for name in model or [_DEFAULT_MODEL]])
+    for name in model or [_DEFAULT_MODEL]:
+        _show_model(name, train_classes)
     say(f"Wrote {output}. Next: farfield run {shlex.quote(str(output))}")
+
+
+def _show_model(name: str, train_classes: Sequence[str]) -> None:
+    from farfield.features.backbones.preview import preview
+
+    try:
+        say(preview(name, train_classes).text(name))
+    except InputError as error:
+        log.warning("%s Mend that in the study.", error)
 
 
 def _named(given: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """An exported detector's network: describing it, packing it, and loading it again."""
 
 import dataclasses
+import logging
 import os
 import shutil
 from collections.abc import Iterable, Mapping
@@ -15,7 +16,7 @@ from farfield._utils.arrays import Array
 from farfield._utils.plugins import source_file
 from farfield.anchoring.saving import plain_tensors
 from farfield.errors import InputError
-from farfield.features.backbones.loading import load_expected
+from farfield.features.backbones.loading import load_expected, resolve
 from farfield.features.backbones.network import Network
 from farfield.features.backbones.options import Feature
 from farfield.features.backbones.sources import Source
@@ -23,6 +24,8 @@ from farfield.features.decoding import decode, to_rgb
 from farfield.features.extractor import Extractor, choose_device
 
 ImageLike = str | os.PathLike[str] | Image.Image
+
+log = logging.getLogger(__name__)
 
 
 def load_backbone(backbone: Mapping[str, Any], folder: Path, checkpoint: str | None = None) -> Network:
@@ -40,7 +43,31 @@ def load_backbone(backbone: Mapping[str, Any], folder: Path, checkpoint: str | N
     if source.name.startswith("./"):
         source = dataclasses.replace(source, name=str(folder / source.name))
     source = dataclasses.replace(source, folder=source.folder and str(folder / source.folder))
-    return load_expected(source, backbone["network"], backbone["revision"])
+    network = load_expected(source, backbone["network"], backbone["revision"])
+    if not backbone.get("checked"):
+        _warn_of_faults(source, network, Feature.from_json(backbone["feature"]))
+    return network
+
+
+def _warn_of_faults(source: Source, network: Network, feature: Feature) -> None:
+    """Check a network that was fitted unchecked. It keeps embedding as it was fitted, whatever is found."""
+    try:
+        resolved = resolve(source, network, feature)
+    except InputError as error:
+        fault = str(error)
+    else:
+        if resolved.correction:
+            fault = f"{resolved.correction}."
+        elif resolved.may_embed_logits:
+            fault = f"{resolved.no_head}."
+        else:
+            return
+    log.warning(
+        "This detector was fitted by release 0.1.0, and embeds as it did then. The checks of %s now say: %s "
+        "Run the study again, and export again.",
+        network.architecture,
+        fault,
+    )
 
 
 def pack_weights(backbone: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -56,6 +83,7 @@ def pack_weights(backbone: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     ).parent == Path(source["folder"]):
         shutil.copy(code, folder)
         source["folder"] = "."
+    source.pop("weights", None)  # the packed file holds that entry alone
     return source | {"checkpoint": "weights.safetensors"}
 
 

@@ -154,6 +154,7 @@ def _backbone(results: Results, model: str, folder: Path, *, weights: bool) -> d
         "network": resolved.network,
         "revision": resolved.revision,
         "feature": resolved.feature.settings(),
+        "checked": resolved.checked_feature is not None,
         "exif_rotation": view.summary.datasets[VAL].exif_rotation,
     }
     if not isinstance(source, TrainedSource) and (weights or not (source.pretrained or source.checkpoint)):

@@ -23,7 +23,8 @@ class Card:
 
     `backbone` is None for precomputed embeddings. Otherwise it has the `source` to load from, in which
     relative paths start at the export's folder, the `network` that must result, its `revision`, the
-    `feature` and `exif_rotation`. `gaussians` and `whitening` hold the scalars of those fits.
+    `feature`, whether that was `checked`, and `exif_rotation`.
+    `gaussians` and `whitening` hold the scalars of those fits.
     """
 
     model: str

@@ -13,6 +13,7 @@ from farfield.flows.publish import last_catalog
 from farfield.steps.base import AnyJob, Ref
 from farfield.steps.datasets import Index, RowIndex
 from farfield.steps.fits import Fit, SumMoments
+from farfield.steps.networks import Resolve
 from farfield.storage.catalog import Catalog, Entry
 from farfield.storage.records import Recipe
 from farfield.study.inputs import StudyInputs
@@ -63,7 +64,10 @@ def explain_plan(inputs: StudyInputs, plan: Plan) -> list[Planned]:
         if awaited := [todo[ref.key] for ref in refs if ref.key in todo]:
             steps = " and ".join(dict.fromkeys(job.step.name for job in awaited))
             why = f"after {steps} ({causes.of(awaited[0])})"
-            lines.append(Planned("embed and all later steps", model, None, (), why))
+            if all(isinstance(job.step, Resolve) and job.step.released for job in awaited):
+                lines.append(Planned("later steps, if any", model, None, (), f"after {steps}"))
+            else:
+                lines.append(Planned("embed and all later steps", model, None, (), why))
     return lines
 
 
@@ -111,6 +115,8 @@ class _Causes:
             old: Recipe = self._inputs.store.open(entry.key or "").manifest.recipe
         except FarfieldError:
             return None
+        if cause := job.step.cause_when_changed(old):
+            return cause
         if old.version != job.step.recipe.version:
             return "this release computes the step differently"
         names = [

@@ -2,6 +2,7 @@
 
 from farfield._utils.names import VAL
 from farfield.steps.datasets import add_indexes
+from farfield.steps.descriptions import describe_model, describe_waiting
 from farfield.steps.embedding import add_embeddings
 from farfield.steps.fits import add_fits
 from farfield.steps.geometry import add_ablations, add_geometry
@@ -28,11 +29,14 @@ def build_graph(inputs: StudyInputs) -> Graph:
             add_analysis(add_imports(graph, inputs, model.name))  # index, import
         elif embedded := add_embeddings(graph, inputs, model, indexed):  # train -> resolve -> embed
             add_analysis(embedded)
+        else:
+            describe_waiting(graph, inputs, model)
     return graph
 
 
 def add_analysis(model: ModelGraph) -> None:
     """Add all that is computed from one model's embeddings."""
+    describe_model(model)
     fits = add_fits(model)  # moments -> fit, at each beta
     scores = add_scores(model, fits)  # md, rmd and mmd of each set
     add_metrics(model, scores)  # metrics, bootstrap

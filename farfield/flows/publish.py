@@ -27,7 +27,8 @@ def last_catalog(inputs: StudyInputs) -> Catalog | None:
 
 def publish(inputs: StudyInputs, plan: Plan, errors: Mapping[str, str], lease: Lease | None) -> str:
     """Publish the catalog unless readers already get the same one, and return the run's id."""
-    store, summary = inputs.store, summarise(inputs).to_json()
+    store = inputs.store
+    summary = dataclasses.replace(summarise(inputs), notes=[*inputs.notes, *plan.graph.notes]).to_json()
     earlier = last_catalog(inputs)
     entries = _entries(inputs, plan, errors, earlier)
     if (

@@ -109,6 +109,8 @@ class Run:
 
     def publish(self, lease: Lease | None = None) -> None:
         errors = {key: error for key, (_, error) in self.failed.items()}
+        for note in self.plan().graph.notes:
+            log.warning(note)
         self.run_id = publish(self.inputs, self.plan(), errors, lease)
 
     def record(self) -> RunRecord:
@@ -128,7 +130,7 @@ class Run:
                 FailureRecord(step=step, model=model, dataset=dataset, error=error)
                 for step, model, dataset, error in dict.fromkeys(failures)
             ],
-            notes=list(self.inputs.notes),
+            notes=[*self.inputs.notes, *self.plan().graph.notes],
         )
 
     def raise_failures(self) -> None:

@@ -57,6 +57,7 @@ def _of_model(view: View, model: str) -> JsonObject:
     facts: dict[str, Json] = {}
     if resolved := view.find(Resolve, model):
         facts |= {"name": resolved.name, "revision": resolved.revision, **resolved.network}
+        facts |= {"embedding": resolved.embedding, "logits": resolved.logits, "no_head": resolved.no_head}
     embeddings = {
         entry.dataset or "": rows for step in (Embed, Import) for entry, rows in view.each(step, model)
     }

@@ -67,7 +67,7 @@ def write_report(
         "models": _described(
             provenance["models"],
             "model",
-            ["name", "revision", "weights", "width", "within_rank", "shrinkage", "devices"],
+            ["name", "revision", "weights", "embedding", "width", "within_rank", "shrinkage", "devices"],
         ),
         "datasets": _described(
             provenance["datasets"], "data set", ["role", "group", "rows", "classes", "skipped", "digest"]

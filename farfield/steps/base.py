@@ -89,6 +89,10 @@ class Step(Generic[Out]):
     def check(self) -> None:
         """Raise `InputError` for a fault that can be seen before any long work."""
 
+    def cause_when_changed(self, old: Recipe) -> str | None:
+        """Why it replaces the result of `old`, if it knows better than a comparison of the two recipes."""
+        return None
+
     def files(self) -> list[str]:
         """Some of the files that it reads outside the store, to check that a cluster sees them."""
         return []

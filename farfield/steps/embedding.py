@@ -18,9 +18,10 @@ from farfield.features.fingerprints import as_items, find_rows
 from farfield.steps.base import Job, Ref, RunContext, Step, label, unkeyed
 from farfield.steps.datasets import IndexedSets, sample_files
 from farfield.steps.graph import Graph
-from farfield.steps.networks import NETWORK_LOCK, Backbone, Resolve, ResolvedNetwork
+from farfield.steps.networks import NETWORK_LOCK, Backbone, ResolvedNetwork, add_resolve
 from farfield.steps.rows import DIGESTS, ROWS, EmbeddedSet, Embedding, LogitSource, ModelGraph
 from farfield.steps.training import add_training
+from farfield.storage.records import Recipe
 from farfield.study import Model
 from farfield.study.inputs import StudyInputs
 
@@ -46,6 +47,11 @@ class Embed(Step[Embedding], name="embed"):
     backbone: Backbone = unkeyed()
     feature: Feature = unkeyed()
     listing: Listing = unkeyed()
+    correction: str | None = unkeyed()
+    """Why the rows that release 0.1.0 stored for this model were wrong."""
+
+    def cause_when_changed(self, old: Recipe) -> str | None:
+        return self.correction if old.settings["extractor"] != self.extractor else None
 
     def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
         return self.network, dataset  # the features of one network share a forward pass
@@ -232,9 +238,8 @@ def add_embeddings(
     """Add a network's steps up to its embeddings. None while they await `screen`, `train` or `resolve`."""
     if (located := _add_backbone(graph, inputs, model, indexed)) is None:
         return None
-    (backbone, identity), feature = located, model.feature
-    step = Resolve(identity=identity, feature_settings=feature.settings(), backbone=backbone, feature=feature)
-    resolve = graph.add(step, model.name)
+    backbone, identity = located
+    resolve = add_resolve(graph, model.name, backbone, identity, model.feature)
     if (resolved := graph.finished(resolve)) is None:
         graph.waiting[model.name] = [resolve, *indexed.unscreened]
         return None
@@ -242,7 +247,9 @@ def add_embeddings(
         graph.waiting[model.name] = [*indexed.unscreened]
         return None
 
-    network, sets = digest_json(resolved.network), {}
+    network = resolved.digest
+    feature = resolved.feature
+    sets = {}
     for name, (listing, index) in indexed.sets.items():
         decoding = {"exif_rotation": listing.exif_rotation, "corruption": listing.corruption}
         embed = Embed(
@@ -252,6 +259,7 @@ def add_embeddings(
             resolved=resolve,
             backbone=backbone,
             feature=feature,
+            correction=resolved.correction,
             listing=listing,
         )
         sets[name] = EmbeddedSet(
@@ -260,7 +268,7 @@ def add_embeddings(
     logits = (
         LogitSource(resolved.logits, resolved.head_classes, resolve, network) if resolved.logits else None
     )
-    return ModelGraph(graph, inputs, model.name, sets, logits)
+    return ModelGraph(graph, inputs, model.name, sets, logits, resolved)
 
 
 def _add_backbone(

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
+from farfield.features.backbones.description import ModelDescription
 from farfield.steps.base import AnyJob, Job, Loaded, Ref, Step
 from farfield.steps.outputs import Output
 from farfield.storage.store import Store
@@ -20,6 +21,9 @@ class Graph:
     jobs: list[AnyJob] = field(default_factory=list)
     waiting: dict[str, list[Ref[Output]]] = field(default_factory=dict)
     """For each model whose later jobs are not known yet, the outputs that their keys depend on."""
+    descriptions: dict[str, ModelDescription] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """What was assumed about the models, or left out of them."""
 
     def add(
         self,

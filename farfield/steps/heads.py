@@ -7,6 +7,7 @@ import numpy as np
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_json
 from farfield.errors import InputError
+from farfield.features.backbones.head_classes import HeadMatch, match_head
 from farfield.features.datasets.naming import imagenet_synsets
 from farfield.steps.base import Ref, RunContext, Step, unkeyed
 from farfield.steps.datasets import RowIndex
@@ -99,9 +100,7 @@ def add_head(model: ModelGraph) -> Ref[StoredHead] | None:
     names, logits = model.train.labels.names, model.logits
     if len(names) < 2:
         return None
-    column = {name: index for index, name in enumerate(_logit_classes(model, logits))} if logits else {}
-    if logits and all(name in column for name in names):
-        kept = [column[name] for name in names]
+    if logits and (kept := match_logits(model, logits).columns):
         digest = digest_json([names, kept])
         if logits.resolved is None:
             return model.add(GivenLogits(network=None, columns=digest, classes=names, kept=kept))
@@ -111,6 +110,11 @@ def add_head(model: ModelGraph) -> Ref[StoredHead] | None:
             )
         )
     return model.add(ProbeHead.on(model.train)) if model.inputs.study.linear_probe else None
+
+
+def match_logits(model: ModelGraph, logits: LogitSource) -> HeadMatch:
+    """Line a model's logits up with its train classes."""
+    return match_head(logits.count, _logit_classes(model, logits), model.train.labels.names)
 
 
 def _logit_classes(model: ModelGraph, logits: LogitSource) -> Sequence[str]:

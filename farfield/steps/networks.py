@@ -7,16 +7,18 @@ import threading
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self, cast
 
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import JsonObject, digest_json
 from farfield.errors import InputError
 from farfield.features.backbones.options import Feature
-from farfield.features.backbones.sources import Source, TimmSource, TrainedSource
+from farfield.features.backbones.sources import Source, TimmSource, TrainedSource, TransformersSource
 from farfield.steps.base import Job, Ref, RunContext, Step, inline, unkeyed
+from farfield.steps.graph import Graph
 from farfield.steps.outputs import Output, array, setting
 from farfield.steps.training import WEIGHTS, TrainedNetwork
+from farfield.storage.records import Recipe
 from farfield.storage.store import Store
 
 if TYPE_CHECKING:
@@ -43,9 +45,35 @@ class ResolvedNetwork(Output):
     layer: str | None = setting()
     pool: Literal["avg", "max", "token"] | None = setting()
 
+    # What the checks found. The records of release 0.1.0 have none of it.
+    checked_feature: JsonObject | None = None
+    embedding: str | None = None
+    """The feature in words."""
+    no_head: str | None = None
+    """Why there are no logits."""
+    entry: str | None = None
+    """Which part of the checkpoint was loaded."""
+    notes: Sequence[str] = ()
+    correction: str | None = None
+    """Why the rows that release 0.1.0 stored for it were wrong."""
+    released_digest: str | None = None
+    """The `digest` under which release 0.1.0 stored its rows, if `network` now gives another."""
+
+    @property
+    def digest(self) -> str:
+        """The network's part in the keys of its embeddings and its head."""
+        return self.released_digest or digest_json(self.network)
+
     @property
     def feature(self) -> Feature:
-        return Feature(self.layer, self.pool)
+        """What to embed: the study's layer and pooling, with the layout that was measured."""
+        if self.checked_feature is None:
+            return Feature(self.layer, self.pool)
+        return Feature.from_json(self.checked_feature)
+
+    @property
+    def preprocessing(self) -> JsonObject:
+        return cast(JsonObject, self.network["preprocessing"])
 
     @property
     def source(self) -> Source:
@@ -81,8 +109,8 @@ class Backbone:
             return load_expected(source, resolved.network, resolved.revision)
 
 
-class Resolve(Step[ResolvedNetwork], name="resolve"):
-    """Load a network, and record its weights' digest, its preprocessing, its width and its head."""
+class Resolve(Step[ResolvedNetwork], name="resolve", version=2):
+    """Load and check a network, and record its weights' digest, its preprocessing, its width and its head."""
 
     exclusive = "network"
     expands_graph = True
@@ -91,6 +119,15 @@ class Resolve(Step[ResolvedNetwork], name="resolve"):
     feature_settings: JsonObject = inline()
     backbone: Backbone = unkeyed()
     feature: Feature = unkeyed()
+    released: Ref[ResolvedNetwork] | None = unkeyed()
+    """What release 0.1.0 recorded of the same model, without checking it."""
+
+    def cause_when_changed(self, old: Recipe) -> str | None:
+        if self.released is None or old.key != self.released.key:
+            return None
+        if self.backbone.source.returns_logits:
+            return "with `head_classes`, a factory's embedding is now the input of its head"
+        return "stored by a release that did not check networks. Only what proves wrong is computed again"
 
     def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
         return digest_json(self.identity)  # the features of one network share its loading
@@ -109,32 +146,73 @@ class Resolve(Step[ResolvedNetwork], name="resolve"):
         ctx.workers.call(_resolve, [job.step for job in jobs], ctx, gpu=True)
 
 
+def add_resolve(
+    graph: Graph,
+    model: str,
+    backbone: Backbone,
+    identity: JsonObject,
+    feature: Feature,
+    part: str | None = None,
+) -> Ref[ResolvedNetwork]:
+    """Add the step that resolves one feature of a network."""
+    settings = {name: value for name, value in identity.items() if name != "returns_logits"}
+    released_key = Recipe(Resolve.name, 1, {**settings, **feature.settings()}, {}).key
+    step = Resolve(
+        identity=identity,
+        feature_settings=feature.settings(),
+        backbone=backbone,
+        feature=feature,
+        released=Ref(released_key, ResolvedNetwork) if released_key in graph.done else None,
+    )
+    return graph.add(step, model, part=part)
+
+
 def _resolve(steps: Sequence[Resolve], ctx: RunContext) -> None:
     """Resolve several features of one network. A feature that fails leaves the others resolved."""
     from farfield.features.backbones.loading import load_network
 
-    backbone, faults = steps[0].backbone, []
-    with NETWORK_LOCK:
-        with backbone.local_source(ctx.store) as source:
-            network = load_network(source)
-        if backbone.trained is None and source.identity() != steps[0].identity:
-            raise InputError(
-                f"{source.checkpoint or source.name} changed after it was indexed. Run again to take it in."
-            )
-        for step in steps:
-            try:
-                ctx.save(step, _describe(source, network, step.feature))
-            except InputError as error:
-                faults.append(str(error))
+    by_revision: dict[str | None, list[Resolve]] = {}
+    for step in steps:
+        released = ctx.load(step.released)  # a hub model stays at the commit that it was pinned to
+        by_revision.setdefault(released.revision if released else None, []).append(step)
+    backbone = steps[0].backbone
+    faults = []
+    with NETWORK_LOCK, backbone.local_source(ctx.store) as source:
+        for revision, together in by_revision.items():
+            network = load_network(dataclasses.replace(source, revision=revision or source.revision))
+            if backbone.trained is None and source.identity() != steps[0].identity:
+                raise InputError(
+                    f"{source.checkpoint or source.name} changed after it was indexed. Run again to "
+                    "take it in."
+                )
+            for step in together:
+                try:
+                    ctx.save(step, _record(source, network, step.feature, ctx.load(step.released)))
+                except InputError as error:
+                    faults.append(str(error))
     if faults:
-        raise InputError("\n".join(faults))
+        raise InputError("\n".join(dict.fromkeys(faults)))
 
 
-def _describe(source: Source, network: "Network", feature: Feature) -> ResolvedNetwork:
+def _record(
+    source: Source, network: "Network", feature: Feature, released: ResolvedNetwork | None
+) -> ResolvedNetwork:
     from farfield.features.backbones.loading import resolve
 
     resolved = resolve(source, network, feature)
     weight, bias = resolved.head or (None, None)
+    notes = list(resolved.notes)
+    released_digest = None
+    if released:
+        if resolved.correction:
+            notes.append(f"{resolved.correction}. Its results in runs of release 0.1.0 are wrong.")
+        if released.head_classes and resolved.head_classes not in (None, released.head_classes):
+            notes.append("release 0.1.0 took its classes in the wrong order, so its accuracy there is wrong.")
+        # That release hashed a transformers model under the library's names for its tensors. The commit,
+        # or the folder's digest in this step's key, shows that the values are the same.
+        differs_in_names_only = {**resolved.network, "weights": None} == {**released.network, "weights": None}
+        if isinstance(source, TransformersSource) and differs_in_names_only:
+            released_digest = released.digest
     return ResolvedNetwork(
         network=resolved.network,
         revision=resolved.revision,
@@ -144,4 +222,11 @@ def _describe(source: Source, network: "Network", feature: Feature) -> ResolvedN
         name=source.name if isinstance(source, TimmSource) or resolved.revision else None,
         weight=weight,
         bias=bias,
+        checked_feature=resolved.feature.settings(),
+        embedding=resolved.embedding,
+        no_head=resolved.no_head,
+        entry=resolved.entry,
+        notes=notes,
+        correction=resolved.correction if released else None,
+        released_digest=released_digest,
     )

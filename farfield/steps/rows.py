@@ -93,6 +93,8 @@ class ModelGraph:
     name: str
     sets: Mapping[str, EmbeddedSet]
     logits: LogitSource | None
+    resolved: ResolvedNetwork | None = None
+    """Its network, unless its embeddings are precomputed."""
 
     @property
     def train(self) -> EmbeddedSet:

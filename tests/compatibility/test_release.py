@@ -16,7 +16,7 @@ from compatibility.record_release import interface
 from farfield.storage.verify import verify
 from support import ROOT, Study, python
 
-RECOMPUTED = {}
+RECOMPUTED = {"resolve": "networks are now checked, and so each stored one is loaded once more"}
 """The stored steps that the current code computes again, each with its reason."""
 
 STUDIES = ["sources", "options"]

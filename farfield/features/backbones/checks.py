@@ -61,7 +61,7 @@ def check_feature(
         return CheckedFeature(
             Feature(input_of=head),
             f"the input of its head `{head}`",
-            "its embedding is the input of its head, and no longer its logits",
+            "its embedding should be the input of its head, not its logits",
         )
     if network.has_pooled_output(images):
         return CheckedFeature(feature, network.default_embedding)
@@ -69,7 +69,7 @@ def check_feature(
         return CheckedFeature(feature, "the class token")
     mean = _check_pooling(network, Feature(pool="avg"), images)
     return dataclasses.replace(
-        mean, correction="it has no class token, so its embedding is the mean of its last map"
+        mean, correction="it has no class token, so its embedding should be the mean of its last map"
     )
 
 
@@ -95,7 +95,7 @@ def _check_pooling(network: Network, feature: Feature, images: Tensor) -> Checke
     elif layout.channel_axis != axis:
         axis = layout.channel_axis
         feature = dataclasses.replace(feature, channel_axis=axis)
-        correction = f"{place} has its channels on axis {axis}, which used to be pooled"
+        correction = f"{place} has its channels on axis {axis}, which should not be pooled"
     extra_tokens = layout.prefix_tokens + layout.suffix_tokens
     if len(layout.shape) == 2 and (layout.prefix_tokens != network.prefix_tokens or layout.suffix_tokens):
         feature = dataclasses.replace(
@@ -108,7 +108,7 @@ def _check_pooling(network: Network, feature: Feature, images: Tensor) -> Checke
     description = f"the {'maximum' if feature.pool == 'max' else 'mean'} of {place} over "
     description += pluralise(positions, "position")
     if extra_tokens:
-        description += f", without {pluralise(extra_tokens, 'class or register token')}"
+        description += f", leaving out {pluralise(extra_tokens, 'other token')}"
     return CheckedFeature(feature, description, correction, tuple(notes))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from farfield.features.backbones.options import Feature
 from farfield.features.backbones.sources import FactorySource, Source, TrainedSource
 
-UNRESOLVED = "known once a run has loaded the network"
+UNRESOLVED = "known after `resolve`"
 _PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 
 
@@ -22,17 +22,18 @@ class ModelDescription:
     width: int | None
     head: str
 
-    def lines(self, name: str) -> list[str]:
-        width = UNRESOLVED if self.width is None else str(self.width)
-        facts = {**vars(self), "width": width}
-        return [name, *(f"  {fact:<15}{value}" for fact, value in facts.items())]
+    def text(self, name: str) -> str:
+        facts = {**vars(self), "width": self.width or UNRESOLVED}
+        return "\n".join([name, *(f"  {fact:<15}{value}" for fact, value in facts.items())])
 
 
 def describe_unresolved(source: Source, feature: Feature) -> ModelDescription:
     """What the study alone says of a network."""
     preprocessing = "the factory's transform" if isinstance(source, FactorySource) else "the model's own"
     if source.preprocessing:
-        preprocessing += ", with " + ", ".join(f"{name} {value}" for name, value in source.preprocessing.items())
+        preprocessing += ", with " + ", ".join(
+            f"{name} {value}" for name, value in source.preprocessing.items()
+        )
     embedding = UNRESOLVED
     if feature.pool:
         embedding = f"{f'`{feature.layer}`' if feature.layer else 'the last map'}, pooled by {feature.pool}"

@@ -18,13 +18,13 @@ from farfield.features.backbones.network import Network
 from farfield.features.backbones.sources import Source
 from farfield.features.backbones.weights import load_weights, select_weights
 
-_HUB = ("hf-hub:", "hf_hub:")
+HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 _WEIGHT_FILES = ("model.safetensors", "open_clip_model.safetensors", "pytorch_model.bin")
 
 
 def canonical_name(name: str, *, pretrained: bool) -> str:
     """Today's name of a timm model, or an error with a suggestion."""
-    if name.startswith(_HUB):
+    if name.startswith(HUB_PREFIXES):
         return name
     name = timm.models.get_deprecated_models().get(name, name)
     architecture, _, tag = name.partition(".")
@@ -43,10 +43,10 @@ def create(source: Source, **extra: Any) -> tuple[Any, str | None]:
     from_hub = source.pretrained and not source.checkpoint
     name, commit = canonical_name(source.name, pretrained=from_hub), None
     arguments = {**source.arguments, **extra}
-    if name.startswith(_HUB):
-        commit = pin(name[len(_HUB[0]) :], source.revision, ["config.json"])
+    if name.startswith(HUB_PREFIXES):
+        commit = pin(name[len(HUB_PREFIXES[0]) :], source.revision, ["config.json"])
         name = f"{name}@{commit}"
-        config = timm.models.load_model_config_from_hf(name[len(_HUB[0]) :])[0]
+        config = timm.models.load_model_config_from_hf(name[len(HUB_PREFIXES[0]) :])[0]
     else:
         published = timm.get_pretrained_cfg(name, allow_unregistered=True)
         config = published.to_dict() if published else {}
@@ -76,9 +76,14 @@ def load(source: Source) -> Network:
     if model.num_classes not in (0, published, published - model.pretrained_cfg.get("label_offset", 0)):
         no_head = "`num_classes` replaces the pretrained head by a random one"
         return adapt(model, name, config, revision=commit, head=None, no_head=no_head)
-    subset = None if source.name.startswith(_HUB) else infer_imagenet_subset(model)
-    classes = ImageNetInfo(subset).label_names() if subset else None
+    classes = None if source.name.startswith(HUB_PREFIXES) else imagenet_classes(model)
     return adapt(model, name, config, head_classes=classes, revision=commit)
+
+
+def imagenet_classes(model: nn.Module) -> list[str] | None:
+    """The WordNet id of each logit, if the pretrained head has the size of some part of ImageNet."""
+    subset = infer_imagenet_subset(model)
+    return ImageNetInfo(subset).label_names() if subset else None
 
 
 def _load_checkpoint(source: Source, model: Any, name: str, commit: str | None) -> Network:

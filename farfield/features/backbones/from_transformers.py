@@ -100,7 +100,7 @@ def load(source: Source) -> Network:
         saved_tensors=lambda: revert_weight_conversion(model, model.state_dict()),
         has_pooled_output=lambda images: outputs(images[:1])[1] is not None,
         default_embedding="the classifier's input" if head else "the model's pooled output",
-        no_head=f"{saved_as or 'the model'} has no single linear classifier",
+        no_head=f"{saved_as or 'the model'} is not a plain image classifier",
         notes=notes,
     )
 

@@ -37,8 +37,10 @@ def match_head(count: int, logit_classes: Sequence[str], train_classes: Sequence
     if len(missing) < len(train_classes):
         return HeadMatch(
             None,
-            f"not used, since its {logits} lack {len(missing):,} of the {len(train_classes):,} train classes: "
-            f"{abbreviate(missing, 3)}. Rename those, leave them out with `classes:`, or set `linear_probe: true`",
+            f"not used, since its {logits} lack {len(missing):,} of the {len(train_classes):,} train "
+            "classes: "
+            f"{abbreviate(missing, 3)}. Rename those, leave them out with `classes:`, or set "
+            "`linear_probe: true`",
             is_surprising=True,
         )
     if logit_classes:

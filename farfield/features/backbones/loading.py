@@ -95,6 +95,9 @@ def _resolve(source: Source, network: Network, asked: Feature) -> Resolved:
         embedding=checked.description,
         no_head=None if head else no_head,
         correction=checked.correction,
+        may_embed_logits=is_factory
+        and checked.feature == Feature()
+        and find_head(network, images) is not None,
         entry=network.entry,
         notes=tuple(notes),
     )

@@ -1,7 +1,8 @@
 """A model's preprocessing, and which of its activations are the embedding."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -41,6 +42,10 @@ class Feature:
     prefix_tokens: int | None = None
     """How many class, distillation and register tokens come before the patches."""
     suffix_tokens: int = 0
+
+    @staticmethod
+    def from_json(settings: Mapping[str, Any]) -> "Feature":
+        return Feature(**settings)
 
     def settings(self) -> JsonObject:
         """Its part of a key. A field that is added later stays out while it has its default."""

@@ -27,6 +27,8 @@ class Resolved:
     """Why `head` is None."""
     correction: str | None
     """How `feature` differs from what the network's defaults would read."""
+    may_embed_logits: bool
+    """Whether the embedding is a factory's output, and a linear layer gives that."""
     entry: str | None
     """Which part of the checkpoint was loaded."""
     notes: tuple[str, ...]
