@@ -60,7 +60,7 @@ def test_an_old_store_embeds_only_its_wrong_features_again(folder, caplog):
     assert (before["wrong-head"].shape[1], after["wrong-head"].shape[1]) == (2, 5)
 
     draw(0).save(folder / "odd/cat/new.png")  # workers accept the networks under today's transformers
-    assert study.run()["images_embedded"] == 6
+    assert study.run()["images_embedded"] == 5  # the two factories share a pass
     for name in WRONG:
         caplog.clear()
         farfield.export(

@@ -28,11 +28,13 @@ def test_plan_describes_a_model_from_its_record_and_its_notes_stay_with_the_run(
     assert cli("report", images.file, "-o", images.folder / "report.html")[0] == 0
     assert "weights: state_dict_ema" in (images.folder / "report.html").read_text()
 
-    code = "import sys, farfield.cli.run_commands as c; c.plan(sys.argv[1]); assert 'torch' not in sys.modules"
+    code = (
+        "import sys, farfield.cli.run_commands as c; c.plan(sys.argv[1]); assert 'torch' not in sys.modules"
+    )
     plan = python(code, images.file)
     for fact in (
         "weights        `state_dict_ema` of best.pt, in test_resnet (digest ",
-        "preprocessing  32 x 32, bicubic, center crop of 0.95, mean 0.5 0.5 0.5, std 0.5 0.5 0.5",
+        "preprocessing  32 x 32, bilinear, center crop of 0.95, mean 0.5 0.5 0.5, std 0.5 0.5 0.5",
         "embedding      the classifier's input\n  width          96\n  head           3 logits, all "
         "of them train",
         "embedding      the mean of `layer2` over 16 positions\n  width          48\n  head          "

@@ -11,31 +11,15 @@ from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, res
 from torch import Tensor, nn
 from torchvision.transforms import Grayscale
 
-from farfield.errors import InputError, suggestion
+from farfield.errors import InputError
 from farfield.features.backbones.checkpoints import read_checkpoint
 from farfield.features.backbones.hub import pin
 from farfield.features.backbones.network import Network
 from farfield.features.backbones.sources import Source
+from farfield.features.backbones.timm_names import HUB_PREFIXES, canonical_name
 from farfield.features.backbones.weights import load_weights, select_weights
 
-HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 _WEIGHT_FILES = ("model.safetensors", "open_clip_model.safetensors", "pytorch_model.bin")
-
-
-def canonical_name(name: str, *, pretrained: bool) -> str:
-    """Today's name of a timm model, or an error with a suggestion."""
-    if name.startswith(HUB_PREFIXES):
-        return name
-    name = timm.models.get_deprecated_models().get(name, name)
-    architecture, _, tag = name.partition(".")
-    if not timm.is_model(architecture):
-        known = timm.list_pretrained() if tag else timm.list_models()
-        raise InputError(f"timm has no model {name!r}. {suggestion(name, known)}")
-    if (tag or pretrained) and not timm.is_model_pretrained(name):
-        tags = timm.list_pretrained(f"{architecture}.*")
-        hint = suggestion(name, tags) if tags else "Give a `checkpoint:`."
-        raise InputError(f"timm has no pretrained weights named {name!r}. {hint}")
-    return name
 
 
 def create(source: Source, **extra: Any) -> tuple[Any, str | None]:

@@ -15,15 +15,16 @@ from farfield.features.backbones.description import (
 from farfield.features.backbones.head_classes import match_head
 from farfield.features.backbones.options import Feature
 from farfield.features.backbones.sources import TimmSource
+from farfield.features.backbones.timm_names import HUB_PREFIXES, canonical_name
 
 
 def preview(name: str, train_classes: Sequence[str]) -> ModelDescription:
     """What timm declares of a pretrained model. `resolve` checks it in the first run."""
     source = TimmSource(name)
-    if name.startswith(from_timm.HUB_PREFIXES):
+    if name.startswith(HUB_PREFIXES):
         return describe_unresolved(source, Feature())
     with torch.device("meta"):
-        model = timm.create_model(from_timm.canonical_name(name, pretrained=True))
+        model = timm.create_model(canonical_name(name, pretrained=True))
     network = from_timm.adapt(model, name, from_timm.data_config(model, {}))
     if network.head is None:
         head = f"none: {network.no_head}"

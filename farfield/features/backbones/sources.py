@@ -77,7 +77,7 @@ class TimmSource(Source):
     )
 
     def check_name(self) -> None:
-        from farfield.features.backbones.from_timm import canonical_name
+        from farfield.features.backbones.timm_names import canonical_name
 
         canonical_name(self.name, pretrained=self.pretrained and not self.checkpoint)
 

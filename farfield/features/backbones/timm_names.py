@@ -1,0 +1,23 @@
+"""Checking the name of a timm model."""
+
+import timm
+
+from farfield.errors import InputError, suggestion
+
+HUB_PREFIXES = ("hf-hub:", "hf_hub:")
+
+
+def canonical_name(name: str, *, pretrained: bool) -> str:
+    """Today's name of a timm model, or an error with a suggestion."""
+    if name.startswith(HUB_PREFIXES):
+        return name
+    name = timm.models.get_deprecated_models().get(name, name)
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(architecture):
+        known = timm.list_pretrained() if tag else timm.list_models()
+        raise InputError(f"timm has no model {name!r}. {suggestion(name, known)}")
+    if (tag or pretrained) and not timm.is_model_pretrained(name):
+        tags = timm.list_pretrained(f"{architecture}.*")
+        hint = suggestion(name, tags) if tags else "Give a `checkpoint:`."
+        raise InputError(f"timm has no pretrained weights named {name!r}. {hint}")
+    return name
