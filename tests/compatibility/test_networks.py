@@ -59,7 +59,7 @@ def test_an_old_store_embeds_only_its_wrong_features_again(folder, caplog):
     assert not np.allclose(after["wrong-jepa"], before["wrong-jepa"], atol=0.01)
     assert (before["wrong-head"].shape[1], after["wrong-head"].shape[1]) == (2, 5)
 
-    draw(0).save(folder / "odd/cat/new.png")  # workers accept the networks under today's transformers
+    draw(0, size=8).save(folder / "odd/cat/new.png")  # workers accept the networks under today's transformers
     assert study.run()["images_embedded"] == 5  # the two factories share a pass
     for name in WRONG:
         caplog.clear()
