@@ -70,7 +70,7 @@ def remembered(file: str, question: Any, answer: Answer) -> tuple[Any, Array]:
     """
     began = time.time_ns()
     if file.startswith("s3://"):
-        from farfield.features.datasets.remote import version_of
+        from farfield.features.remote import version_of
 
         return remembered_for([file, question], version_of(file), answer)
     stamp = _stamp(file)

@@ -10,6 +10,7 @@ from farfield._utils.arrays import Array, spans
 from farfield._utils.hashing import digest_json
 from farfield._utils.progress import tracking
 from farfield.errors import InputError
+from farfield.features.datasets.accounting import valid_text
 from farfield.features.datasets.listing import Labels, Listing
 from farfield.features.fingerprints import as_digests, find_rows
 from farfield.steps.base import Job, Ref, RunContext, Step, unkeyed
@@ -32,6 +33,7 @@ class Screen(Step[Screening], name="screen"):
     expands_graph = True
 
     images: str
+    pixel_range: Sequence[float] | None = None
     listing: Listing = unkeyed()
 
     def files(self) -> list[str]:
@@ -58,7 +60,7 @@ def _undecodable(listing: Listing) -> dict[str, str]:
     reasons = {}
     for row, data in read_bytes(listing):
         try:
-            decode(data, "it")
+            decode(data, "it", pixel_range=listing.pixel_range)
         except UndecodableError as error:
             reasons[listing.digests[row].tobytes().hex()] = str(error)
     return reasons
@@ -119,11 +121,11 @@ class IndexImages(Index):
 
         listing = self.listing
         samples = {
-            "path": list(map(_valid_text, listing.paths)),
+            "path": list(map(valid_text, listing.paths)),
             "label": pd.array(listing.labels, "string"),
             "digest": [row.tobytes() for row in listing.digests],
         }
-        skipped = [(_valid_text(path), reason) for path, reason in self.left_out]
+        skipped = [(valid_text(path), reason) for path, reason in self.left_out]
         return RowIndex(
             rows=len(listing),
             classes=listing.classes.names,
@@ -144,11 +146,6 @@ class IndexLabels(Index):
         return RowIndex(rows=len(codes), classes=self.given.names, skipped_count=0, codes=codes)
 
 
-def _valid_text(path: str) -> str:
-    """A file name that is not valid UTF-8 can be read, but Parquet cannot hold it."""
-    return path if path.isascii() else path.encode(errors="surrogateescape").decode(errors="replace")
-
-
 @dataclass(frozen=True)
 class IndexedSets:
     """The usable images of each set with their index, and the screenings that the other sets wait for."""
@@ -162,7 +159,9 @@ def add_indexes(graph: Graph, images: Mapping[str, ImageSet]) -> IndexedSets:
     for name, image_set in images.items():
         listing, left_out = image_set.listing, list[tuple[str, str]]()
         if image_set.skips_undecodable:
-            screen = graph.add(Screen(images=listing.content, listing=listing), dataset=name)
+            screen = graph.add(
+                Screen(images=listing.content, pixel_range=listing.pixel_range, listing=listing), dataset=name
+            )
             if (screening := graph.finished(screen)) is None:
                 indexed.unscreened.append(screen)
                 continue

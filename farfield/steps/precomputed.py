@@ -1,6 +1,5 @@
 """Streaming precomputed embeddings into the store."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Self
 
@@ -9,9 +8,8 @@ import numpy as np
 from farfield._utils.arrays import require_finite
 from farfield._utils.names import TRAIN
 from farfield.errors import InputError
-from farfield.features.datasets.listing import Labels
 from farfield.features.fingerprints import file_stamps
-from farfield.features.precomputed import Precomputed, columns, content_digest, files_of
+from farfield.features.precomputed import Precomputed, content_digest, files_of, parts_digest, read_blocks
 from farfield.steps.base import Job, RunContext, Step, unkeyed
 from farfield.steps.datasets import IndexLabels
 from farfield.steps.graph import Graph
@@ -29,7 +27,7 @@ class Import(Step[Embedding], name="import"):
     source: Precomputed = unkeyed()
 
     def files(self) -> list[str]:
-        return [self.source.path]
+        return list(self.source.parts)
 
     @classmethod
     def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
@@ -48,25 +46,25 @@ def _import(job: Job[Import], ctx: RunContext) -> None:
         for name, width in file.widths.items()
     }
     target = Blocks.begin(ctx.store, job.key, layouts, {})
-    missing, parts = set(target.missing()), files_of(file.path)
-    stamps, unchanged = file_stamps(parts), content_digest(file.path) == file.content
-    with columns(file.path, open_foreign) as by_name:
-        streams = [by_name[name].blocks(target.layout.chunk_rows) for name in layouts]
-        for block, arrays in enumerate(zip(*streams, strict=True)):
-            if block not in missing:
-                continue
-            values = {}
-            for name, array in zip(layouts, arrays, strict=True):
-                what = f"{job.dataset}: '{name}' in {file.path}"
-                if array.dtype.kind not in "fiub":
-                    raise InputError(f"{what} holds {array.dtype}, not real numbers.")
-                with np.errstate(over="ignore"):
-                    values[name] = array.astype(np.float32, copy=False)
-                require_finite(values[name], what, target.layout.rows_of(block).start)
-            # Checked after reading and before writing, since chunks are kept for later attempts.
-            if not (unchanged and np.array_equal(file_stamps(parts), stamps)):
-                raise InputError(f"{file.path} changed after it was indexed. Run again to take it in.")
-            target.write(block, values)
+    missing, files = set(target.missing()), [name for part in file.parts for name in files_of(part)]
+    stamps = file_stamps(files)
+    changed = InputError(f"{file.path} changed after it was indexed. Run again to take it in.")
+    if parts_digest([content_digest(part) for part in file.parts], file.array) != file.content:
+        raise changed
+    streams = [read_blocks(file, name, target.layout.chunk_rows, open_foreign) for name in layouts]
+    for block, arrays in enumerate(zip(*streams, strict=True)):
+        if block not in missing:
+            continue
+        values = {}
+        for name, array in zip(layouts, arrays, strict=True):
+            with np.errstate(over="ignore"):
+                values[name] = array.astype(np.float32, copy=False)
+            what = f"{job.dataset}: '{name}' in {file.path}"
+            require_finite(values[name], what, target.layout.rows_of(block).start)
+        # Checked after reading and before writing, since chunks are kept for later attempts.
+        if not np.array_equal(file_stamps(files), stamps):
+            raise changed
+        target.write(block, values)
     target.finish(job.step.recipe, Embedding(rows=file.rows, width=file.widths[ROWS]).record())
 
 
@@ -76,9 +74,7 @@ def add_imports(graph: Graph, inputs: StudyInputs, model: str) -> ModelGraph:
     for name, given in files.items():
         labels = given.file.labels
         index = graph.add(IndexLabels(labels=labels.digest, given=labels), model, name)
-        source = dataclasses.replace(
-            given.file, labels=Labels((), labels.codes[:0])
-        )  # workers need no labels
+        source = given.file.for_workers()
         rows = graph.add(Import(file=source.content, source=source), model, name)
         sets[name] = EmbeddedSet(given.info, rows, index, labels)
 

@@ -1,25 +1,26 @@
 """Reading all of a study's image sets."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-import numpy as np
-
 from farfield._utils.names import CALIBRATION, TRAIN, VAL
-from farfield.errors import InputError, abbreviate, pluralise
+from farfield.errors import InputError, pluralise
+from farfield.features.datasets.accounting import Account
+from farfield.features.datasets.contents import content_notes
 from farfield.features.datasets.corrupted import read_corrupted
 from farfield.features.datasets.formats import read_dataset
 from farfield.features.datasets.listing import Listing
 from farfield.features.datasets.options import Dataset, ReadingOptions
 from farfield.features.datasets.selection import hold_out, select
-from farfield.features.fingerprints import find_rows
+from farfield.study.labels import check_labels, one_class_notes
+from farfield.study.overlaps import COMPARED_ROLES, Hashed, overlaps
+from farfield.study.readings import Reading
 from farfield.study.schema import ShiftedSet, Study
 from farfield.study.summary import DatasetInfo, Role
 
 Options = TypeVar("Options", bound=Dataset)
-_MOST_COMPARED = 40
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,13 @@ def read_image_sets(study: Study, *, download: bool) -> dict[str, ImageSet]:
         reader.add_task(f"{name}/{TRAIN}", probe.train, DatasetInfo("probe_train", family=name), tests)
     if reader.faults:
         raise InputError("\n".join(reader.faults))
-    return dict(sorted(reader.sets.items(), key=lambda item: (item[0] != TRAIN, item[0] != VAL)))
+    sets = dict(sorted(reader.sets.items(), key=lambda item: (item[0] != TRAIN, item[0] != VAL)))
+    for name, image_set in sets.items():
+        if image_set.role != "ood":
+            train = sets[f"{image_set.info.family}/{TRAIN}" if image_set.role.startswith("probe") else TRAIN]
+            listing = image_set.listing
+            check_labels(name, image_set.role, listing.classes, train.listing.classes, listing.paths)
+    return sets
 
 
 @dataclass
@@ -90,7 +97,11 @@ class _Reader:
         if not options.corrupt:
             parts = list(read_corrupted(options, options.severities))
         elif base := self._read(options, DatasetInfo("shifted")) if options.path else self.sets.get(VAL):
-            skips, clean = base.skips_undecodable, select(base.listing, options).replace(notes=())
+            skips, clean = base.skips_undecodable, base.listing
+            if not options.path:
+                clean = select(
+                    clean.replace(account=Account("made from val", clean.account.labels_from)), options
+                )
             pairs = itertools.product(options.corrupt, options.severities)
             parts = [(kind, level, clean.replace(corruption=(kind, level))) for kind, level in pairs]
         for kind, level, listing in parts:
@@ -117,16 +128,18 @@ class _Reader:
                 replace(
                     whole,
                     info=replace(whole.info, role=other_role),
-                    listing=select(taken, other_options).replace(notes=()),
+                    listing=select(taken, other_options),
                 ),
             )
         yield name, replace(whole, listing=rest)
 
     def _read(self, options: Dataset, info: DatasetInfo) -> ImageSet:
         options = self._with_defaults(options, info.role)
-        listing = read_dataset(options, download=self.download)
+        listing = read_dataset(options, download=self.download, needs_labels=info.role != "ood")
         return ImageSet(
-            replace(info, exif_rotation=listing.exif_rotation), listing, options.on_error == "skip"
+            replace(info, exif_rotation=listing.exif_rotation, pixel_range=listing.pixel_range),
+            listing,
+            options.on_error == "skip",
         )
 
     def _with_defaults(self, options: Options, role: Role) -> Options:
@@ -139,26 +152,42 @@ class _Reader:
         )
 
 
-def overlaps(sets: Mapping[str, ImageSet]) -> Iterator[str]:
-    """A note for each pair of sets that share images, which biases every metric."""
+def image_readings(sets: Mapping[str, ImageSet]) -> Iterator[Reading]:
+    for name, members in _entries(sets).items():
+        listing, account = members[0].listing, _account(members)
+        if members[0].info.corruption:
+            account = account.replace(
+                format=f"{account.format}, in {pluralise(len(members), 'corrupted set')}"
+            )
+        yield Reading.of(name, sum(len(member.listing) for member in members), listing.classes.names, account)
+
+
+def image_notes(sets: Mapping[str, ImageSet]) -> Iterator[str]:
+    """The warnings about each set, about images that two share, and about a train set without classes."""
+    for name, members in _entries(sets).items():
+        first, notes = members[0], [*_account(members).notes]
+        if not first.info.derived:
+            notes += content_notes(first.listing, labels_are_used=first.role != "ood")
+        yield from (f"{name}: {note}" for note in notes)
     compared = {
-        name: image_set
+        name: Hashed(image_set.listing.hashes, image_set.listing.paths)
         for name, image_set in sets.items()
-        if image_set.role in ("train", "val", "calibration", "ood")
+        if image_set.role in COMPARED_ROLES
     }
-    names = list(compared)[:_MOST_COMPARED]
-    # Eight bytes tell a billion images apart, and sort ten times as fast as sixteen.
-    short = {name: np.sort(compared[name].listing.digests.view(np.uint64)[:, 0]) for name in names}
-    for index, first in enumerate(names):
-        for second in names[index + 1 :]:
-            places = np.searchsorted(short[first], short[second]).clip(max=len(short[first]) - 1)
-            if (short[first][places] == short[second]).any():
-                one, other = compared[first].listing, compared[second].listing
-                twins = find_rows(other.digests, one.digests)
-                rows = np.flatnonzero(twins >= 0)
-                examples = [f"{other.paths[row]} = {one.paths[twins[row]]}" for row in rows[:2]]
-                yield (
-                    f"{second} and {first} share {pluralise(len(rows), 'identical image')}, which "
-                    "biases every "
-                    f"metric: {abbreviate(examples)}{', ...' * (len(rows) > 2)}."
-                )
+    yield from overlaps(compared, "image")
+    yield from one_class_notes({name: sets[name].listing.classes for name in (TRAIN, VAL)})
+
+
+def _entries(sets: Mapping[str, ImageSet]) -> dict[str, list[ImageSet]]:
+    """The sets as they are described: the many corruptions of one entry of the study go together."""
+    entries: dict[str, list[ImageSet]] = {}
+    for name, image_set in sets.items():
+        family = image_set.info.family if image_set.info.corruption else None
+        entries.setdefault(family or name, []).append(image_set)
+    return entries
+
+
+def _account(members: Sequence[ImageSet]) -> Account:
+    if members[0].info.derived:  # all are made of the same files
+        return members[0].listing.account
+    return Account.joined([member.listing.account for member in members])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from farfield._utils.hashing import Json, JsonObject
+from farfield.study.readings import Reading
 
 Role = Literal["train", "val", "calibration", "ood", "shifted", "probe_train", "probe_test"]
 
@@ -23,6 +24,7 @@ class DatasetInfo:
     severity: int | None = None
     derived: bool | None = None
     """Whether farfield made the corruption itself."""
+    pixel_range: Sequence[float] | None = None
 
     def to_json(self) -> dict[str, Json]:
         fields = {name: value for name, value in vars(self).items() if value is not None}
@@ -45,6 +47,7 @@ class StudySummary:
     shrinkage: str | float
     cut: str | float
     whiten_first: bool
+    readings: Sequence[Reading] = ()
 
     def to_json(self) -> dict[str, Json]:
         """A field that has its default is left out, so that an unchanged study publishes nothing new."""
@@ -53,12 +56,15 @@ class StudySummary:
             for field in dataclasses.fields(self)
             if getattr(self, field.name) != field.default
         }
+        if self.readings:
+            fields["readings"] = [vars(reading) for reading in self.readings]
         return fields | {"datasets": {name: info.to_json() for name, info in self.datasets.items()}}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         datasets = {name: DatasetInfo(**info) for name, info in fields["datasets"].items()}
-        return cls(**{**fields, "datasets": datasets})
+        readings = tuple(Reading(**reading) for reading in fields.get("readings", ()))
+        return cls(**{**fields, "datasets": datasets, "readings": readings})
 
     def datasets_with_role(self, *roles: Role) -> list[str]:
         return [name for name, info in self.datasets.items() if info.role in roles]

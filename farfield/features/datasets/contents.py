@@ -6,6 +6,7 @@ import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield.errors import pluralise
+from farfield.features.datasets.accounting import valid_text
 from farfield.features.datasets.listing import Listing
 from farfield.features.fingerprints import remembered_for
 
@@ -17,14 +18,12 @@ def content_notes(listing: Listing, *, labels_are_used: bool) -> Iterator[str]:
     """Warnings about dim 16-bit images, and about one image in two classes."""
     if listing.pixel_range is None and (warning := _dimness(listing)):
         yield f"Its {warning}"
-    if labels_are_used and len(listing.classes.names) > 1:
-        hashes = listing.digests.view(np.uint64)[:, 0]
-        if len(pairs := in_two_classes(hashes, listing.classes.codes)):
-            first, second = listing.paths[pairs[0]]
-            yield (
-                f"It has {pluralise(len(pairs), 'pair')} of identical images with "
-                f"different labels, such as {first} and {second}."
-            )
+    if labels_are_used and len(pairs := in_two_classes(listing.hashes, listing.classes.codes)):
+        first, second = map(valid_text, listing.paths[pairs[0]])
+        yield (
+            f"It has {pluralise(len(pairs), 'pair')} of identical images with different labels, such as "
+            f"{first} and {second}."
+        )
 
 
 def in_two_classes(hashes: Array, codes: Array) -> Array:

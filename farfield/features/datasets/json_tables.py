@@ -131,7 +131,7 @@ def _coco(file: str, content: Record) -> Table:
         repeated = sorted(name for name in used if list(names.values()).count(name) > 1)
         if repeated:
             account = account.doubting(
-                f"Several categories of {file} are named {abbreviate(repeated)}, and are read as one class."
+                f"Several categories are named {abbreviate(repeated)}, and are read as one class."
             )
     labels = {key: min(labels) if len(labels) == 1 else -1 for key, labels in classes.items()}
     records = [{**image, "label": labels[image["id"]]} for image in content["images"]]

@@ -130,8 +130,6 @@ class Listing:
         return len(self.paths)
 
     def replace(self, **changes: Any) -> "Listing":
-        if changes.pop("notes", None) is not None:
-            changes["account"] = Account(self.account.format, self.account.labels_from)
         changed = dataclasses.replace(self, **changes)
         if "labels" not in changes and "classes" in vars(self):
             vars(changed)["classes"] = self.classes  # computed once, since it visits every row
@@ -154,6 +152,11 @@ class Listing:
     def describe(self, row: int) -> str:
         """An image's name in a message."""
         return str(self.files[row]) if self.storage == "files" else f"{self.paths[row]} in {self.files[row]}"
+
+    @property
+    def hashes(self) -> Array:
+        """The first 64 bits of each digest, which sort ten times as fast as all 128."""
+        return self.digests.view(np.uint64)[:, 0]
 
     @functools.cached_property
     def classes(self) -> Labels:

@@ -94,7 +94,7 @@ def local_files(path: str) -> list[str]:
 
 
 def remote_files(address: str) -> list[str]:
-    from farfield.features.datasets.remote import list_objects
+    from farfield.features.remote import list_objects
 
     if address.lower().endswith((*TAR_SUFFIXES, ".zip", ".parquet")) or "*" in address:
         present = list_objects(re.split(r"[*{]", address)[0].rpartition("/")[0])

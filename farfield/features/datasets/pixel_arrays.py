@@ -17,10 +17,16 @@ from farfield.errors import InputError, abbreviate, require_known
 from farfield.features.datasets.accounting import Account
 from farfield.features.datasets.columns import split_in
 from farfield.features.datasets.listing import Listing, objects
+from farfield.features.datasets.npy import (
+    is_label_array,
+    label_arrays_beside,
+    label_names,
+    load_small,
+    read_header,
+)
 from farfield.features.datasets.options import Dataset
 from farfield.features.datasets.streams import opened, require_image_size
 from farfield.features.fingerprints import as_digests, remembered
-from farfield.features.npy import is_label_array, label_arrays_beside, label_names, load_small, read_header
 
 IDX = re.compile(r"idx3[-.]ubyte(\.gz)?$")
 _CIFAR_BYTES = 3 * 32 * 32

@@ -29,7 +29,7 @@ _DAMAGE = (
 
 def open_raw(file: str) -> IO[bytes]:
     if file.startswith("s3://"):
-        from farfield.features.datasets.remote import open_object
+        from farfield.features.remote import open_object
 
         return open_object(file)
     return Path(file).open("rb")

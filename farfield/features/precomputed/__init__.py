@@ -1,13 +1,11 @@
 """Embeddings that were computed elsewhere. All formats are read as streams."""
 
 from farfield.features.precomputed.files import EmbeddingFile, content_digest, files_of
-from farfield.features.precomputed.formats import open_columns as columns
 from farfield.features.precomputed.inspection import Precomputed, inspect, parts_digest, read_blocks
 
 __all__ = [
     "EmbeddingFile",
     "Precomputed",
-    "columns",
     "content_digest",
     "files_of",
     "inspect",

@@ -1,6 +1,7 @@
 """Telling which of a file's arrays holds the embeddings, and which the labels."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from farfield._utils.arrays import Array, spans
 from farfield.errors import InputError, abbreviate, require_known
 from farfield.features.datasets.accounting import Account
 from farfield.features.datasets.columns import is_among
-from farfield.features.npy import is_label_array
+from farfield.features.datasets.npy import is_label_array
 from farfield.features.precomputed.column import BARE, Column
 
 _EMBEDDING_NAMES = (
@@ -78,7 +79,7 @@ def check_label_chunks(path: str, name: str, column: Column, values: Array) -> A
     if not blank or not column.may_lack_chunks:
         return Account()
     text = (
-        f"{path} stores no values of {name!r} for rows {blank[0].start:,} to {blank[0].stop - 1:,}"
+        f"{Path(path).name} stores no values of {name!r} for rows {blank[0].start:,} to {blank[0].stop - 1:,}"
         f"{' and others' * (len(blank) > 1)}, which therefore read as the label {str(column.fill)!r}."
     )
     runs = np.count_nonzero(np.diff(is_fill.astype(int), prepend=0) == 1)

@@ -14,8 +14,8 @@ import numpy as np
 
 from farfield._utils.arrays import Array, spans
 from farfield.errors import InputError
+from farfield.features.datasets.npy import read_header, read_whole
 from farfield.features.datasets.streams import explaining, open_raw
-from farfield.features.npy import read_header, read_whole
 from farfield.features.precomputed.column import BARE, Column
 from farfield.features.precomputed.tensors import safetensors_columns, torch_columns
 
@@ -172,10 +172,7 @@ def _parquet_columns(path: str, stack: contextlib.ExitStack) -> dict[str, Column
             else "O"
         )
         sides = [side for side in getattr(field.type, "shape", ()) if side != 1]
-
-        def stream(size: int) -> Iterator[Array]:
-            return in_blocks_of(size, blocks(name, width, size))  # batches end at row groups
-
+        stream = functools.partial(blocks, name, width)
         return Column(
             (rows, *sides) if len(sides) > 1 else (rows, width),
             letter,

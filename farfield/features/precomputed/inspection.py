@@ -14,9 +14,9 @@ from farfield._utils.text import read_text
 from farfield.errors import InputError, abbreviate, pluralise
 from farfield.features.datasets.accounting import Account
 from farfield.features.datasets.listing import Labels, label_text
+from farfield.features.datasets.npy import label_arrays_beside, label_names
 from farfield.features.datasets.parts import local_files
 from farfield.features.fingerprints import remembered_for
-from farfield.features.npy import label_arrays_beside, label_names
 from farfield.features.precomputed.choosing import check_label_chunks, embedding_array, label_array
 from farfield.features.precomputed.column import BARE, Column
 from farfield.features.precomputed.files import EmbeddingFile, content_digest, find_parts
