@@ -22,12 +22,17 @@ class Prediction:
     uncertainty: Tensor
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to the device, without waiting for the work that is queued on a GPU."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def draw_anchors(images: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """Another image of the batch for each image. With shuffled batches, that is a draw from the train set."""
     order = torch.randperm(len(images), generator=generator)
     partner = torch.empty_like(order)
     partner[order] = order.roll(1)
-    return images[partner.to(images.device)]
+    return images[send(partner, images.device)]
 
 
 class Anchored(nn.Module):
@@ -50,6 +55,7 @@ class Anchored(nn.Module):
 
     anchors: Tensor
     batches_seen: Tensor
+    _step: int | None = None  # `batches_seen` on the host, since reading it from a GPU waits for that GPU
 
     def __init__(
         self, network: nn.Module, alpha: float = 0.0, masking: Literal["batch", "sample"] = "batch"
@@ -64,7 +70,7 @@ class Anchored(nn.Module):
         self.alpha, self.masking = alpha, masking
         self.register_buffer("anchors", torch.empty(0))
         self.register_buffer("batches_seen", torch.zeros((), dtype=torch.int64))
-        self.register_load_state_dict_pre_hook(_take_anchors_shape)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_prepare_to_load)  # type: ignore[no-untyped-call]
 
     def set_anchors(self, images: Tensor) -> None:
         """Fix the anchors of inference: preprocessed train images of shape (A, C, H, W)."""
@@ -96,8 +102,10 @@ class Anchored(nn.Module):
         self.eval()
         try:
             maps = [self.network.forward_features(view) for view in self.views(images)]
-            logits = torch.stack([self.network.forward_head(found) for found in maps])
-            embeddings = torch.stack([self.network.forward_head(found, pre_logits=True) for found in maps])
+            logits = torch.stack([self.network.forward_head(last_map) for last_map in maps])
+            embeddings = torch.stack(
+                [self.network.forward_head(last_map, pre_logits=True) for last_map in maps]
+            )
         finally:
             self.train(was_training)
         spread = logits.sigmoid().std(0, correction=int(len(logits) > 1)).mean(1)
@@ -105,13 +113,14 @@ class Anchored(nn.Module):
 
     def _unmasked(self, images: Tensor) -> Tensor:
         """1 for each image that keeps its anchor in this step, and 0 for each that does not."""
-        step = int(self.batches_seen)
+        step = int(self.batches_seen) if self._step is None else self._step
+        self._step = step + 1
         self.batches_seen += 1
         # Counting what is due so far spreads the masks evenly, for any alpha and any batch size.
         per_step = self.alpha * (len(images) if self.masking == "sample" else 1)
         due = math.floor((step + 1) * per_step + 1e-9) - math.floor(step * per_step + 1e-9)
         kept = torch.randperm(len(images)) >= due if self.masking == "sample" else torch.tensor([not due])
-        return kept.to(images).view(-1, 1, 1, 1)
+        return send(kept, images.device).to(images.dtype).view(-1, 1, 1, 1)
 
 
 def _widen_first_layer(network: nn.Module) -> None:
@@ -126,6 +135,7 @@ def _widen_first_layer(network: nn.Module) -> None:
         layer.in_channels *= 2
 
 
-def _take_anchors_shape(module: Anchored, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+def _prepare_to_load(module: Anchored, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    module._step = None
     if f"{prefix}anchors" in state:
         module.anchors = module.anchors.new_empty(state[f"{prefix}anchors"].shape)

@@ -13,8 +13,10 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
 from farfield._utils.arrays import Array, spans
+from farfield.anchoring.anchored import send
 
 _MOST_HELD_BYTES = 2 << 30
+_DECODED_AT_ONCE = 4096
 
 OpenImages = Callable[[Array], Sequence[Image.Image]]
 """Gives the RGB images at some row numbers."""
@@ -45,30 +47,45 @@ def epoch_rows(count: int, batch_size: int, seed: int, epoch: int) -> Array:
 
 
 class Augmented(Dataset[Tensor]):
-    """An item is one whole batch with its own seed, so that a loader's workers cannot change what it
-    holds."""
+    """Augmented batches. An item is a whole batch with its own seed, so workers cannot change what it holds.
+
+    Under the `cifar` recipe, a set of up to 2 GiB of pixels is decoded once and kept on `device`, where it is
+    augmented too. Random numbers are always drawn on the CPU, so the batches are the same on any device.
+    """
 
     def __init__(
-        self, open_images: OpenImages, count: int, recipe: str, preprocessing: Mapping[str, Any]
+        self,
+        open_images: OpenImages,
+        count: int,
+        recipe: str,
+        preprocessing: Mapping[str, Any],
+        device: torch.device,
     ) -> None:
-        self._open, self._held = open_images, None
+        self._open = open_images
+        self._held: Tensor | None = None
+        self._randaugment = None
         self._mean, self._std = (torch.tensor(preprocessing[name]).view(3, 1, 1) for name in ("mean", "std"))
         if recipe == "imagenet":
-            self._heavy = create_transform(
+            self._randaugment = create_transform(
                 **preprocessing, is_training=True, auto_augment="rand-m9-mstd0.5-inc1", re_prob=0.25
             )
             return
-        self._heavy = None
         self._resize = create_transform(**preprocessing, normalize=False)
         if count * int(np.prod(preprocessing["input_size"])) <= _MOST_HELD_BYTES:
-            self._held = torch.cat([self._pixels(np.arange(count)[span]) for span in spans(count, 4096)])
+            self._held = torch.empty((count, *preprocessing["input_size"]), dtype=torch.uint8, device=device)
+            for span in spans(count, _DECODED_AT_ONCE):
+                self._held[span] = self._pixels(np.r_[span]).to(device)
+            self._mean, self._std = self._mean.to(device), self._std.to(device)
 
     def __getitem__(self, index: Any) -> Tensor:
         rows, entropy = index
         seed_everything(*entropy)
-        if self._heavy:
-            return torch.stack([self._heavy(image) for image in self._open(rows)])
-        pixels = self._pixels(rows) if self._held is None else self._held[rows]
+        if self._randaugment:
+            return torch.stack([self._randaugment(image) for image in self._open(rows)])
+        if self._held is None:
+            pixels = self._pixels(rows)
+        else:
+            pixels = self._held[send(torch.from_numpy(rows), self._held.device)]
         return (_crop_and_flip(pixels) / 255 - self._mean) / self._std
 
     def _pixels(self, rows: Array) -> Tensor:
@@ -79,12 +96,19 @@ class Augmented(Dataset[Tensor]):
         items = [(line, (*entropy, step)) for step, line in enumerate(rows)]
         if self._held is not None or not workers:
             return map(self.__getitem__, items)
-        return iter(DataLoader(self, batch_size=None, sampler=items, num_workers=workers))
+        return iter(DataLoader(self, batch_size=None, sampler=items, num_workers=workers, pin_memory=True))
 
 
 def _crop_and_flip(pixels: Tensor) -> Tensor:
     """Pad by 4 black pixels, crop back at a random place, and mirror half of the images."""
     count, _, height, width = pixels.shape
+    draws = [
+        torch.arange(count),
+        torch.randint(9, (count,)),
+        torch.randint(9, (count,)),
+        torch.rand(count) < 0.5,
+    ]
+    numbers, tops, lefts, mirrored = send(torch.stack(draws), pixels.device)
     windows = functional.pad(pixels, (4, 4, 4, 4)).unfold(2, height, 1).unfold(3, width, 1)
-    cropped = windows[torch.arange(count), :, torch.randint(9, (count,)), torch.randint(9, (count,))]
-    return torch.where(torch.rand(count, 1, 1, 1) < 0.5, cropped.flip(3), cropped)
+    cropped = windows[numbers, :, tops, lefts]
+    return torch.where(mirrored.bool().view(-1, 1, 1, 1), cropped.flip(3), cropped)

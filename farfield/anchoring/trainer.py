@@ -18,10 +18,12 @@ from torch.nn import functional
 
 from farfield._utils.arrays import Array
 from farfield._utils.progress import Advance
-from farfield.anchoring.anchored import Anchored
+from farfield.anchoring.anchored import Anchored, send
 from farfield.anchoring.batches import Augmented, OpenImages, epoch_rows, flip_labels, seed_everything
 from farfield.anchoring.saving import NetworkCard, dump_trained, plain_tensors
 from farfield.errors import InputError
+
+_STEPS_BETWEEN_CHECKS = 50
 
 
 def learning_rate(settings: Mapping[str, Any], progress: float) -> float:
@@ -59,7 +61,7 @@ class Trainer:
         self._targets = torch.from_numpy(
             flip_labels(targets, len(card.classes), settings["label_noise"], settings["seed"])
         ).long()
-        self._data = Augmented(open_images, len(targets), settings["recipe"], card.preprocessing)
+        self._data = Augmented(open_images, len(targets), settings["recipe"], card.preprocessing, device)
         self.curve: list[dict[str, float]] = []
 
         self._model = network
@@ -107,12 +109,16 @@ class Trainer:
         rows = rows[:, self._rank * share : (self._rank + 1) * share]
         workers = min(8, torch.get_num_threads()) if self._device.type == "cuda" else 0
         totals = torch.zeros(2, device=self._device)
+        labels = self._targets[rows.ravel()].view(rows.shape).to(self._device)
         self._stepped.train()
         for step, images in enumerate(self._data.batches(rows, (seed, epoch, self._rank), workers)):
             seed_everything(seed, epoch, self._rank, step, 1)
             done = epoch * len(rows) + step
             rate = learning_rate(self._settings, done / (self._settings["epochs"] * len(rows)))
-            totals += self._step(images, self._targets[rows[step]], rate, done)
+            totals += self._step(images, labels[step], rate, done)
+            # Reading the loss waits for the device. Several ranks must stop together, at the epoch's end.
+            if self._ranks == 1 and step % _STEPS_BETWEEN_CHECKS == 0:
+                self._require_finite(float(totals[0]))
             advance(1)
         if self._ranks > 1:
             distributed.all_reduce(totals)
@@ -130,15 +136,13 @@ class Trainer:
         )
 
     def _step(self, images: Tensor, labels: Tensor, rate: float, done: int) -> Tensor:
-        images = images.to(self._device, non_blocking=True).contiguous(memory_format=torch.channels_last)
-        labels = targets = labels.to(self._device)
+        images = send(images, self._device).contiguous(memory_format=torch.channels_last)
+        targets = labels
         if self._mixup:
             images, targets = self._mixup(images, labels)
         with torch.autocast(self._device.type, self._half, enabled=self._device.type == "cuda"):
             logits = self._stepped(images)
             loss = functional.cross_entropy(logits, targets)
-        if self._ranks == 1:  # with more, all must stop together, so the check waits for the epoch's end
-            self._require_finite(float(loss.detach()))
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         self._optimizer.zero_grad()

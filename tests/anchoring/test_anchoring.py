@@ -7,7 +7,7 @@ import torch
 
 from farfield.anchoring import Anchored, draw_anchors, sensitivity
 from farfield.anchoring.architectures import SMALL_IMAGE_NETWORKS
-from farfield.anchoring.batches import flip_labels
+from farfield.anchoring.batches import Augmented, flip_labels
 from farfield.anchoring.options import Training
 from farfield.anchoring.saving import NetworkCard, build
 from farfield.anchoring.trainer import Trainer, learning_rate
@@ -149,6 +149,25 @@ def test_a_resumed_run_equals_an_uninterrupted_one(recipe):
         resumed.run_epoch()
     assert resumed.weights() == whole.weights() != first.weights()
     assert [epoch["loss"] for epoch in resumed.curve] == [epoch["loss"] for epoch in whole.curve]
+
+
+def test_a_small_set_is_decoded_once_and_augmented_on_the_device():
+    """A tensor on torch's `meta` device has no values, so any step that fetched one would raise."""
+    opened, meta = [], torch.device("meta")
+
+    def open_images(rows):
+        opened.extend(rows)
+        return [draw(row, 0) for row in rows]
+
+    config = {"input_size": [3, 24, 24], "mean": [0.5] * 3, "std": [0.25] * 3, "crop_pct": 1.0}
+    data = Augmented(open_images, 12, "cifar", config, meta)
+    model = Anchored(tiny(), alpha=0.5, masking="sample")
+    model(IMAGES)
+    model.to(meta)
+    for images in data.batches(np.arange(12).reshape(3, 4), (0,), workers=2):
+        assert images.is_meta and images.shape == (4, 3, 24, 24)
+        model(images).sum().backward()
+    assert opened == list(range(12))
 
 
 def test_divergence_stops_clearly():
