@@ -3,7 +3,7 @@
 import difflib
 import platform
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -40,6 +40,17 @@ class TransientError(FarfieldError):
 
 class ClusterLostError(FarfieldError):
     """No worker is left to do the work."""
+
+
+class JobsFailedError(FarfieldError):
+    """Some jobs of a batch failed, each for its own reason. `messages` has those by the jobs' keys."""
+
+    def __init__(self, messages: Mapping[str, str]) -> None:
+        super().__init__(messages)
+        self.messages = messages
+
+    def __str__(self) -> str:
+        return "\n".join(dict.fromkeys(self.messages.values()))
 
 
 class RunFailedError(FarfieldError):

@@ -28,5 +28,6 @@ Device = Annotated[str, Option(metavar="auto|cpu|cuda|mps", help="Where networks
 SweepDevice = Annotated[
     str | None, Option(metavar="cuda|cpu", help="Run the sweep's products through torch.")
 ]
+Compile = Annotated[bool, Option("--compile", help="Run the networks under torch.compile.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show tracebacks, and Prefect's and Dask's logs.")]

@@ -8,6 +8,7 @@ from typer import Option
 
 from farfield.cli.arguments import (
     AsJson,
+    Compile,
     Device,
     Models,
     Scheduler,
@@ -75,6 +76,7 @@ def run(
     workers: WorkerCount = None,
     device: Device = "auto",
     sweep_device: SweepDevice = None,
+    compile: Compile = False,
     engine: Annotated[
         str, Option(metavar="prefect|local", help="`local` starts no Prefect server.")
     ] = "prefect",
@@ -94,6 +96,7 @@ def run(
             workers=workers,
             device=device,
             sweep_device=sweep_device,
+            compile=compile,
             verbose=verbose,
         )
     except RunFailedError as error:
@@ -153,13 +156,14 @@ def serve(
     workers: WorkerCount = None,
     device: Device = "auto",
     sweep_device: SweepDevice = None,
+    compile: Compile = False,
     verbose: Verbose = False,
 ) -> None:
     """Run the study on a schedule, until stopped. Each run reads it afresh."""
     from farfield.flows.serve import serve as serve_study
     from farfield.steps.workers import Compute
 
-    options = vars(Compute(scheduler, workers, device, sweep_device))
+    options = vars(Compute(scheduler, workers, device, sweep_device, compile))
     serve_study(
         study, cron, timezone, port, {"models": model, **options, "verbose": verbose}, verbose=verbose
     )

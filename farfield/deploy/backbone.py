@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 from PIL import Image
 
@@ -20,8 +19,10 @@ from farfield.features.backbones.loading import load_expected, resolve
 from farfield.features.backbones.network import Network
 from farfield.features.backbones.options import Feature
 from farfield.features.backbones.sources import Source
-from farfield.features.decoding import decode, to_rgb
-from farfield.features.extractor import Extractor, choose_device
+from farfield.features.devices import choose_device
+from farfield.features.extractor import Extractor
+from farfield.features.extractor_group import embed_images
+from farfield.features.pieces import GivenPicture
 
 ImageLike = str | os.PathLike[str] | Image.Image
 
@@ -88,20 +89,24 @@ def pack_weights(backbone: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 class ImageEmbedder:
+    """Embeds images just as the detector's study did."""
+
     def __init__(self, backbone: Mapping[str, Any], network: Network, device: str) -> None:
         self._rotates = backbone["exif_rotation"]
         self._extractor = Extractor(
-            network, [Feature(**backbone["feature"])], choose_device(device), backbone["network"]["precision"]
+            network,
+            [Feature(**backbone["feature"])],
+            choose_device(device),
+            backbone["network"]["precision"],
+            backbone["network"].get("decoding", "exact"),
         )
 
     def __call__(self, images: Iterable[ImageLike]) -> Array:
-        (rows,) = self._extractor.embed(images, self.open)
-        return np.asarray(rows)
+        (rows,) = embed_images(self._extractor, list(map(self._picture, images)))
+        return rows
 
     def open(self, image: ImageLike) -> Image.Image:
-        if isinstance(image, Image.Image):
-            return to_rgb(image, exif_rotation=self._rotates)
-        try:
-            return decode(Path(image).read_bytes(), os.fspath(image), exif_rotation=self._rotates)
-        except OSError as error:
-            raise InputError(f"Cannot read {os.fspath(image)}: {error.strerror}.") from None
+        return self._picture(image).open(self._extractor.view.least_side)
+
+    def _picture(self, image: ImageLike) -> GivenPicture:
+        return GivenPicture(image, self._rotates)

@@ -21,9 +21,10 @@ def refresh(
     device: str = "auto",
     sweep_device: str | None = None,
     verbose: bool = False,
+    compile: bool = False,
 ) -> None:
     """Read the study, compute what it lacks, and publish. The parameters are those of `farfield.run`."""
-    compute = Compute(scheduler, workers, device, sweep_device)
+    compute = Compute(scheduler, workers, device, sweep_device, compile)
     with reporting.to_prefect(verbose=verbose), open_run(study, models or ()) as state:
         if state.plan().todo:
             with open_context(state, compute, verbose=verbose) as (ctx, lease):

@@ -20,6 +20,7 @@ def run(
     workers: int | None = None,
     device: str = "auto",
     sweep_device: str | None = None,
+    compile: bool = False,
     quiet: bool = False,
     verbose: bool = False,
 ) -> RunRecord:
@@ -38,6 +39,8 @@ def run(
         The address of a `dask.distributed` scheduler. The default is a local cluster of `workers` processes.
     device, sweep_device
         Where networks run (`auto`, `cpu`, `cuda`, `mps`), and a torch device for the sweep's products.
+    compile
+        Run the networks under `torch.compile`, which pays for itself on large sets. It changes no key.
     quiet, verbose
         Show no progress; show Prefect's and Dask's logs too.
 
@@ -47,7 +50,7 @@ def run(
     `RunFailedError` is raised with that record.
     """
     require_known("engine", engine, ("prefect", "local"))
-    compute = Compute(scheduler, workers, device, sweep_device)
+    compute = Compute(scheduler, workers, device, sweep_device, compile)
     with (
         contextlib.nullcontext() if quiet else showing_progress(verbose=verbose),
         open_run(study, models) as state,

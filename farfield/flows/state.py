@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
 
-from farfield.errors import InputError, RunFailedError, abbreviate, explain, require_posix
+from farfield.errors import InputError, JobsFailedError, RunFailedError, abbreviate, explain, require_posix
 from farfield.flows.plan import Plan, make_plan
 from farfield.flows.publish import fault_entries, publish
-from farfield.flows.scheduler import Engine, next_stage, schedule
+from farfield.flows.scheduler import Batch, Engine, next_stage, schedule
 from farfield.steps.base import AnyJob, RunContext, label
 from farfield.storage.leases import Lease, job_lease
 from farfield.study import StudyLike, load_study
@@ -101,10 +101,14 @@ class Run:
         """Do these jobs, and note how each ended."""
         for batch, missing, error in schedule(jobs, engine, self.inputs.store.has, lease.check):
             self.computed += [job for job in batch.jobs if job not in missing]
-            if missing:
-                message = explain(error) if error else "The step ended without its artifact."
-                self.failed |= {job.key: (job, message) for job in missing}
-                log.warning("%s failed: %s", batch.title, message)
+            message = explain(error) if error else "The step ended without its artifact."
+            messages = error.messages if isinstance(error, JobsFailedError) else {}
+            by_message: dict[str, list[AnyJob]] = {}
+            for job in missing:
+                by_message.setdefault(messages.get(job.key, message), []).append(job)
+            for reason, failed in by_message.items():
+                self.failed |= {job.key: (job, reason) for job in failed}
+                log.warning("%s failed: %s", Batch(failed).title, reason)
                 log.debug("Its traceback:", exc_info=error)
 
     def publish(self, lease: Lease | None = None) -> None:

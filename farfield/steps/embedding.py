@@ -1,37 +1,29 @@
 """Embedding images, block by block. A row that the same extractor has made before is copied."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
-from farfield._utils.arrays import Array, spans
 from farfield._utils.hashing import JsonObject, digest_json
 from farfield._utils.names import TRAIN
-from farfield._utils.progress import tracking
-from farfield.errors import InputError
+from farfield.errors import JobsFailedError
 from farfield.features.backbones.options import Feature
 from farfield.features.backbones.sources import TrainedSource
 from farfield.features.datasets.listing import Listing
-from farfield.features.fingerprints import as_items, find_rows
-from farfield.steps.base import Job, Ref, RunContext, Step, label, unkeyed
+from farfield.features.fingerprints import find_rows
+from farfield.steps.base import Job, Ref, RunContext, Step, unkeyed
 from farfield.steps.datasets import IndexedSets, sample_files
+from farfield.steps.embedding_blocks import RowSources
+from farfield.steps.embedding_groups import NetworkWork, fill
 from farfield.steps.graph import Graph
-from farfield.steps.networks import NETWORK_LOCK, Backbone, ResolvedNetwork, add_resolve
+from farfield.steps.loaded_networks import NetworkSpec
+from farfield.steps.networks import Backbone, ResolvedNetwork, add_resolve
 from farfield.steps.rows import DIGESTS, ROWS, EmbeddedSet, Embedding, LogitSource, ModelGraph
 from farfield.steps.training import add_training
 from farfield.storage.records import Recipe
 from farfield.study import Model
 from farfield.study.inputs import StudyInputs
-
-if TYPE_CHECKING:
-    from farfield.features.extractor import Extractor
-    from farfield.storage.blocks import Blocks
-
-_COPY_BYTES = 128 << 20
-_WORTH_FREEZING = 200  # images for each worker
-_extractors: dict[str, "Extractor"] = {}  # the one in use, kept between a worker's tasks
 
 
 class Embed(Step[Embedding], name="embed"):
@@ -54,7 +46,7 @@ class Embed(Step[Embedding], name="embed"):
         return self.correction if old.settings["extractor"] != self.extractor else None
 
     def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
-        return self.network, dataset  # the features of one network share a forward pass
+        return dataset  # all networks share the decoding, and the features of one share its forward pass
 
     def files(self) -> list[str]:
         return [*self.backbone.source.files(), *sample_files(self.listing)]
@@ -64,46 +56,36 @@ class Embed(Step[Embedding], name="embed"):
 
     @classmethod
     def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
-        """Embed one data set for one or more features of one network."""
-        sources = [_find_cached_rows(job.step, ctx) for job in jobs]
-        by_layout: dict[int, list[RowSources]] = {}
-        for source in sources:
-            by_layout.setdefault(source.target.layout.chunk_rows, []).append(source)
-        title = label(cls.name, " + ".join(job.model or "" for job in jobs), jobs[0].dataset)
-        devices = {
-            name for together in by_layout.values() for name in _fill(together, jobs[0].step, title, ctx)
-        }
-        for job, source in zip(jobs, sources, strict=True):
-            rows, width = source.target.layout.shape
-            source.target.finish(
-                job.step.recipe, Embedding(rows=rows, width=width, devices=sorted(devices)).record()
-            )
+        """Embed one data set for all its networks. One that fails leaves the others going."""
+        sources = {job.key: _find_cached_rows(job.step, ctx) for job in jobs}
+        # An embedding that is resumed keeps its first size of block, and only equal blocks go together.
+        passes: dict[int, dict[str, list[Job[Self]]]] = {}
+        for job in jobs:
+            by_network = passes.setdefault(sources[job.key].target.layout.chunk_rows, {})
+            by_network.setdefault(job.step.network, []).append(job)
+        errors: dict[str, str] = {}
+        for by_network in passes.values():
+            works = {name: _network_work(same, sources) for name, same in by_network.items()}
+            fill(list(works.values()), jobs[0].step.listing, jobs[0].dataset, ctx)
+            for name, work in works.items():
+                for job in by_network[name]:
+                    target = sources[job.key].target
+                    if work.failure and target.missing():
+                        errors[job.key] = work.failure.message
+                        continue
+                    rows, width = target.layout.shape
+                    output = Embedding(rows=rows, width=width, devices=sorted(work.devices))
+                    target.finish(job.step.recipe, output.record())
+        if errors:
+            raise JobsFailedError(errors)
 
 
-@dataclass(frozen=True)
-class RowSources:
-    """Where a feature's rows come from: row i is `cached[origin[i]][rows[i]]`, or new if that is -1."""
-
-    target: "Blocks"
-    feature: Feature
-    cached: Sequence["Blocks"]
-    origin: Array
-    rows: Array
-
-    def take(self, rows: Array) -> "RowSources":
-        return RowSources(self.target, self.feature, self.cached, self.origin[rows], self.rows[rows])
-
-
-@dataclass(frozen=True)
-class _Task:
-    """Some blocks to fill, with the images among them that need a forward pass."""
-
-    blocks: Sequence[int]
-    sources: Sequence[RowSources]
-    images: Listing
-    backbone: Backbone
-    resolved: Ref[ResolvedNetwork]
-    freeze: bool
+def _network_work(jobs: Sequence[Job[Embed]], sources: Mapping[str, RowSources]) -> NetworkWork:
+    first, distinct = jobs[0].step, list({job.key: sources[job.key] for job in jobs}.values())
+    spec = NetworkSpec(
+        first.network, first.backbone, first.resolved, tuple(item.feature for item in distinct)
+    )
+    return NetworkWork(spec, [job.model or "" for job in jobs], distinct)
 
 
 def chunk_rows(count: int) -> int:
@@ -135,101 +117,6 @@ def _find_cached_rows(step: Embed, ctx: RunContext) -> RowSources:
             rows[wanted[hit]] = filled[places[hit]]
             cached.append(other)
     return RowSources(target, step.feature, cached, origin, rows)
-
-
-def _fill(sources: Sequence[RowSources], step: Embed, title: str, ctx: RunContext) -> set[str]:
-    """Fill the missing blocks, and return the names of the devices that embedded."""
-    layout = sources[0].target.layout
-    missing = sorted({block for source in sources for block in source.target.missing()})
-    new = np.any([source.origin < 0 for source in sources], 0)
-    to_embed = [block for block in missing if new[layout.rows_of(block)].any()]
-    to_copy = sorted(set(missing) - set(to_embed))
-    # After a reordering every block draws on every cached chunk, so copies go many blocks at a time.
-    copied_at_once = max(1, _COPY_BYTES // (4 * layout.chunk_rows * layout.shape[1]))
-    groups = [[block] for block in to_embed] + [to_copy[span] for span in spans(len(to_copy), copied_at_once)]
-    total = sum(int(new[layout.rows_of(block)].sum()) for block in to_embed)
-    freeze = total >= _WORTH_FREEZING * ctx.workers.count
-
-    tasks = []
-    for group in groups:
-        rows = np.concatenate([np.r_[layout.rows_of(block)] for block in group])
-        images, parts = step.listing.take(rows[new[rows]]), [source.take(rows) for source in sources]
-        tasks.append(_Task(group, parts, images, step.backbone, step.resolved, freeze))
-    devices = set()
-    with tracking(title, total, "images") as advance:
-        for number, (count, device) in ctx.workers.map(
-            _fill_blocks, [(task, ctx) for task in tasks], gpu=True
-        ):
-            ctx.images_embedded.append(count)
-            advance(len(tasks[number].images))
-            if device:
-                devices.add(device)
-    return devices
-
-
-def _fill_blocks(task: _Task, ctx: RunContext) -> tuple[int, str | None]:
-    """Write the blocks, and say how many images went through the network, and on what."""
-    if all(source.target.has(block) for source in task.sources for block in task.blocks):
-        return 0, None  # another run, or an earlier try, wrote them
-    count, device_name, outputs = 0, None, []
-    if len(task.images):
-        _, first, twin = np.unique(as_items(task.images.digests), return_index=True, return_inverse=True)
-        with NETWORK_LOCK:
-            extractor = _extractor(task, ctx)
-            outputs = [values[twin] for values in _embed(extractor, task.images.take(first))]
-        count, device_name = len(first), extractor.device_name
-    new = np.any([source.origin < 0 for source in task.sources], 0)
-    for index, source in enumerate(task.sources):
-        layout = source.target.layout
-        values = np.full((len(new), layout.shape[1]), np.nan, np.float32)
-        if outputs:
-            values[new] = outputs[index]
-        for number in np.unique(source.origin[source.origin >= 0]):
-            copied = source.origin == number
-            values[copied] = source.cached[number].array(ROWS).take(source.rows[copied])
-        for block, span in zip(task.blocks, spans(len(values), layout.chunk_rows), strict=True):
-            source.target.write(block, {ROWS: values[span]})
-    return count, device_name
-
-
-def _extractor(task: _Task, ctx: RunContext) -> "Extractor":
-    from farfield.features.extractor import Extractor, choose_device
-
-    resolved, features = ctx.load(task.resolved), [source.feature for source in task.sources]
-    name = digest_json([resolved.network, [feature.settings() for feature in features], ctx.compute.device])
-    if name not in _extractors or (task.freeze and not _extractors[name].freezes):
-        _extractors.clear()
-        network, device = task.backbone.load(ctx.store, resolved), choose_device(ctx.compute.device)
-        _extractors[name] = Extractor(
-            network, features, device, task.backbone.source.precision, freeze=task.freeze
-        )
-    return _extractors[name]
-
-
-def _embed(extractor: "Extractor", listing: Listing) -> list[Array]:
-    """One array for each feature, in the listing's order."""
-    from farfield.features.datasets.reading import picture, read_bytes
-    from farfield.features.decoding import UndecodableError
-
-    order: list[int] = []
-
-    def items() -> Iterator[tuple[int, bytes]]:
-        for row, data in read_bytes(listing):
-            order.append(row)
-            yield row, data
-
-    try:
-        outputs = extractor.embed(items(), lambda item: picture(listing, *item))
-    except UndecodableError as error:
-        raise InputError(f"{error} Mend or remove it, or set `on_error: skip`.") from None
-    outputs = [values[np.argsort(order)] for values in outputs]
-    for values in outputs:
-        if not (finite := np.isfinite(values).all(1)).all():
-            raise InputError(
-                f"The network gave NaN or infinity for {listing.describe(int(finite.argmin()))}. Check its "
-                "weights, or use a higher `precision:`."
-            )
-    return outputs
 
 
 def add_embeddings(
@@ -286,4 +173,7 @@ def _add_backbone(
         graph.waiting[model.name] = [training]
         return None
     identity = {"kind": TrainedSource.kind, "weights": trained.digest, "precision": source.precision}
-    return Backbone(TrainedSource(source.name, precision=source.precision), training), identity
+    if source.decoding != "exact":
+        identity["decoding"] = source.decoding
+    embedding = TrainedSource(source.name, precision=source.precision, decoding=source.decoding)
+    return Backbone(embedding, training), identity

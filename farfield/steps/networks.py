@@ -79,7 +79,11 @@ class ResolvedNetwork(Output):
     def source(self) -> Source:
         """What the study asked for, with digests in place of the names of local files."""
         if self.network["kind"] == TrainedSource.kind:
-            return TrainedSource(str(self.network["architecture"]), precision=str(self.network["precision"]))
+            return TrainedSource(
+                str(self.network["architecture"]),
+                precision=str(self.network["precision"]),
+                decoding=str(self.network.get("decoding", "exact")),
+            )
         settings = self.artifact.manifest.recipe.settings
         of_feature = {item.name for item in dataclasses.fields(Feature)}
         return Source.from_json({name: value for name, value in settings.items() if name not in of_feature})

@@ -173,7 +173,8 @@ class Sensitivity(Step[SensitivityCurves], name="sensitivity"):
 
         from farfield.anchoring.perturbation import sensitivity
         from farfield.features.datasets.reading import picture, read_bytes
-        from farfield.features.extractor import Extractor, choose_device
+        from farfield.features.devices import choose_device
+        from farfield.features.extractor import Extractor
 
         listing, head = self.listing, ctx.load(self.head)
         with NETWORK_LOCK:

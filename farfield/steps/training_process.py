@@ -24,7 +24,7 @@ from farfield.errors import FarfieldError, explain
 from farfield.features.backbones import from_timm
 from farfield.features.datasets.listing import Listing
 from farfield.features.datasets.reading import picture, read_bytes
-from farfield.features.extractor import choose_device
+from farfield.features.devices import choose_device
 from farfield.steps.base import Job, RunContext, label
 from farfield.steps.training import Progress, Train, TrainedNetwork
 from farfield.storage.checkpoints import latest_checkpoint, save_checkpoint

@@ -21,6 +21,8 @@ class Compute:
     workers: int | None = None
     device: str = "auto"
     sweep_device: str | None = None
+    compile: bool = False
+    """Whether networks run under `torch.compile`."""
 
     def __post_init__(self) -> None:
         require_known("device", self.device, ("auto", "cpu", "cuda", "mps"))
@@ -37,6 +39,11 @@ class Workers:
     @property
     def count(self) -> int:
         raise NotImplementedError
+
+    @property
+    def gpus(self) -> int:
+        """How many of them are known to have a GPU."""
+        return 0
 
     def map(
         self,

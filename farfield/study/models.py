@@ -17,7 +17,7 @@ _EXTRACTION = {"layer", "pool", "precision"}
 _OPTIONS_OF_KIND = {
     **{kind: {*source.options, *_EXTRACTION} for kind, source in NAMED_SOURCES.items()},
     "embeddings": set(),
-    "training": {"revision", *_EXTRACTION, *Preprocessing.model_fields},
+    "training": {"revision", "decoding", *_EXTRACTION, *Preprocessing.model_fields},
 }
 
 
@@ -81,7 +81,10 @@ class Model(Preprocessing):
     """Embed the output of this submodule, such as `layer3` or `blocks.9`."""
     pool: Literal["avg", "max", "token"] | None = None
     """How positions become one row. With a `layer`, the default is `avg`."""
-    precision: Literal["float32", "float16", "bfloat16"] = "float32"
+    precision: Literal["float32", "tf32", "float16", "bfloat16"] = "float32"
+    """`tf32` lets a recent NVIDIA GPU round the inputs of products to 10 bits. Elsewhere it is float32."""
+    decoding: Literal["exact", "fast"] = "exact"
+    """`fast` decodes large JPEGs at a half, a quarter or an eighth of their size."""
     head_classes: list[str] | Location | None = None
     """The class of each logit, as a list or a file, where the checkpoint does not say."""
 
@@ -143,5 +146,6 @@ class Model(Preprocessing):
             self.precision,
             folder,
             weights=self.weights,
+            decoding=self.decoding,
             returns_logits=bool(self.factory and self.head_classes),
         )

@@ -101,3 +101,21 @@ def test_a_batch_that_does_not_fit_is_halved(error):
 def test_another_error_is_not_taken_for_a_lack_of_memory():
     with pytest.raises(RuntimeError, match="shapes"):
         cramped(RuntimeError("shapes cannot be multiplied"), 2).run(BATCH)
+
+
+def test_compiling_serves_one_shape_and_is_dropped_if_it_changes_the_rows(monkeypatch, caplog):
+    expected, calls = Extractor(tiny(), [Feature()], CPU).run(BATCH), []
+    compile_graph = torch.compile
+
+    def counting(graph, _inputs):
+        return lambda *inputs: calls.append(1) or graph(*inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda network, **_: compile_graph(network, backend=counting))
+    extractor = Extractor(tiny(), [Feature()], CPU, compile=True)
+    torch.testing.assert_close(extractor.run(BATCH), expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(extractor.run(BATCH[:3])[0], expected[0][:3], atol=1e-5, rtol=0)
+    assert len(calls) == 2  # the check, and the batch of that shape
+
+    monkeypatch.setattr(torch, "compile", lambda network, **_: lambda batch: network(batch * 1.01))
+    torch.testing.assert_close(Extractor(tiny(), [Feature()], CPU, compile=True).run(BATCH), expected)
+    assert "runs without --compile" in caplog.text and "differ" in caplog.text

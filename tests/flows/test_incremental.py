@@ -8,6 +8,7 @@ import pytest
 
 from farfield.errors import InputError, NotComputedError
 from farfield.features.backbones import from_timm
+from farfield.steps.loaded_networks import release_networks
 from farfield.steps.metrics import Metrics
 from farfield.storage.catalog import list_runs
 from farfield.study import load_study
@@ -174,7 +175,7 @@ def test_a_hub_model_stays_pinned_until_its_revision_changes(study, monkeypatch)
     monkeypatch.setattr(from_timm.timm, "create_model", create_model)
     study.edit(models=[{"name": "hub", "timm": "test_resnet.r160_in1k", "input_size": 32}]).run()
     head["main"] = "2"
-    monkeypatch.setattr("farfield.steps.embedding._extractors", {})
+    release_networks()
     write_images(study.folder / "data/val", 1, 900, ["cat"])
     assert study.run()["images_embedded"] == 1
     assert study.results().provenance()["models"]["hub"]["revision"] == "1"

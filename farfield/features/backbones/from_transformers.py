@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from PIL import Image
 from torch import Tensor, nn
 
 from farfield.errors import InputError, abbreviate, suggestion
@@ -18,6 +17,7 @@ from farfield.features.backbones.network import Network
 from farfield.features.backbones.sources import Source
 from farfield.features.backbones.weights import left_out
 from farfield.features.datasets.naming import imagenet_synsets
+from farfield.features.transforms import ProcessorTransform
 
 _SETTINGS = (
     *("do_resize", "size", "resample", "do_center_crop", "crop_size", "crop_pct"),
@@ -72,12 +72,6 @@ def load(source: Source) -> Network:
         last_map, pooled = outputs(images)
         return last_map, last_map[:, 0] if pooled is None else pooled
 
-    def transform(image: Image.Image) -> Tensor:
-        options = {"do_convert_rgb": False} if is_grey else {}
-        image = image.convert("L") if is_grey else image
-        pixels: Tensor = processor(images=image, return_tensors="pt", **options)["pixel_values"][0]
-        return pixels
-
     def save(folder: str) -> None:
         model.save_pretrained(folder)
         pretrained(transformers.AutoImageProcessor).save_pretrained(folder)
@@ -88,7 +82,7 @@ def load(source: Source) -> Network:
     return Network(
         module=model.eval(),
         run=run,
-        transform=transform,
+        transform=ProcessorTransform(processor, is_grey),
         architecture=config.model_type,
         preprocessing={name: settings[name] for name in _SETTINGS if settings.get(name) is not None},
         head=head,

@@ -33,6 +33,7 @@ def identify(source: Source, network: Network) -> dict[str, Any]:
         "weights": weights_digest((network.saved_tensors or network.module.state_dict)()),
         "preprocessing": dict(network.preprocessing),
         "precision": source.precision,
+        **({} if source.decoding == "exact" else {"decoding": source.decoding}),  # older keys lack it
     }
 
 
@@ -40,13 +41,13 @@ def load_expected(source: Source, expected: Mapping[str, Any], revision: str | N
     """The network that was resolved earlier. Any other is refused."""
     network = load_network(dataclasses.replace(source, revision=revision))
     for name, value in identify(source, network).items():
-        if value == expected[name]:
+        if value == expected.get(name):
             continue
         if name == "weights" and weights_digest(network.module.state_dict()) == expected[name]:
             continue  # release 0.1.0 took the names that the library gave
         raise InputError(
             f"{source.checkpoint or source.name} now has other {name} than were recorded ({value}, not "
-            f"{expected[name]}), so its embeddings would not match. Restore it, or run the study "
+            f"{expected.get(name)}), so its embeddings would not match. Restore it, or run the study "
             "with the change."
         )
     return network

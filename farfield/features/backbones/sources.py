@@ -39,6 +39,7 @@ class Source:
     """Which entry of the checkpoint, or which prefix of its tensors' names."""
     returns_logits: bool = False
     """Whether a factory's network classifies, so that the embedding is the input of its head."""
+    decoding: str = "exact"
 
     def to_json(self) -> dict[str, Json]:
         return {"kind": self.kind, **keyed_fields(self, always=(*_RELEASED_FIELDS, "folder"))}
@@ -73,7 +74,15 @@ class TimmSource(Source):
     kind = "timm"
     loader = "farfield.features.backbones.from_timm"
     options = frozenset(
-        {"checkpoint", "weights", "revision", "pretrained", "arguments", *Preprocessing.model_fields}
+        {
+            "checkpoint",
+            "weights",
+            "revision",
+            "pretrained",
+            "arguments",
+            "decoding",
+            *Preprocessing.model_fields,
+        }
     )
 
     def check_name(self) -> None:
@@ -87,7 +96,7 @@ class TransformersSource(Source):
 
     kind = "hf"
     loader = "farfield.features.backbones.from_transformers"
-    options = frozenset({"revision", "arguments", "input_size", "mean", "std"})
+    options = frozenset({"revision", "arguments", "decoding", "input_size", "mean", "std"})
 
     def files(self) -> list[str]:
         return [self.name] if Path(self.name).is_absolute() else []

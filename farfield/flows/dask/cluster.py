@@ -33,13 +33,17 @@ class DaskWorkers(Workers):
     """The workers of a Dask cluster. `watch` counts their threads, and raises if none are left."""
 
     client: Client
-    has_gpus: bool
+    gpu_slots: int
     watch: Callable[[], int]
     stop: threading.Event = field(default_factory=threading.Event)
 
     @property
     def count(self) -> int:
         return self.watch()
+
+    @property
+    def gpus(self) -> int:
+        return self.gpu_slots
 
     def map(
         self,
@@ -52,7 +56,7 @@ class DaskWorkers(Workers):
         finished: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
         flying: dict[Future[Result], int] = {}
         waiting = list(enumerate(calls))[::-1]
-        resources = {"GPU": 1} if gpu and self.has_gpus else None
+        resources = {"GPU": 1} if gpu and self.gpus else None
         try:
             while waiting or flying:
                 most = 2 * self.watch()  # asked each time, since workers come and go
@@ -125,7 +129,7 @@ def open_workers(state: Run, compute: Compute, lease: Lease, *, verbose: bool) -
                 local_cluster(compute, found, loaders, verbose=verbose)
             )
             client = stack.enter_context(_connect(address))
-        yield DaskWorkers(client, bool(gpus), watch)
+        yield DaskWorkers(client, gpus, watch)
 
 
 def _wants_gpu(state: Run, compute: Compute) -> bool:

@@ -97,7 +97,7 @@ def _lacks(store: Store, lease: str, files: list[str]) -> list[str]:
 
 
 def _has_device(device: str) -> bool:
-    from farfield.features.extractor import choose_device
+    from farfield.features.devices import choose_device
 
     try:
         choose_device(device)

@@ -14,6 +14,8 @@ from farfield.features.backbones.loading import identify, load_expected, load_ne
 from farfield.features.backbones.options import Feature
 from farfield.features.backbones.sources import TimmSource, TransformersSource
 from farfield.features.extractor import Extractor
+from farfield.features.extractor_group import embed_images
+from farfield.features.pieces import GivenPicture
 from farfield.steps.workers import Workers
 from farfield.study import load_study
 from farfield.study.inputs import scan_inputs
@@ -24,7 +26,9 @@ CPU = torch.device("cpu")
 
 
 def embed(network, *features, **options):
-    return Extractor(network, features or [Feature()], CPU, **options).embed(PICTURES, lambda image: image)
+    return embed_images(
+        Extractor(network, features or [Feature()], CPU, **options), list(map(GivenPicture, PICTURES))
+    )
 
 
 @pytest.mark.parametrize("freeze", [False, True])
@@ -84,25 +88,6 @@ def test_maps_with_channels_last_and_networks_with_two_heads():
     distilled = TimmSource("deit_tiny_distilled_patch16_224", pretrained=False, arguments={"depth": 1})
     found = resolve(distilled, load_network(distilled), Feature())
     assert (found.width, found.head) == (192, None)
-
-
-def test_a_batch_that_does_not_fit_is_halved():
-    network = load_network(TimmSource("test_resnet", pretrained=False, preprocessing={"input_size": 32}))
-    (expected,) = embed(network)
-
-    def cramped(module, inputs):
-        if len(inputs[0]) > 2:
-            raise torch.OutOfMemoryError
-
-    network.module.conv1.register_forward_pre_hook(cramped)
-    np.testing.assert_allclose(embed(network)[0], expected, atol=1e-5)
-
-
-def test_decoding_in_threads_keeps_the_order(monkeypatch):
-    network = load_network(TimmSource("test_resnet", pretrained=False, preprocessing={"input_size": 320}))
-    (expected,) = embed(network)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    np.testing.assert_allclose(embed(network)[0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("form", ["safetensors", "state_dict", "model", "module.", "headless"])
