@@ -1,6 +1,7 @@
 """Checking a feature by running its network: what it pools, and that it gives the same row every time."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,8 @@ from farfield.features.backbones.options import Feature
 _REPEAT_TOLERANCE = 1e-4
 _BATCH_TOLERANCE = 2e-2  # quantised networks scale by the batch's range, and so differ by about 1e-2
 _PASSES_IF_RANDOM = 8
+_TRANSFORM_REPEATS = 20  # a random flip then slips through once in a million
+_USUAL_SIDES = (32, 28, 64, 96, 128, 224, 256)
 
 
 @dataclass(frozen=True)
@@ -30,16 +33,35 @@ class CheckedFeature:
 
 
 def probe_images(network: Network) -> Tensor:
-    """Two preprocessed images of noise, which differ at every pixel even where the transform pads."""
+    """Two preprocessed images of noise, of a size that the network takes.
+
+    A transform that does not resize passes on the data's own size, and the network may take no other.
+    """
+    images = _noise(network, 64, 80)
+    if images.shape[-2:] != (64, 80):
+        return images
+    candidates = itertools.chain([images], (_noise(network, side, side) for side in _USUAL_SIDES))
+    return next((candidate for candidate in candidates if _takes(network, candidate)), images)
+
+
+def _takes(network: Network, images: Tensor) -> bool:
+    try:
+        return len(network.run(images)[1]) == len(images)
+    except (RuntimeError, AssertionError, ValueError):
+        return False
+
+
+def _noise(network: Network, height: int, width: int) -> Tensor:
+    """Two preprocessed images, which differ at every pixel even where the transform pads."""
     generator = np.random.default_rng(0)
-    pictures = [Image.fromarray(generator.integers(0, 256, (64, 80, 3), np.uint8)) for _ in range(2)]
+    pictures = [Image.fromarray(generator.integers(0, 256, (height, width, 3), np.uint8)) for _ in range(2)]
     tensors = [network.transform(picture) for picture in pictures]
     if not isinstance(tensors[0], Tensor):
         raise InputError(
             f"The transform of {network.architecture} must return a tensor, not a "
             f"{type(tensors[0]).__name__}."
         )
-    repeats = (network.transform(pictures[0]) for _ in range(_PASSES_IF_RANDOM))
+    repeats = (network.transform(pictures[0]) for _ in range(_TRANSFORM_REPEATS))
     if not all(repeat.shape == tensors[0].shape and repeat.equal(tensors[0]) for repeat in repeats):
         raise InputError(
             f"The transform of {network.architecture} gives another tensor each time for one image. Use the "

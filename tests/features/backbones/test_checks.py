@@ -197,6 +197,13 @@ def test_with_head_classes_a_factorys_embedding_is_its_heads_input(last):
     assert from_factory(classifier(last), Feature("2", "avg"), returns_logits=True)[0].head
 
 
+def test_a_network_for_one_size_needs_no_resizing_transform():
+    module = nn.Sequential(nn.Conv2d(3, 6, 1), nn.AvgPool2d(32), nn.Flatten(), nn.Linear(6, 2))
+    resolved, model, images, rows = from_factory(module, transform=transforms.ToTensor(), returns_logits=True)
+    torch.testing.assert_close(rows, model[:3](images))
+    assert resolved.width == 6 and resolved.head
+
+
 def test_otherwise_a_factorys_output_stays_its_embedding_with_a_note():
     resolved, model, images, rows = from_factory(classifier())
     torch.testing.assert_close(rows, model(images))
