@@ -1,7 +1,6 @@
 """`farfield store`: listing, verifying and collecting."""
 
 import re
-from collections import defaultdict
 from datetime import timedelta
 from typing import Annotated
 
@@ -9,60 +8,28 @@ import typer
 from typer import Option
 
 from farfield.cli.arguments import AsJson, StudyOrStore
-from farfield.cli.printing import print_json, print_rows, say, size
-from farfield.errors import DamagedArtifactError, InputError, abbreviate, pluralise
+from farfield.cli.printing import print_json, say, size
+from farfield.errors import DamagedArtifactError, InputError, pluralise
 
 app = typer.Typer(help="Look after a store.", no_args_is_help=True, rich_markup_mode=None)
 
 
 @app.command()
-def ls(source: StudyOrStore, as_json: AsJson = False) -> None:
-    """Show what the store holds, how large it is, and what uses it. With --json, every artifact apart."""
+def ls(
+    source: StudyOrStore,
+    as_json: AsJson = False,
+    all_runs: Annotated[bool, Option("--all-runs", help="List every run, not only the latest ten.")] = False,
+) -> None:
+    """Show where the bytes are, by model and kind, and what gc would free. With --json, every artifact."""
+    from farfield.cli.store_listing import list_artifacts, print_usage
     from farfield.query.results import locate
-    from farfield.storage.catalog import current_runs, list_runs
-    from farfield.storage.inventory import take_inventory
+    from farfield.storage.usage import take_usage
 
     store, _ = locate(source)
-    runs = list_runs(store)
-    latest, inventory = current_runs(runs), take_inventory(store, runs)
-    listed = [
-        {
-            "key": stored.key,
-            "step": stored.manifest.recipe.step if stored.manifest else "unfinished",
-            "bytes": stored.size,
-            "used_by": [
-                {
-                    "study": run.study,
-                    "run": run.id,
-                    "current": run in latest,
-                    "model": entry.model,
-                    "dataset": entry.dataset,
-                }
-                for run, entry in stored.uses
-            ],
-        }
-        for stored in inventory
-    ]
     if as_json:
-        print_json(listed)
-        return
-    groups: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for stored, item in zip(inventory, listed, strict=True):
-        step = str(item["step"])
-        users = {
-            " / ".join(filter(None, (run.study, entry.model, entry.dataset if stored.expensive else None)))
-            for run, entry in stored.uses
-            if run in latest
-        }
-        groups[
-            abbreviate(sorted(users), 3) or ("(earlier runs only)" if stored.uses else "(nothing)"), step
-        ].append(stored.size)
-    rows = [
-        (users, step, str(len(sizes)), size(sum(sizes))) for (users, step), sizes in sorted(groups.items())
-    ]
-    print_rows([("used by", "step", "artifacts", "size"), *rows])
-    say(f"\n{size(sum(stored.size for stored in inventory))} in {pluralise(len(inventory), 'artifact')}.\n")
-    print_rows([("run", "study", ""), *((run.id, run.study, "current" * (run in latest)) for run in runs)])
+        print_json(list_artifacts(store))
+    else:
+        print_usage(take_usage(store), all_runs=all_runs)
 
 
 @app.command()
@@ -83,7 +50,7 @@ def verify(
     summary = f"{checked} checked, {damaged} damaged."
     if verdict.damage and not repair:
         raise DamagedArtifactError(f"{summary} Add --repair to set them aside.")
-    say(summary + " `farfield run` computes what was set aside." * bool(verdict.damage))
+    say(f"{summary} `farfield run` computes what was set aside." if verdict.damage else summary)
 
 
 @app.command()
@@ -101,7 +68,7 @@ def gc(
         Option(metavar="30d", help="Drop runs older than this (s, m, h, d or w), except current ones."),
     ] = None,
 ) -> None:
-    """Remove what no kept run needs."""
+    """Remove what no kept run needs. What `farfield embed` cached stays until it is forgotten."""
     from farfield.query.results import locate
     from farfield.storage.gc import collect
 

@@ -11,7 +11,7 @@ from typing import TypedDict
 
 from farfield.errors import InputError, JobsFailedError, RunFailedError, abbreviate, explain, require_posix
 from farfield.flows.plan import Plan, make_plan
-from farfield.flows.publish import fault_entries, publish
+from farfield.flows.publish import fault_entries, publish, thin_earlier_runs
 from farfield.flows.scheduler import Batch, Engine, next_stage, schedule
 from farfield.steps.base import AnyJob, RunContext, label
 from farfield.storage.leases import Lease, job_lease
@@ -150,10 +150,15 @@ class Run:
 
 @contextlib.contextmanager
 def open_run(study: StudyLike, models: Sequence[str] = ()) -> Iterator[Run]:
-    """Read and check a study and its data, and yield its run."""
+    """Read and check a study and its data, and yield its run. Afterwards, apply `keep_runs`."""
     require_posix("Running a study")
     with tempfile.TemporaryDirectory(prefix="farfield-") as spool:
         inputs = scan_inputs(load_study(study, Path(spool)), download=True)
         state = Run(inputs, [models] if isinstance(models, str) else models)
         state.check_models()
-        yield state
+        try:
+            yield state
+        except RunFailedError:  # what did not fail was published
+            thin_earlier_runs(inputs.study)
+            raise
+        thin_earlier_runs(inputs.study)

@@ -59,7 +59,7 @@ def intervals(view: View, metrics: pd.DataFrame) -> pd.DataFrame:
         of_family = metrics["detector"].isin([entry.part] if entry.part else VARIANTS)
         rows = metrics[of_family & (metrics["model"] == entry.model) & (metrics["dataset"] == entry.dataset)]
         if len(rows):
-            low, high = np.quantile(output.replicates, [0.025, 0.975], axis=2)
+            low, high = output.interval()
             for index, name in enumerate(BOOTSTRAPPED):
                 rows = rows.assign(**{f"{name}_low": low[:, index], f"{name}_high": high[:, index]})
             tables.append(rows)

@@ -21,7 +21,7 @@ from farfield.steps.geometry import Ablation, Geometry
 from farfield.steps.metrics import IdOnly
 from farfield.steps.safety import Accuracy, Sensitivity
 from farfield.steps.training import Train
-from farfield.storage.catalog import current, find_catalog, list_runs
+from farfield.storage.catalog import RunStore, current, find_catalog, list_runs
 from farfield.storage.provenance import parse_time
 from farfield.storage.store import Store
 from farfield.study import Study, StudyLike, load_study
@@ -73,7 +73,7 @@ def open_store(source: StudyLike, study: str | None = None, run: str | None = No
             f"{name or 'No study'} has {'no ' * bool(name)}results in {store.location} yet. `farfield "
             "run` computes them."
         )
-    return Results(View(store, catalog), defined)
+    return Results(View(RunStore(store.location, catalog.run), catalog), defined)
 
 
 class Results:
@@ -303,8 +303,9 @@ class Results:
     def runs(self) -> pd.DataFrame:
         """This study's kept runs, the oldest first."""
         runs = list_runs(self._view.store, self.study)
-        rows = [(run.id, parse_time(run.published_at), run == current(runs)) for run in runs]
-        return pd.DataFrame(rows, columns=["run", "published", "current"])
+        latest = current(runs)
+        rows = [(run.id, parse_time(run.published_at), run == latest, run.thinned) for run in runs]
+        return pd.DataFrame(rows, columns=["run", "published", "current", "thinned"])
 
     def provenance(self) -> Provenance:
         """The versions, devices, digests and settings behind this run."""

@@ -48,6 +48,20 @@ class Metrics(Step[MetricsTable], name="metrics"):
 
 class Replicates(Output):
     replicates: Array = array("row", "metric", "replicate")
+    quantiles: "pd.DataFrame | None" = table(default=None)
+    """What a thinned run keeps in place of the replicates."""
+
+    def interval(self) -> Array:
+        """The low and the high end of each 95% interval, by (end, row, metric)."""
+        if self.quantiles is None:
+            return np.quantile(self.replicates, [0.025, 0.975], axis=2)
+        return np.stack(np.split(self.quantiles.to_numpy(), 2))
+
+    def quantile_table(self) -> "pd.DataFrame":
+        """A column for each metric, with all the low ends and then all the high ends."""
+        import pandas as pd
+
+        return pd.DataFrame(np.concatenate(self.interval())).rename(columns=str)
 
 
 class Bootstrap(Step[Replicates], name="bootstrap"):

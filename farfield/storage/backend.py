@@ -1,9 +1,6 @@
 """The operations that the store needs of a disk or a bucket."""
 
-import functools
 from typing import NamedTuple, Protocol
-
-from farfield.errors import InputError
 
 SCRATCH = ".scratch"
 
@@ -37,17 +34,3 @@ class Backend(Protocol):
 
     def list(self, folder: str) -> list[Stored]:
         """Every object below `folder`, at any depth."""
-
-
-@functools.cache
-def open_backend(location: str) -> Backend:
-    """The backend for a local folder or an `s3://` address."""
-    if location.startswith("s3://"):
-        from farfield.storage.s3 import S3Backend
-
-        return S3Backend(location)
-    if "://" in location:
-        raise InputError(f"A store is a folder or an s3:// address, not {location.split('://')[0]}://.")
-    from farfield.storage.local import LocalBackend
-
-    return LocalBackend(location)

@@ -1,11 +1,10 @@
 """Artifacts that many workers and many attempts fill, block by block.
 
-Embeddings are too dear to start again after a crash. All attempts therefore share one folder, where each
+Embeddings are too expensive to start again after a crash. All attempts therefore share one folder, where each
 block is one chunk, created once. `header.json` comes before any chunk. It fixes the layout, and holds
 the checksums of the files that do not carry their own.
 """
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +12,8 @@ from typing import Any
 from farfield._utils.arrays import Array
 from farfield.errors import TransientError
 from farfield.storage.records import Recipe, checksum, seal, unseal
-from farfield.storage.store import GROUP, SHARED, Named, Store, attempt_folder, read_checked
+from farfield.storage.store import GROUP, HEADER, SHARED, Named, Store, attempt_folder, read_checked
 from farfield.storage.zarrs import Layout, StoredArray, encode_chunk, encode_group
-
-HEADER = "header.json"
 
 
 @dataclass(frozen=True)
@@ -70,6 +67,11 @@ class Blocks:
     def folder(self) -> str:
         return attempt_folder(self.key, SHARED)
 
+    @property
+    def has_digests(self) -> bool:
+        """Whether each row has its image's digest. Imported rows have none."""
+        return f"{GROUP}/digest/zarr.json" in self.files
+
     def chunk_names(self, block: int) -> list[str]:
         return [f"{GROUP}/{name}/{layout.chunk_name(block)}" for name, layout in self.layouts.items()]
 
@@ -106,5 +108,5 @@ def register(blocks: Blocks, extractor: str) -> None:
 def registered(store: Store, extractor: str) -> list[Blocks]:
     """Every finished or partial embedding by this extractor, the newest first."""
     markers = sorted(store.backend.list(f"extractors/{extractor}"), key=lambda item: -item.modified)
-    found = map(functools.partial(Blocks.find, store), (item.path.rpartition("/")[2] for item in markers))
-    return [blocks for blocks in found if blocks]
+    embeddings = (Blocks.find(store, item.path.rpartition("/")[2]) for item in markers)
+    return [blocks for blocks in embeddings if blocks]

@@ -1,14 +1,17 @@
 """Catalogs: what a run publishes. They alone map names to keys."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import quote, unquote
 
 from farfield._utils.hashing import digest_json
 from farfield.errors import NotComputedError, require_known
+from farfield.storage.inventory import list_files
+from farfield.storage.packs import Pack
 from farfield.storage.records import seal, unseal
-from farfield.storage.store import Store
+from farfield.storage.store import THINNED, Artifact, Store
 
 State = Literal["done", "failed", "pending"]
 
@@ -32,30 +35,78 @@ class Entry:
 
 @dataclass(frozen=True)
 class PublishedRun:
-    """A published catalog. All of this is in its file name, so choosing one needs no reading."""
+    """A published catalog. All of this comes from a listing, so choosing one needs no reading.
+
+    `stored_at` and `size` are those of its file: the catalog, or the pack of a `thinned` run.
+    """
 
     study: str
     read_at: str
     version: str
     published_at: str
+    thinned: bool = field(default=False, compare=False)
+    stored_at: float = field(default=0.0, compare=False)
+    size: int = field(default=0, compare=False)
 
     @property
     def id(self) -> str:
-        return f"{self.published_at[:15]}-{digest_json(vars(self))[:6]}"
+        identity = {name: getattr(self, name) for name in ("study", "read_at", "version", "published_at")}
+        return f"{self.published_at[:15]}-{digest_json(identity)[:6]}"
 
     @property
     def path(self) -> str:
-        return f"runs/{_folder(self.study)}/{self.read_at}_{self.version}_{self.published_at}.json"
+        return self.pack_path if self.thinned else self.catalog_path
+
+    @property
+    def catalog_path(self) -> str:
+        return f"runs/{self._name}.json"
+
+    @property
+    def pack_path(self) -> str:
+        return f"{THINNED}/{self._name}.zip"
+
+    @property
+    def marker_path(self) -> str:
+        """A file that exists while the run is being thinned."""
+        return f"{THINNED}/{self._name}.todo"
+
+    @property
+    def _name(self) -> str:
+        return f"{_folder(self.study)}/{self.read_at}_{self.version}_{self.published_at}"
 
 
 @dataclass(frozen=True)
 class Catalog:
-    """`outline` describes the study: its models, data sets and settings, without any path."""
+    """`outline` describes the study: its models, data sets and settings, without any path.
+
+    `sizes` gives the bytes under each finished key, so that sizing up old runs needs no listing.
+    """
 
     run: PublishedRun
     outline: Mapping[str, Any]
     entries: Sequence[Entry]
     provenance: Mapping[str, Any]
+    sizes: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RunStore(Store):
+    """A store as one run sees it: an artifact that thinning removed is opened from the run's pack."""
+
+    run: PublishedRun
+
+    @functools.cached_property
+    def _pack(self) -> Pack:
+        return Pack(Store(self.location), self.run.pack_path, self.run.id)
+
+    def open(self, key: str) -> Artifact:
+        try:
+            return Store(self.location).open(key)
+        except NotComputedError:
+            # Asked now, since the run may have been thinned after it was opened.
+            if self.backend.exists(self.run.pack_path) and self._pack.has(key):
+                return self._pack.open(key)
+            raise
 
 
 def _folder(study: str) -> str:
@@ -63,16 +114,26 @@ def _folder(study: str) -> str:
     return quote(study, safe="").replace("~", "%7E").replace(".", "%2E").replace("%", "=")
 
 
+def _listed(store: Store, top: str, study: str | None, suffix: str) -> Iterator[PublishedRun]:
+    for item in store.backend.list(top if study is None else f"{top}/{_folder(study)}"):
+        folder, _, name = item.path.removeprefix(f"{top}/").partition("/")
+        if name.endswith(suffix) and not name.startswith(".") and name.count("_") == 2:
+            read_at, version, published_at = name.removesuffix(suffix).split("_")
+            name = unquote(folder.replace("=", "%"))
+            yield PublishedRun(name, read_at, version, published_at, top == THINNED, item.modified, item.size)
+
+
 def list_runs(store: Store, study: str | None = None) -> list[PublishedRun]:
-    """The runs of one study or of all, the oldest first."""
-    runs = []
-    for item in store.backend.list("runs" if study is None else f"runs/{_folder(study)}"):
-        folder, _, name = item.path.removeprefix("runs/").partition("/")
-        if name.endswith(".json") and not name.startswith(".") and name.count("_") == 2:
-            runs.append(
-                PublishedRun(unquote(folder.replace("=", "%")), *name.removesuffix(".json").split("_"))
-            )
-    return sorted(runs, key=lambda run: run.published_at)
+    """The runs of one study or of all, whole or thinned, the oldest first."""
+    runs = set(_listed(store, "runs", study, ".json"))
+    runs.update(_listed(store, THINNED, study, ".zip"))  # a run that has both files is still whole
+    return sorted(runs, key=lambda run: (run.published_at, run.path))
+
+
+def runs_to_finish(store: Store, study: str) -> list[PublishedRun]:
+    """The thinned runs whose artifacts are still to be removed, the oldest first."""
+    marked = set(_listed(store, THINNED, study, ".todo"))
+    return [run for run in list_runs(store, study) if run.thinned and run in marked] if marked else []
 
 
 def current(runs: Sequence[PublishedRun]) -> PublishedRun | None:
@@ -83,19 +144,22 @@ def current(runs: Sequence[PublishedRun]) -> PublishedRun | None:
     return max((run for run in runs if run.version == version), key=lambda run: run.published_at)
 
 
-def current_runs(runs: Sequence[PublishedRun]) -> set[PublishedRun | None]:
+def current_runs(runs: Sequence[PublishedRun]) -> set[PublishedRun]:
     """The current run of each study."""
-    return {current([run for run in runs if run.study == study]) for study in {run.study for run in runs}}
+    studies = {run.study for run in runs}
+    latest = (current([run for run in runs if run.study == study]) for study in studies)
+    return {run for run in latest if run}
 
 
 def read_catalog(store: Store, run: PublishedRun) -> Catalog:
-    data = store.backend.read(run.path)
+    data = store.backend.read(run.catalog_path)
     if data is None:
-        raise NotComputedError(f"Run {run.id} has been dropped from {store.location}.")
+        if not store.backend.exists(run.pack_path):
+            raise NotComputedError(f"Run {run.id} has been dropped from {store.location}.")
+        data = Pack(store, run.pack_path, run.id).catalog
     fields = unseal(data, f"The catalog of run {run.id}")
-    return Catalog(
-        run, fields["outline"], [Entry(**entry) for entry in fields["entries"]], fields["provenance"]
-    )
+    entries = [Entry(**entry) for entry in fields["entries"]]
+    return Catalog(run, fields["outline"], entries, fields["provenance"], fields.get("sizes", {}))
 
 
 def find_catalog(store: Store, study: str, run_id: str | None = None) -> Catalog | None:
@@ -110,6 +174,15 @@ def find_catalog(store: Store, study: str, run_id: str | None = None) -> Catalog
 
 
 def write_catalog(store: Store, catalog: Catalog) -> None:
-    entries = [vars(entry) for entry in catalog.entries]
-    fields = {"outline": catalog.outline, "entries": entries, "provenance": catalog.provenance}
-    store.backend.create(catalog.run.path, seal(fields))
+    """Publish a catalog. The finished keys that `catalog.sizes` lacks are measured."""
+    finished = {entry.key for entry in catalog.entries if entry.key and entry.state == "done"}
+    sizes = {key: size for key, size in catalog.sizes.items() if key in finished}
+    for key, files in list_files(store, finished - sizes.keys()).items():
+        sizes[key] = sum(file.size for file in files)
+    fields = {
+        "outline": catalog.outline,
+        "entries": [vars(entry) for entry in catalog.entries],
+        "provenance": catalog.provenance,
+        "sizes": sizes,
+    }
+    store.backend.create(catalog.run.catalog_path, seal(fields))

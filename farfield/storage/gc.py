@@ -1,18 +1,20 @@
-"""Removing what no kept run needs."""
+"""Removing what no kept run and no pin needs."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from farfield.errors import require_known
+from farfield.storage import provenance
 from farfield.storage.backend import SCRATCH, Stored
-from farfield.storage.blocks import HEADER
-from farfield.storage.catalog import PublishedRun, current_runs, list_runs
-from farfield.storage.inventory import StoredArtifact, attempt_of, take_inventory
+from farfield.storage.catalog import PublishedRun, current_runs, list_runs, read_catalog
+from farfield.storage.inventory import StoredArtifact, attempt_of, measure, stored_keys
 from farfield.storage.leases import Lease, collector_lock
+from farfield.storage.ordering import CLOCK_TOLERANCE, clock_offset
+from farfield.storage.pins import list_pins
 from farfield.storage.provenance import parse_time
-from farfield.storage.store import SHARED, Store, manifest_path
+from farfield.storage.store import HEADER, SHARED, Store, manifest_path
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,12 @@ class Garbage:
 
     @property
     def size(self) -> int:
-        return sum(item.size for item in self.artifacts) + sum(item.size for item in self.leftovers)
+        sizes = [
+            *(run.size for run in self.runs),
+            *(stored.size for stored in self.artifacts),
+            *(file.size for file in self.leftovers),
+        ]
+        return sum(sizes)
 
 
 def collect(
@@ -39,57 +46,86 @@ def collect(
 ) -> Garbage:
     """Find the garbage, and with `delete` remove it. Age never drops a study's current run."""
     with collector_lock(store) if delete else contextlib.nullcontext() as lock:
-        garbage = _find(store, embeddings, drop, older_than)
+        runs = list_runs(store)
+        for name in drop:
+            require_known("run", name, (run.id for run in runs))
+        expired = set()
+        if older_than is not None:
+            now = parse_time(provenance.now())
+            if lock:  # by the slower clock, so that no more goes than a dry run showed
+                now += min(clock_offset(store), timedelta(0))
+            expired = _expired(runs, now, older_than)
+        dropped = [run for run in runs if run.id in drop or run in expired]
+        needed = {key for pin in list_pins(store) for key in pin.keys}
+        for run in set(runs) - set(dropped):
+            if not run.thinned:
+                needed.update(entry.key for entry in read_catalog(store, run).entries if entry.key)
+        garbage = find_garbage(store, measure(store, stored_keys(store)), needed, dropped, embeddings)
         if lock:
-            gone = {stored.key for stored in garbage.artifacts}
-            files = [file.path for stored in garbage.artifacts for file in stored.files]
             # Whatever names a thing goes before the thing, so a crash at any point leaves a sound store.
-            for path in (
-                *(run.path for run in garbage.runs),
-                *(manifest_path(key) for key in sorted(gone)),
-                *(item.path for item in store.backend.list("extractors") if item.path.split("/")[-1] in gone),
-                *sorted(files, key=lambda path: not path.endswith(HEADER)),
-                *(item.path for item in garbage.leftovers),
-                *_expired_leases(store, lock),
-            ):
-                lock.check()
-                store.backend.delete(path)
+            for run in dropped:
+                _delete(store, (run.marker_path, run.pack_path, run.catalog_path), lock)
+            remove_artifacts(store, garbage.artifacts, lock)
+            _delete(store, [*(file.path for file in garbage.leftovers), *_expired_leases(store, lock)], lock)
     return garbage
 
 
-def _expired_leases(store: Store, lock: Lease) -> set[str]:
-    listed = {item.path for item in store.backend.list("leases")}
-    return listed - {
-        lock.path,
-        *lock.others(),
-    }  # in this order, so that a job which arrives in between is spared
-
-
-def _find(store: Store, embeddings: bool, drop: Collection[str], older_than: timedelta | None) -> Garbage:
-    runs = list_runs(store)
-    for name in drop:
-        require_known("run", name, (run.id for run in runs))
-    latest = current_runs(runs)
-    dropped = [
-        run
-        for run in runs
-        if run.id in drop
-        or (
-            older_than is not None
-            and run not in latest
-            and datetime.now(UTC) - parse_time(run.published_at) > older_than
-        )
-    ]
+def find_garbage(
+    store: Store,
+    inventory: Iterable[StoredArtifact],
+    needed: Collection[str],
+    dropped: Sequence[PublishedRun] = (),
+    embeddings: bool = False,
+) -> Garbage:
+    """Sort these artifacts into those that go and those that are spared, and find the lost attempts."""
     artifacts, spared = [], []
     leftovers = store.backend.list(SCRATCH) + (store.backend.list("set-aside") if embeddings else [])
-    for stored in take_inventory(store, [run for run in runs if run not in dropped]):
-        if not stored.uses and (embeddings or not stored.expensive):
-            artifacts.append(stored)
-            continue
-        if not stored.uses:
+    for stored in inventory:
+        if stored.key not in needed:
+            if embeddings or not stored.expensive:
+                artifacts.append(stored)
+                continue
             spared.append(stored)
         kept = {stored.manifest.attempt} if stored.manifest else {SHARED}
         if not embeddings:
             kept.add(SHARED)
         leftovers += [file for file in stored.files if attempt_of(file) not in kept]
-    return Garbage(dropped, artifacts, leftovers, spared)
+    return Garbage(list(dropped), artifacts, leftovers, spared)
+
+
+def remove_artifacts(store: Store, artifacts: Sequence[StoredArtifact], lock: Lease) -> None:
+    """Delete artifacts: first their manifests, registrations and headers, and then their data."""
+    keys = {stored.key for stored in artifacts}
+    markers = [item.path for item in store.backend.list("extractors") if item.path.split("/")[-1] in keys]
+    files = [file.path for stored in artifacts for file in stored.files]
+    files.sort(key=lambda path: not path.endswith(HEADER))
+    _delete(store, [*map(manifest_path, sorted(keys)), *markers, *files], lock)
+
+
+def _delete(store: Store, paths: Iterable[str], lock: Lease) -> None:
+    for path in paths:
+        lock.check()
+        store.backend.delete(path)
+
+
+def _expired(runs: Sequence[PublishedRun], now: datetime, age: timedelta) -> set[PublishedRun]:
+    """The runs older than `age`, apart from each study's current one.
+
+    Release 0.1.0 dated a run by its machine's clock. If a current run is dated later than its file was
+    written, the runs written after it may be the newer ones, and they stay too.
+    """
+    latest = {run.study: run for run in current_runs(runs)}
+    expired = set()
+    for run in runs:
+        newest = latest[run.study]
+        misdated = (parse_time(newest.published_at) - CLOCK_TOLERANCE).timestamp() > newest.stored_at
+        may_be_newest = run == newest or (misdated and run.stored_at > newest.stored_at)
+        if not may_be_newest and now - parse_time(run.published_at) > age:
+            expired.add(run)
+    return expired
+
+
+def _expired_leases(store: Store, lock: Lease) -> set[str]:
+    listed = {item.path for item in store.backend.list("leases")}
+    live = {lock.path, *lock.others()}  # asked second, so that a job which arrives in between is spared
+    return listed - live

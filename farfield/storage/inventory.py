@@ -1,13 +1,15 @@
-"""What a store holds, how large it is, and which runs use it."""
+"""What a store holds under each key, and how large it is."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from farfield.storage.backend import Stored
-from farfield.storage.catalog import Entry, PublishedRun, read_catalog
 from farfield.storage.records import Manifest
-from farfield.storage.store import SHARED, Store
+from farfield.storage.store import HEADER, SHARED, Store, attempt_folder
+
+_LISTERS = 8
 
 
 @dataclass(frozen=True)
@@ -17,35 +19,62 @@ class StoredArtifact:
     key: str
     manifest: Manifest | None
     files: Sequence[Stored]
-    uses: Sequence[tuple[PublishedRun, Entry]]
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
     @property
-    def expensive(self) -> bool:
-        """Whether this is an embedding or a trained network, finished or not."""
+    def step(self) -> str:
+        return self.manifest.recipe.step if self.manifest else "unfinished"
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether this is an embedding, finished or not."""
+        return any(file.path == f"{attempt_folder(self.key, SHARED)}/{HEADER}" for file in self.files)
+
+    @property
+    def is_network(self) -> bool:
+        """Whether this is a trained network, finished or not."""
         if self.manifest and self.manifest.record.get("dear"):
             return True
-        return any(attempt_of(file) == SHARED for file in self.files)
+        checkpoints = f"{attempt_folder(self.key, SHARED)}/checkpoints/"
+        return any(file.path.startswith(checkpoints) for file in self.files)
+
+    @property
+    def expensive(self) -> bool:
+        """Whether this is an embedding or a trained network, or a part of one."""
+        return self.is_network or any(attempt_of(file) == SHARED for file in self.files)
 
 
 def attempt_of(file: Stored) -> str:
     return file.path.split("/")[2]
 
 
-def take_inventory(store: Store, runs: Sequence[PublishedRun]) -> list[StoredArtifact]:
-    """Everything in the store, with its uses by the given runs."""
-    files, uses = defaultdict(list), defaultdict(list)
-    for item in store.backend.list("artifacts"):
-        if item.path.count("/") >= 3:
-            files[item.path.split("/")[1]].append(item)
-    for run in runs:
-        for entry in read_catalog(store, run).entries:
-            uses[entry.key].append((run, entry))
+def stored_keys(store: Store) -> set[str]:
+    """The keys of all artifacts, finished or not."""
+    return store.keys() | {name for name in store.backend.names("artifacts") if name.isalnum()}
+
+
+def list_files(store: Store, keys: Collection[str]) -> dict[str, list[Stored]]:
+    """The files under each of these keys."""
+    if 2 * len(keys) > len(store.backend.names("artifacts")):  # then one listing of everything is quicker
+        listings = [store.backend.list("artifacts")]
+    else:
+        with ThreadPoolExecutor(_LISTERS) as pool:
+            listings = list(pool.map(store.backend.list, [f"artifacts/{key}" for key in keys]))
+    files: dict[str, list[Stored]] = {key: [] for key in keys}
+    for file in itertools.chain(*listings):
+        parts = file.path.split("/")
+        if len(parts) > 3 and parts[1] in files:
+            files[parts[1]].append(file)
+    return files
+
+
+def measure(store: Store, keys: Collection[str]) -> list[StoredArtifact]:
+    """What the store holds under these keys."""
     complete = store.keys()
     return [
-        StoredArtifact(key, store.open(key).manifest if key in complete else None, files[key], uses[key])
-        for key in sorted(complete | set(files))
+        StoredArtifact(key, store.open(key).manifest if key in complete else None, files)
+        for key, files in sorted(list_files(store, keys).items())
     ]

@@ -1,7 +1,7 @@
 """Keeping jobs and collectors apart.
 
 Each side first announces itself and then looks for the other, so they cannot both miss each other. A
-collector (gc or repair) that meets anyone gives up; a job that meets a collector waits for it.
+collector (gc, thinning or repair) that meets anyone gives up; a job that meets a collector waits for it.
 """
 
 import contextlib
@@ -23,6 +23,10 @@ from farfield.storage.store import Store
 
 EXPIRY_SECONDS = 600.0
 log = logging.getLogger(__name__)
+
+
+class StoreBusyError(StoreError):
+    """Upkeep needs the store to itself, and others are using it."""
 
 
 class Lease:
@@ -97,7 +101,7 @@ def job_lease(store: Store, *, remote: bool = False) -> Iterator[Lease]:
 def collector_lock(store: Store) -> Iterator[Lease]:
     with Lease(store, "collector").held() as lock:
         if holders := lock.others():
-            raise StoreError(
+            raise StoreBusyError(
                 f"{store.location} is in use by {pluralise(len(holders), 'other job')}, so nothing was "
                 "changed. Try again later. A dead job's lease expires within "
                 f"{EXPIRY_SECONDS / 60:.0f} minutes."

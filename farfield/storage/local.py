@@ -63,7 +63,7 @@ class LocalBackend:
         target = self.root / path
         with self._explained("delete", path), contextlib.suppress(FileNotFoundError):
             target.unlink()
-            if path.startswith("manifests/"):
+            if path.startswith(("manifests/", "runs/")):
                 _sync_folder(target.parent)  # after a power cut it must not come back without its data
         with contextlib.suppress(OSError):  # ends at the first folder that is not empty
             for folder in Path(path).parents[:-2]:

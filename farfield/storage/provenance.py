@@ -10,7 +10,11 @@ _PACKAGES = ("farfield", "numpy", "scipy", "zarr", "torch", "timm", "pillow")
 
 def now() -> str:
     """The time in UTC, in a form that sorts and is safe in file names."""
-    return datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+    return format_time(datetime.now(UTC))
+
+
+def format_time(time: datetime) -> str:
+    return time.strftime("%Y%m%dT%H%M%S.%fZ")
 
 
 def parse_time(stamp: str) -> datetime:
@@ -19,10 +23,10 @@ def parse_time(stamp: str) -> datetime:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
+    installed = {"python": platform.python_version()}
     for package in _PACKAGES:
         try:
-            found[package] = importlib.metadata.version(package)
+            installed[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
             continue
-    return found
+    return installed

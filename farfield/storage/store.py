@@ -1,5 +1,6 @@
 """Reading and writing whole artifacts."""
 
+import functools
 import io
 import json
 import uuid
@@ -11,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from farfield._utils.arrays import Array
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError, StoreError
 from farfield.storage import provenance
-from farfield.storage.backend import SCRATCH, Backend, open_backend
+from farfield.storage.backend import SCRATCH, Backend
+from farfield.storage.local import LocalBackend
 from farfield.storage.records import REPAIR, Manifest, Recipe, checksum
 
 if TYPE_CHECKING:
@@ -22,12 +24,27 @@ if TYPE_CHECKING:
 FORMAT = 1
 GROUP = "arrays.zarr"
 SHARED = "shared"  # the attempt that all writers of a resumable artifact have in common
+HEADER = "header.json"  # fixes the layout of an embedding in that attempt
+THINNED = "thinned"
+PINNED = "pinned"
 _MARKER = "farfield-store.json"
 _WRITERS = 8
-_FOLDERS = ("artifacts", "manifests", "runs", "extractors", "leases", "set-aside")
+_FOLDERS = ("artifacts", "manifests", "runs", "extractors", "leases", "set-aside", THINNED, PINNED)
 
 Named = tuple[tuple[str, ...], Array]
 """An array with the names of its dimensions."""
+
+
+@functools.cache
+def open_backend(location: str) -> Backend:
+    """The backend for a local folder or an `s3://` address."""
+    if location.startswith("s3://"):
+        from farfield.storage.s3 import S3Backend
+
+        return S3Backend(location)
+    if "://" in location:
+        raise InputError(f"A store is a folder or an s3:// address, not {location.split('://')[0]}://.")
+    return LocalBackend(location)
 
 
 def manifest_path(key: str) -> str:
@@ -54,14 +71,14 @@ class Store:
         if marker is None:
             return False
         try:
-            found = int(json.loads(marker)["format"])
+            version = int(json.loads(marker)["format"])
         except (ValueError, KeyError, TypeError):
             raise StoreError(
                 f'{self.location}/{_MARKER} is damaged. It should hold {{"format": {FORMAT}}}.'
             ) from None
-        if found > FORMAT:
+        if version > FORMAT:
             raise InputError(
-                f"The store {self.location} has format version {found}, and this farfield reads up to "
+                f"The store {self.location} has format version {version}, and this farfield reads up to "
                 f"version {FORMAT}. Upgrade farfield."
             )
         return True
@@ -157,12 +174,22 @@ class Artifact:
     def read(self, name: str) -> bytes:
         """A file's content. Files that the manifest does not list are chunks, which end in their checksum."""
         what = f"Artifact {self.key} ({self.manifest.recipe.step})"
-        return read_checked(self.store, f"{self.folder}/{name}", self.manifest.files.get(name), what)
+        try:
+            return read_checked(self.store, f"{self.folder}/{name}", self.manifest.files.get(name), what)
+        except DamagedArtifactError:
+            if self.store.has(self.key):
+                raise
+        raise NotComputedError(
+            f"{what} has been removed from {self.store.location} since it was opened: its run was thinned "
+            "by `keep_runs`, or gc or a repair took it. Open the results again."
+        )
 
-    def table(self, name: str) -> "pd.DataFrame":
+    def table(self, name: str, columns: list[str] | None = None) -> "pd.DataFrame":
         import pyarrow.parquet as pq
 
-        return pq.ParquetFile(io.BytesIO(self.read(f"{name}.parquet"))).read(use_threads=False).to_pandas()
+        file = pq.ParquetFile(io.BytesIO(self.read(f"{name}.parquet")))
+        table: pd.DataFrame = file.read(columns, use_threads=False).to_pandas()
+        return table
 
     def has_array(self, name: str) -> bool:
         return f"{GROUP}/{name}/zarr.json" in self.manifest.files

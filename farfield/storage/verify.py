@@ -8,16 +8,17 @@ from dataclasses import dataclass
 from farfield._utils.progress import tracking
 from farfield.errors import DamagedArtifactError, NotComputedError
 from farfield.storage import provenance
-from farfield.storage.blocks import HEADER, Blocks
+from farfield.storage.blocks import Blocks
 from farfield.storage.catalog import list_runs, read_catalog
 from farfield.storage.checkpoints import list_checkpoints
 from farfield.storage.leases import collector_lock
-from farfield.storage.store import SHARED, Store, attempt_folder, manifest_path, read_checked
+from farfield.storage.pins import pin_paths, read_pin
+from farfield.storage.store import HEADER, SHARED, Store, attempt_folder, manifest_path, read_checked
 
 
 @dataclass(frozen=True)
 class Damage:
-    """A file that is missing or fails its checksum. `key` is None for a catalog."""
+    """A file that is missing or fails its checksum. `key` is None for a catalog, a pack or a pin."""
 
     key: str | None
     path: str
@@ -39,9 +40,10 @@ def verify(store: Store, *, repair: bool = False) -> Verification:
         paths = (item.path.split("/") for item in store.backend.list("artifacts"))
         keys = sorted(store.keys() | {parts[1] for parts in paths if parts[2:3] == [SHARED]})
         damage = [Damage(None, run.path) for run in list_runs(store) if not _reads(read_catalog, store, run)]
+        damage += [Damage(None, path) for path in pin_paths(store) if not _reads(read_pin, store, path)]
         with ThreadPoolExecutor(4) as pool, tracking("verify", len(keys), "artifacts") as advance:
-            for done, found in enumerate(pool.map(lambda key: set(_damaged_paths(store, key)), keys)):
-                damage += [Damage(keys[done], path) for path in sorted(found)]
+            for done, damaged in enumerate(pool.map(lambda key: set(_damaged_paths(store, key)), keys)):
+                damage += [Damage(keys[done], path) for path in sorted(damaged)]
                 advance(1)
         if lock:
             shelf = f"set-aside/{provenance.now()}"

@@ -12,7 +12,7 @@ from farfield.features.backbones.sources import (
 )
 from farfield.features.datasets.naming import read_class_names
 from farfield.features.fingerprints import forget_digests
-from farfield.storage import provenance
+from farfield.storage.ordering import ReadTime, begin_reading
 from farfield.storage.store import Store
 from farfield.study.embedding_sets import (
     EmbeddingSet,
@@ -36,7 +36,7 @@ class StudyInputs:
     """
 
     study: Study
-    read_at: str
+    read_at: ReadTime
     images: Mapping[str, ImageSet]
     embeddings: Mapping[str, Mapping[str, EmbeddingSet]]
     networks: Mapping[str, tuple[Source, JsonObject]]
@@ -65,9 +65,8 @@ def scan_inputs(study: Study, *, download: bool = False, reread: bool = False) -
     """
     if reread:
         forget_digests()
-    read_at = provenance.now()
-    Store(study.store).exists()  # a store of a newer format is refused before anything is read
-    networks = {model.name: _identify(model, study) for model in study.models if not model.embeddings}
+    read_at = begin_reading(Store(study.store), study.name)
+    networks = {model.name: identify(model, study) for model in study.models if not model.embeddings}
     plugins = {
         rival.name: source_digest(rival.detector, study.folder)
         for rival in study.detectors
@@ -103,7 +102,7 @@ def scan_inputs(study: Study, *, download: bool = False, reread: bool = False) -
     )
 
 
-def _identify(model: Model, study: Study) -> tuple[Source, JsonObject]:
+def identify(model: Model, study: Study) -> tuple[Source, JsonObject]:
     source = model.source(study.folder)
     try:
         return source, source.identity()

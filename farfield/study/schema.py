@@ -118,6 +118,8 @@ class Study(ReadingOptions):
     """Studies that share a store need different names. The default is the file's stem."""
     store: Location = Field("./store", validate_default=True)
     """A folder or an `s3://` address."""
+    keep_runs: Annotated[int, Field(ge=1)] | None = None
+    """Older runs than so many keep their tables and lose their arrays. Without it, all is kept."""
     models: Annotated[list[Model], Field(min_length=1)]
     train: Dataset | None = None
     val: Dataset | None = None

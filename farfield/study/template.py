@@ -36,6 +36,7 @@ def write_study(
         "# Relative paths start at this file. After an edit, only the new work runs.",
         f"name: {scalar(file.stem)}",
         "store: ./store",
+        "keep_runs: 3  # older runs keep their tables, and lose their arrays",
         "",
         "models:  # any timm name",
         *(f"  - {model}" for model in models),

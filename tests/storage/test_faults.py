@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import shutil
 import tempfile
 from pathlib import Path
@@ -14,7 +13,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from farfield.errors import DamagedArtifactError, NotComputedError, TransientError
+from farfield.errors import DamagedArtifactError, NotComputedError
 from farfield.flows.plan import make_plan
 from farfield.flows.scheduler import Batch
 from farfield.steps.base import RunContext
@@ -22,46 +21,17 @@ from farfield.storage import provenance
 from farfield.storage.blocks import Blocks
 from farfield.storage.catalog import Catalog, Entry, PublishedRun, list_runs, read_catalog, write_catalog
 from farfield.storage.gc import collect
-from farfield.storage.local import LocalBackend
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store
+from farfield.storage.thinning import thin
 from farfield.storage.verify import verify
 from farfield.storage.zarrs import Layout
 from farfield.study import load_study
 from farfield.study.inputs import scan_inputs
+from faults import crashing, each_fault, expire_leases
 from support import flip_bit, write_images
 
-
-@pytest.fixture(autouse=True)
-def without_syncing(monkeypatch):
-    """These faults are raised in a living process, so syncing would only make them slow."""
-    monkeypatch.setattr("os.fsync", lambda _: None)
-
-
-@contextlib.contextmanager
-def failing_at(number, *, after, lasting=True):
-    """Call `number` fails, before or `after` it takes effect. If `lasting`, so does every later one, as
-    in a crash."""
-    calls, fired = itertools.count(), []
-
-    def wrap(real):
-        def method(self, *arguments):
-            now = next(calls) == number
-            if (fired and lasting) or (now and not after):
-                fired.append(True)
-                raise TransientError("injected")
-            result = real(self, *arguments)
-            if now:
-                fired.append(True)
-                raise TransientError("injected")
-            return result
-
-        return method
-
-    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(TransientError):
-        for name in ("read", "exists", "create", "replace", "delete", "names", "list"):
-            patch.setattr(LocalBackend, name, wrap(getattr(LocalBackend, name)))
-        yield fired
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 
 def contents(store, key):
@@ -80,30 +50,6 @@ def assert_same(found, expected):
             pd.testing.assert_frame_equal(values, expected[name])
         else:
             np.testing.assert_allclose(values, expected[name], atol=1e-6)
-
-
-def each_fault(store, work, check):
-    """Try `work` from the same start with a fault at each call in turn, and return how many there were."""
-    start = Path(f"{store.location}-start")
-    shutil.rmtree(start, ignore_errors=True)
-    shutil.copytree(store.location, start)
-    original = {path.relative_to(start) for path in start.rglob("*") if path.is_file()}
-    for number in itertools.count():
-        for after in (False, True):
-            present = {
-                path.relative_to(store.location) for path in Path(store.location).rglob("*") if path.is_file()
-            }
-            for path in present - original:
-                Path(store.location, path).unlink()
-            for path in original - present:
-                Path(store.location, path).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(start / path, Path(store.location, path))
-            with failing_at(number, after=after, lasting=after) as fired:
-                work()
-            if not fired:
-                return number
-            check()
-    raise AssertionError
 
 
 def test_no_fault_in_any_step_leaves_an_artifact_complete_but_wrong(images):
@@ -182,8 +128,7 @@ def test_no_fault_in_publishing_gc_or_repair_breaks_what_is_kept(tmp_path):
     flip_bit(next(Path(store.location).glob(f"artifacts/{key_of(0)}/**/c/1/0")))
 
     def check_repair():
-        for lease in store.backend.list("leases"):
-            store.backend.delete(lease.path)
+        expire_leases(store)
         with contextlib.suppress(DamagedArtifactError, NotComputedError):
             np.testing.assert_array_equal(store.open(key_of(0)).array("embedding")[:], VALUES)
         assert len(list(Path(store.location).glob(f"artifacts/{key_of(0)}/**/c/[02]/0"))) == 2
@@ -205,18 +150,11 @@ class StoreHistory(RuleBasedStateMachine):
     def teardown(self):
         self.folder.cleanup()
 
-    @contextlib.contextmanager
-    def crashing(self, at):
-        with failing_at(at, after=bool(at and at % 2)) as fired:
-            yield fired
-        for lease in self.store.backend.list("leases"):  # as if ten minutes had passed
-            self.store.backend.delete(lease.path)
-
     @rule(number=numbers, crash=moments, then_publish=st.booleans())
     def write_or_resume(self, number, crash, then_publish):
         if number in self.suspect:
             return
-        with self.crashing(crash) as fired:
+        with crashing(self.store, crash) as fired:
             write(self.store, number)
             if then_publish:
                 publish(self.store, [number])
@@ -235,7 +173,7 @@ class StoreHistory(RuleBasedStateMachine):
 
     @rule(crash=moments)
     def repair(self, crash):
-        with self.crashing(crash):
+        with crashing(self.store, crash):
             verify(self.store, repair=True)
             self.suspect.clear()
 
@@ -244,9 +182,19 @@ class StoreHistory(RuleBasedStateMachine):
         dropped = [run.id for run in list_runs(self.store)] if drop else []
         dear = [number for number in (0, 2) if self.store.has(key_of(number))]
         self.promised = set() if drop else self.promised
-        with self.crashing(crash):
+        with crashing(self.store, crash):
             collect(self.store, delete=True, embeddings=embeddings, drop=dropped)
         assert embeddings or all(self.store.has(key_of(number)) for number in dear)
+
+    @rule(crash=moments)
+    def thin(self, crash):
+        newest = [read_catalog(self.store, run) for run in list_runs(self.store)[-2:] if not run.thinned]
+        self.promised &= {int(entry.part) for catalog in newest for entry in catalog.entries}
+        try:
+            with crashing(self.store, crash):
+                thin(self.store, "study", 2)
+        except DamagedArtifactError:
+            assert self.suspect
 
     @invariant()
     def reads_are_right_or_raise(self):

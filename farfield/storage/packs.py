@@ -1,0 +1,76 @@
+"""What is left of a thinned run: one zip file with its catalog, its manifests and its tables."""
+
+import dataclasses
+import io
+import zipfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NoReturn
+
+from farfield.errors import NotComputedError
+from farfield.storage.records import Manifest, checksum
+from farfield.storage.store import Artifact, Store, read_checked
+
+_CATALOG = "catalog.json"
+_MANIFESTS = "manifests.txt"  # a line for each: its key, a space and its JSON
+
+
+def encode_pack(catalog: bytes, artifacts: Iterable[tuple[Manifest, Mapping[str, bytes]]]) -> bytes:
+    """A zip of a catalog, and of each artifact's manifest with the files that it keeps."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(_CATALOG, catalog)
+        lines = []
+        for manifest, files in artifacts:
+            key = manifest.recipe.key
+            for name, data in files.items():
+                archive.writestr(f"{key}/{name}", data)
+            checksums = {**manifest.files, **{name: checksum(data) for name, data in files.items()}}
+            lines.append(key.encode() + b" " + dataclasses.replace(manifest, files=checksums).encode())
+        archive.writestr(_MANIFESTS, b"\n".join(lines))
+        archive.comment = bytes(4)  # a zip ends in its comment, which so holds the checksum
+    body = buffer.getvalue()[:-4]
+    return body + checksum(body).to_bytes(4, "little")
+
+
+class Pack:
+    """A thinned run's zip file, read and checked."""
+
+    def __init__(self, store: Store, path: str, run_id: str) -> None:
+        data = read_checked(store, path, None, f"The thinned run {run_id}")
+        self.run_id = run_id
+        self._store = store
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            self.files = {name: archive.read(name) for name in archive.namelist()}
+        self.catalog = self.files[_CATALOG]
+        lines = (line.partition(b" ") for line in self.files[_MANIFESTS].splitlines())
+        self._manifests = {key.decode(): manifest for key, _, manifest in lines}
+
+    def has(self, key: str) -> bool:
+        return key in self._manifests
+
+    def open(self, key: str) -> "ThinnedArtifact":
+        return ThinnedArtifact(self._store, Manifest.decode(self._manifests[key], key), self)
+
+
+@dataclass(frozen=True)
+class ThinnedArtifact(Artifact):
+    """An artifact of which the record and the tables are left."""
+
+    pack: Pack
+
+    def read(self, name: str) -> bytes:
+        data = self.pack.files.get(f"{self.key}/{name}")
+        if data is None:
+            self._refuse(name.removesuffix(".parquet"))
+        return data
+
+    def array(self, name: str) -> NoReturn:
+        self._refuse(name)
+
+    def _refuse(self, name: str) -> NoReturn:
+        raise NotComputedError(
+            f"Run {self.pack.run_id} was thinned by `keep_runs`: it keeps its tables, but no longer the "
+            f"{name!r} of its step {self.manifest.recipe.step}. Ask one of the latest runs, or raise "
+            "`keep_runs` so that more runs stay whole."
+        )

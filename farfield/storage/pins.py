@@ -1,0 +1,50 @@
+"""Pins: what `embed` cached outside any study, which gc and thinning keep until it is forgotten."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from farfield._utils.hashing import digest_json
+from farfield.storage.records import seal, unseal
+from farfield.storage.store import PINNED, Store
+
+
+@dataclass(frozen=True)
+class Pin:
+    """The `keys` of one version of a data set under one model. `embedding` is one of them.
+
+    `data` and `model` are as the user would give them again.
+    """
+
+    data: str
+    model: str
+    embedding: str
+    keys: Sequence[str]
+
+    @property
+    def path(self) -> str:
+        return f"{_folder(self.data, self.model)}/{digest_json(sorted(self.keys))}.json"
+
+
+def _folder(data: str, model: str) -> str:
+    return f"{PINNED}/{digest_json([data, model])}"
+
+
+def write_pin(store: Store, pin: Pin) -> None:
+    store.backend.create(pin.path, seal(vars(pin)))
+
+
+def pin_paths(store: Store, data: str | None = None, model: str | None = None) -> list[str]:
+    """The files of all pins, or of those of one data set and model."""
+    folder = PINNED if data is None or model is None else _folder(data, model)
+    return sorted(item.path for item in store.backend.list(folder) if item.path.endswith(".json"))
+
+
+def read_pin(store: Store, path: str) -> Pin | None:
+    """The pin, unless it has been forgotten since it was listed."""
+    data = store.backend.read(path)
+    return None if data is None else Pin(**unseal(data, f"The pin {path}"))
+
+
+def list_pins(store: Store, data: str | None = None, model: str | None = None) -> list[Pin]:
+    pins = (read_pin(store, path) for path in pin_paths(store, data, model))
+    return [pin for pin in pins if pin]

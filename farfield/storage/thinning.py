@@ -1,0 +1,128 @@
+"""`keep_runs`: older runs keep their tables, and lose the arrays that no kept run needs.
+
+A run is thinned in four moves, and a crash between any two loses nothing:
+
+1. A marker says that its artifacts are still to be removed.
+2. Its pack is written, and then its catalog is deleted, so no catalog ever names a missing artifact.
+3. The rows that exist only in its embeddings are kept apart.
+4. Its artifacts go, and then the marker. The next thinning finishes any run that still has one.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from farfield._utils.hashing import digest_json
+from farfield.storage.blocks import Blocks, registered
+from farfield.storage.catalog import Entry, PublishedRun, current, list_runs, read_catalog, runs_to_finish
+from farfield.storage.gc import remove_artifacts
+from farfield.storage.inventory import measure
+from farfield.storage.leases import Lease, collector_lock
+from farfield.storage.packs import encode_pack
+from farfield.storage.pins import list_pins
+from farfield.storage.spares import rescue_rows
+from farfield.storage.store import Artifact, Store
+
+KeptFiles = Callable[[Artifact], Mapping[str, bytes]]
+"""Gives the files, by name, that a thinned run keeps of an artifact."""
+
+
+def tables_of(artifact: Artifact, without: Collection[str] = ()) -> dict[str, bytes]:
+    """The Parquet files of an artifact, less the tables named in `without`."""
+    names = {name for name in artifact.manifest.files if name.endswith(".parquet")}
+    return {name: artifact.read(name) for name in sorted(names - {f"{table}.parquet" for table in without})}
+
+
+def thin(store: Store, study: str, keep_runs: int, kept_files: KeptFiles = tables_of) -> list[PublishedRun]:
+    """Thin all of a study's runs but `keep_runs`, and return those that were thinned.
+
+    Raises `StoreBusyError`, with nothing changed, while any job holds a lease.
+    """
+    if not _surplus(store, study, keep_runs) and not runs_to_finish(store, study):
+        return []
+    with collector_lock(store) as lock:
+        for run in _surplus(store, study, keep_runs):
+            _pack(store, run, kept_files, lock)
+        thinned = runs_to_finish(store, study)
+        _remove_unneeded(store, thinned, lock)
+        for run in thinned:
+            store.backend.delete(run.marker_path)
+    return thinned
+
+
+def _surplus(store: Store, study: str, keep_runs: int) -> list[PublishedRun]:
+    """The whole runs beyond the current one and the newest others."""
+    runs = list_runs(store, study)
+    latest = current(runs)
+    others = [run for run in runs if not run.thinned and run != latest]
+    return others[: max(0, len(others) - (keep_runs - 1))]
+
+
+def _pack(store: Store, run: PublishedRun, kept_files: KeptFiles, lock: Lease) -> None:
+    keys = {entry.key for entry in read_catalog(store, run).entries if entry.key and entry.state == "done"}
+    artifacts = (store.open(key) for key in sorted(keys) if store.has(key))
+    contents = ((artifact.manifest, kept_files(artifact)) for artifact in artifacts)
+    pack = encode_pack(store.backend.read(run.catalog_path) or b"", contents)
+    lock.check()
+    store.backend.create(run.marker_path, b"")
+    store.backend.delete(run.pack_path)  # one left by a crash may since have been damaged
+    store.backend.create(run.pack_path, pack)
+    store.backend.delete(run.catalog_path)
+
+
+def _entries(store: Store, runs: Sequence[PublishedRun]) -> dict[str, Entry]:
+    """An entry for each key of these runs, those of the newest run first."""
+    catalogs = (read_catalog(store, run) for run in reversed(runs))
+    return {entry.key: entry for catalog in catalogs for entry in catalog.entries if entry.key}
+
+
+def _remove_unneeded(store: Store, thinned: Sequence[PublishedRun], lock: Lease) -> None:
+    needed = _entries(store, [run for run in list_runs(store) if not run.thinned])
+    pinned = {key for pin in list_pins(store) for key in pin.keys}
+    unneeded = {
+        key: entry
+        for key, entry in _entries(store, thinned).items()
+        if key not in needed and key not in pinned
+    }
+    artifacts = {stored.key: stored for stored in measure(store, unneeded)}
+    embeddings = [
+        blocks for key in unneeded if artifacts[key].has_blocks and (blocks := Blocks.find(store, key))
+    ]
+    removable = [stored for stored in artifacts.values() if not stored.has_blocks and not stored.is_network]
+    removable += measure(store, _rescue(store, embeddings, unneeded, needed))
+    remove_artifacts(store, removable, lock)
+
+
+def _rescue(
+    store: Store, embeddings: Sequence[Blocks], unneeded: Mapping[str, Entry], needed: Mapping[str, Entry]
+) -> set[str]:
+    """Keep these embeddings' unique rows apart, and return the keys that may then be removed."""
+    markers = (item.path.split("/") for item in store.backend.list("extractors"))
+    extractors = {parts[-1]: parts[1] for parts in markers}
+    removable = set()
+    by_extractor = defaultdict(list)
+    for blocks in embeddings:
+        if not blocks.has_digests:
+            by_extractor[_importer(blocks, unneeded[blocks.key])].append(blocks)
+        elif blocks.key in extractors:
+            by_extractor[extractors[blocks.key]].append(blocks)
+        else:  # it was never filled, or an earlier thinning had begun to remove it
+            removable.add(blocks.key)
+    for extractor, going in by_extractor.items():
+        staying = [blocks for blocks in registered(store, extractor) if blocks.key not in unneeded]
+        if not going[0].has_digests:
+            staying += _imports(store, extractor, {unneeded[blocks.key].step for blocks in going}, needed)
+        removable |= rescue_rows(store, extractor, going, staying)
+    return removable
+
+
+def _importer(blocks: Blocks, entry: Entry) -> str:
+    """What stands for the extractor of imported rows: their model's name and their widths."""
+    return digest_json([entry.model, {name: layout.shape[1:] for name, layout in blocks.layouts.items()}])
+
+
+def _imports(
+    store: Store, importer: str, steps: Collection[str], needed: Mapping[str, Entry]
+) -> list[Blocks]:
+    """The needed embeddings that were imported for the same model."""
+    candidates = (Blocks.find(store, key) for key, entry in needed.items() if entry.step in steps)
+    return [blocks for blocks in candidates if blocks and _importer(blocks, needed[blocks.key]) == importer]
