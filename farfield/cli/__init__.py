@@ -7,7 +7,14 @@ import sys
 import typer
 
 from farfield._utils.display import printable, showing_progress
-from farfield.cli import export_commands, result_commands, run_commands, setup_commands, store_commands
+from farfield.cli import (
+    embed_command,
+    export_commands,
+    result_commands,
+    run_commands,
+    setup_commands,
+    store_commands,
+)
 from farfield.errors import FarfieldError, InputError, NotComputedError
 
 app = typer.Typer(
@@ -22,6 +29,7 @@ for command in (
     setup_commands.init,
     run_commands.plan,
     run_commands.run,
+    embed_command.embed,
     result_commands.results,
     result_commands.report,
     result_commands.neighbours,

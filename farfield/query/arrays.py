@@ -9,14 +9,18 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from farfield._utils.arrays import Array, as_rows
+from farfield._utils.hashing import DIGEST_BYTES
 from farfield._utils.names import TRAIN, VARIANTS, beta_name
 from farfield.errors import InputError, NotComputedError, require_known
 from farfield.geometry.neighbours import nearest_in_blocks
 from farfield.geometry.radial import radial_map
+from farfield.query.selection import Features, find_labels
 from farfield.query.view import View
-from farfield.steps.heads import Head
-from farfield.steps.networks import Resolve
+from farfield.steps.datasets import RowIndex
+from farfield.steps.heads import Head, StoredHead
+from farfield.steps.networks import Resolve, ResolvedNetwork
 from farfield.steps.rivals import ScoreRival
+from farfield.steps.rows import Embedding
 from farfield.steps.scores import Score
 from farfield.storage.zarrs import StoredArray
 
@@ -24,13 +28,19 @@ from farfield.storage.zarrs import StoredArray
 def samples(view: View, model: str, dataset: str) -> pd.DataFrame:
     """Each row's `label` and `path`. Precomputed embeddings have no paths."""
     index = view.index(model, dataset)
-    paths = None if index.samples is None else index.samples["path"].to_numpy(object)
-    return pd.DataFrame(
-        {
-            "label": pd.Series(index.labels.per_row(), dtype=object),
-            "path": pd.Series(paths, index=range(index.rows), dtype=object),
-        }
-    )
+    return pd.DataFrame({"label": index.labels.per_row(), "path": _paths(index)}, dtype=object)
+
+
+def _paths(index: RowIndex) -> Array:
+    if "samples.parquet" not in index.artifact.manifest.files:
+        return np.full(index.rows, None)
+    return index.artifact.table("samples", ["path"])["path"].to_numpy(object)
+
+
+def _hex_digests(stored: Embedding) -> Array:
+    if stored.digests is None:
+        return np.full(stored.rows, None)
+    return np.array(stored.digests[:].tobytes().hex(" ", DIGEST_BYTES).split(), object)
 
 
 def _lazy(array: StoredArray, name: str) -> Any:
@@ -39,20 +49,30 @@ def _lazy(array: StoredArray, name: str) -> Any:
 
 
 def features(view: View, model: str, dataset: str) -> xr.Dataset:
-    stored, named = view.embedding(model, dataset), samples(view, model, dataset)
+    stored, index = view.embedding(model, dataset), view.index(model, dataset)
+    return as_features(model, dataset, stored, index, view.find(Resolve, model), view.find(Head, model))
+
+
+def as_features(
+    model: str,
+    dataset: str,
+    stored: Embedding,
+    index: RowIndex,
+    resolved: ResolvedNetwork | None,
+    head: StoredHead | None = None,
+) -> xr.Dataset:
+    """Lazy rows with what is known of each. Logits are the stored ones, or the network's, or the `head`'s."""
     embedding = _lazy(stored.values, f"embedding-{stored.artifact.key}")
-    rows = xr.Dataset(
-        {
-            "embedding": (("sample", "feature"), embedding),
-            **{name: ("sample", named[name].to_numpy()) for name in named},
-        },
-        attrs={
-            "model": model,
-            "dataset": dataset,
-            "zarr": f"{view.store.location}/{stored.artifact.folder}/arrays.zarr",
-        },
+    rows = Features(
+        {"embedding": (("sample", "feature"), embedding)},
+        attrs={"model": model, "dataset": dataset, "zarr": stored.zarr},
     )
-    resolved, head = view.find(Resolve, model), view.find(Head, model)
+    for name, texts in (
+        ("label", index.labels.per_row()),
+        ("path", _paths(index)),
+        ("digest", _hex_digests(stored)),
+    ):
+        rows[name] = xr.Variable("sample", texts, fastpath=True)  # or xarray would look for dates in them
     if stored.logits:
         logits, classes = _lazy(stored.logits, f"logits-{stored.artifact.key}"), None
     elif resolved and resolved.weight is not None:
@@ -93,10 +113,7 @@ def find_row(view: View, model: str, dataset: str, sample: int | str) -> Array:
     """The embedding (1, d) of a sample, by its number or its path."""
     rows = view.embedding(model, dataset).values
     if isinstance(sample, str):
-        paths: list[str] = samples(view, model, dataset)["path"].dropna().tolist()
-        if sample not in paths:
-            require_known(f"image in {dataset}", sample, paths[:5000])
-        sample = paths.index(sample)
+        sample = int(find_labels("path", sample, _paths(view.index(model, dataset)), dataset))
     if not 0 <= sample < len(rows):
         raise InputError(f"{dataset} has the samples 0 to {len(rows) - 1}, not {sample}.")
     return rows[sample : sample + 1]

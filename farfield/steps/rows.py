@@ -13,6 +13,7 @@ from farfield.steps.datasets import RowIndex
 from farfield.steps.graph import Graph
 from farfield.steps.networks import ResolvedNetwork
 from farfield.steps.outputs import Output, setting
+from farfield.storage.store import GROUP
 from farfield.study.inputs import StudyInputs
 from farfield.study.summary import DatasetInfo, Role
 
@@ -32,6 +33,13 @@ class Embedding(Output):
     devices: Sequence[str] | None = None
     file: str | None = setting()
     """The digest of the file that precomputed rows came from."""
+    extractor: str | None = setting()
+    """The digest of the network, feature and decoding that embedded images."""
+
+    @property
+    def zarr(self) -> str:
+        """The address of its plain zarr group."""
+        return f"{self.artifact.store.location}/{self.artifact.folder}/{GROUP}"
 
     @functools.cached_property
     def values(self) -> "StoredArray":

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from farfield._utils.text import read_text
@@ -14,13 +14,14 @@ from farfield.errors import InputError, abbreviate
 from farfield.study import yaml_text
 from farfield.study.schema import Study
 
+Validated = TypeVar("Validated", bound=BaseModel)
 StudyLike = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def load_study(study: StudyLike, spool: Path | None = None) -> Study:
     """Read and check a study. It touches no data. Arrays in a mapping are written into `spool`, if given."""
     if isinstance(study, Mapping):
-        return _validated(_with_files(study, spool), {}, "The study", Path.cwd())
+        return validate(Study, _with_files(study, spool), "The study")
     file = Path(study)
     if file.is_dir():
         raise InputError(f"{file} is a folder, not a study file. `farfield init` writes one.")
@@ -29,16 +30,21 @@ def load_study(study: StudyLike, spool: Path | None = None) -> Study:
         raise InputError(
             f"{file} must hold keys such as `models:` and `train:`. `farfield init` writes an example."
         )
-    return _validated({"name": file.stem, **fields}, lines, str(file), file.absolute().parent)
+    return validate(Study, {"name": file.stem, **fields}, str(file), lines, file.absolute().parent)
 
 
-def _validated(
-    fields: dict[str, Any], lines: Mapping[yaml_text.Place, int], source: str, folder: Path
-) -> Study:
+def validate(
+    kind: type[Validated],
+    fields: Mapping[str, object],
+    source: str,
+    lines: Mapping[yaml_text.Place, int] | None = None,
+    folder: Path | None = None,
+) -> Validated:
+    """Check fields against a schema. Each fault is named with its `source`, and its line if known."""
     try:
-        return Study.model_validate(fields, context={"folder": folder})
+        return kind.model_validate(fields, context={"folder": folder or Path.cwd()})
     except ValidationError as error:
-        messages = list(dict.fromkeys(_message(detail, lines, source) for detail in error.errors()))
+        messages = list(dict.fromkeys(_message(detail, lines or {}, source) for detail in error.errors()))
         raise InputError(abbreviate(messages, 10, "\n")) from None
 
 

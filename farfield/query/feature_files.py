@@ -1,0 +1,81 @@
+"""Writing cached features to a file that other tools read: Parquet, `.npy` or zarr."""
+
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xarray as xr
+
+from farfield._utils.arrays import Array, spans
+from farfield.errors import InputError
+
+_BLOCK_BYTES = 64 << 20
+
+
+def check_destination(file: Path) -> None:
+    """Refuse a name that could not be written, before any long work."""
+    if file.suffix not in _WRITERS:
+        raise InputError(f"Features are written as {', '.join(_WRITERS)}, and {file} is none of these.")
+    if file.is_dir() and not (file.suffix == ".zarr" and (file / "zarr.json").exists()):
+        raise InputError(f"{file} is a folder, which would be replaced. Choose another name.")
+    if not file.absolute().parent.is_dir():
+        raise InputError(f"The folder {file.parent} does not exist.")
+
+
+def write_features(features: xr.Dataset, file: Path) -> list[Path]:
+    """Write the rows with their paths, a block at a time, and return the files. Each appears whole."""
+    check_destination(file)
+    with tempfile.TemporaryDirectory(prefix=".farfield-", dir=file.parent) as staging:
+        _WRITERS[file.suffix](features, Path(staging, file.name))
+        if file.is_dir():
+            shutil.rmtree(file)
+        return [staged.replace(file.with_name(staged.name)) for staged in sorted(Path(staging).iterdir())]
+
+
+def _text_columns(features: xr.Dataset) -> list[str]:
+    labelled = any(label is not None for label in features["label"].values)
+    return ["path", "label", "digest"] if labelled else ["path", "digest"]
+
+
+def _blocks(features: xr.Dataset) -> Iterator[tuple[slice, Array]]:
+    count, width = features["embedding"].shape
+    for span in spans(count, max(1, _BLOCK_BYTES // (4 * width))):
+        yield span, features["embedding"][span].values
+
+
+def _write_parquet(features: xr.Dataset, file: Path) -> None:
+    texts, width = _text_columns(features), features.sizes["feature"]
+    schema = pa.schema({**dict.fromkeys(texts, pa.string()), "embedding": pa.list_(pa.float32(), width)})
+    with pq.ParquetWriter(file, schema, use_dictionary=texts) as writer:
+        for span, rows in _blocks(features):
+            columns = {name: features[name].values[span] for name in texts}
+            embedding = pa.FixedSizeListArray.from_arrays(rows.ravel(), width)
+            writer.write_table(pa.table({**columns, "embedding": embedding}, schema))
+
+
+def _write_npy(features: xr.Dataset, file: Path) -> None:
+    """The rows, and beside them NAME.paths.txt with a line for each."""
+    paths = features["path"].values
+    if broken := next((path for path in paths if path.splitlines() != [path]), None):
+        raise InputError(f"The path {broken!r} holds a line break, so write Parquet or zarr instead of .npy.")
+    file.with_suffix(".paths.txt").write_text("".join(f"{path}\n" for path in paths), encoding="utf-8")
+    header = {"descr": "<f4", "fortran_order": False, "shape": features["embedding"].shape}
+    with file.open("wb") as opened:
+        np.lib.format.write_array_header_1_0(opened, header)
+        for _, rows in _blocks(features):
+            opened.write(rows.astype("<f4").tobytes())
+
+
+def _write_zarr(features: xr.Dataset, file: Path) -> None:
+    texts = {name: features[name].fillna("") for name in _text_columns(features)}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Consolidated metadata")
+        xr.Dataset({"embedding": features["embedding"], **texts}).to_zarr(file, zarr_format=3)
+
+
+_WRITERS = {".parquet": _write_parquet, ".npy": _write_npy, ".zarr": _write_zarr}
