@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from rich import box
 from rich.cells import cell_len
@@ -16,25 +16,27 @@ if TYPE_CHECKING:
     from farfield.query import Results
 
 
-def _console() -> Console:
-    console = Console(markup=False, highlight=False, emoji=False)
+def _console(file: IO[str] | None = None) -> Console:
+    console = Console(file=file, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 10_000  # a file or a pipe gets whole lines
     return console
 
 
-def say(text: str = "", style: str | None = None, *, prose: bool = False) -> None:
+def say(
+    text: str = "", style: str | None = None, *, prose: bool = False, file: IO[str] | None = None
+) -> None:
     """Only prose is broken into lines, so that commands and paths can be copied whole."""
-    _console().print(printable(text), style=style, soft_wrap=not prose)
+    _console(file).print(printable(text), style=style, soft_wrap=not prose)
 
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_rows(rows: Sequence[Sequence[str]]) -> None:
+def print_rows(rows: Sequence[Sequence[str]], file: IO[str] | None = None) -> None:
     """A table whose first row is its header."""
-    console, texts = _console(), [list(map(printable, row)) for row in rows]
+    console, texts = _console(file), [list(map(printable, row)) for row in rows]
     widths = _squeezed(texts, console.width)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, int(not widths), 0, 0))
     for index, heading in enumerate(texts[0]):
@@ -46,7 +48,7 @@ def print_rows(rows: Sequence[Sequence[str]]) -> None:
         return
     with console.capture() as captured:
         console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), file=file)
 
 
 def _squeezed(rows: Sequence[Sequence[str]], room: int) -> list[int] | None:
@@ -66,16 +68,18 @@ def _squeezed(rows: Sequence[Sequence[str]], room: int) -> list[int] | None:
     return widths
 
 
-def print_summary(results: "Results") -> None:
+def print_summary(results: "Results", *, brief: bool = False, file: IO[str] | None = None) -> None:
     from farfield.query.formats import cells
     from farfield.query.summary import summary_sections
 
-    for index, section in enumerate(summary_sections(results)):
-        say("\n" * bool(index) + section.title, "bold")
+    for index, section in enumerate(summary_sections(results, brief=brief)):
+        say("\n" * bool(index) + section.title, "bold", file=file)
         if section.table is not None:
-            print_rows(cells(section.table))
+            print_rows(cells(section.table), file)
         for line in section.lines:
-            say(line, "dim" if section.table is not None else None, prose=True)
+            say(line, "dim" if section.table is not None else None, prose=True, file=file)
+        for command in section.commands:
+            say(command, file=file)
 
 
 def size(count: float) -> str:

@@ -1,7 +1,8 @@
 """The commands that read results."""
 
+import io
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import IO, TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -9,7 +10,7 @@ from farfield._utils.names import FPR_MEANINGS
 from farfield.cli.arguments import AsJson, Device, Models, RunId, StudyName, StudyOrStore
 from farfield.cli.printing import print_json, print_rows, print_summary, say
 from farfield.errors import InputError, require_known
-from farfield.query.tables import TABLES
+from farfield.query.tables import TABLES, all_samples
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
     from farfield.query import Results
 
 _FORMATS = {".csv": "csv", ".md": "markdown", ".tex": "latex", ".json": "json", ".txt": "text"}
+_MOST_CHANGES = 20
+
+Filters = dict[str, list[str]]
+"""The models and the data sets to keep. An empty list keeps all."""
 
 
 def results(
@@ -35,48 +40,103 @@ def results(
     ] = None,
     study: StudyName = None,
     run: RunId = None,
+    full_spectrum: Annotated[
+        bool, Option("--full-spectrum", help="The leaderboard, with the shifted sets counted as ID.")
+    ] = False,
+    against: Annotated[str | None, Option(metavar="RUN", help="Show what changed since this run.")] = None,
 ) -> None:
     """Print or export a table."""
     from farfield.query import open_store
-    from farfield.query.formats import as_csv, as_json, as_latex, as_markdown, cells
 
-    table = table.replace("-", "_")
+    table = "leaderboard" if full_spectrum and table == "summary" else table.replace("-", "_")
     require_known("table", table, TABLES)
     kind = kind or (_FORMATS.get(output.suffix.lower(), "csv") if output else "text")
     require_known("format", kind, _FORMATS.values())
+    if (full_spectrum and table != "leaderboard") or (against and table != "summary"):
+        raise InputError("--full-spectrum is for the leaderboard alone, and --against is a table of its own.")
     opened = open_store(source, study, run)
-    if (table, kind) == ("summary", "text") and not (model or dataset or output):
-        print_summary(opened)
-        return
-    frame = _table(
-        opened,
-        "by_dataset" if table == "summary" and dataset else table,
-        {"model": model, "dataset": dataset},
-    )
-    if kind == "text" and not output:
-        if TABLES[table].by_metric:
-            say(f"By {opened.metric}: {FPR_MEANINGS[opened.metric]}.", "bold")
-        print_rows(cells(frame))
-        return
-    if table in ("summary", "by_dataset"):
-        frame = frame.assign(metric=opened.metric)
-    writers: dict[str, Any] = {"csv": as_csv, "latex": as_latex, "json": as_json}
-    text = writers.get(kind, as_markdown)(frame)
-    if output:
-        output.write_text(text, encoding="utf-8")
+    filters = {"model": model or [], "dataset": dataset or []}
+    for column, known in (("model", opened.models), ("dataset", opened.datasets)):
+        for name in filters[column]:
+            require_known(column, name, known)
+
+    text = io.StringIO() if output else None  # so that a fault leaves no half-written file
+    if against:
+        _write_changes(opened, against, filters, kind, text)
+    elif (table, kind) == ("summary", "text") and not (model or dataset):
+        print_summary(opened, file=text)
+    elif table == "leaderboard":
+        _write_leaderboard(opened, full_spectrum, filters, kind, text)
     else:
-        print(text, end="")
+        _write_table(opened, "by_dataset" if table == "summary" and dataset else table, filters, kind, text)
+    if output and text:
+        output.write_text(text.getvalue(), encoding="utf-8")
 
 
-def _table(opened: "Results", name: str, filters: dict[str, list[str] | None]) -> "pd.DataFrame":
-    frame = TABLES[name].build(opened)
+def _write_table(opened: "Results", name: str, filters: Filters, kind: str, file: IO[str] | None) -> None:
+    frame = all_samples(opened, *filters.values()) if name == "samples" else TABLES[name].build(opened)
+    if kind == "text" and TABLES[name].by_metric:
+        say(f"By {opened.metric}: {FPR_MEANINGS[opened.metric]}.", "bold", file=file)
+    elif name in ("summary", "by_dataset"):
+        frame = frame.assign(metric=opened.metric)
+    _write(_filtered(frame, name, filters), kind, file)
+
+
+def _write_leaderboard(
+    opened: "Results", full_spectrum: bool, filters: Filters, kind: str, file: IO[str] | None
+) -> None:
+    """For programs it has a row for each group. For readers the groups stand side by side."""
+    from farfield.query.formats import as_latex, as_markdown, with_two_decimals
+    from farfield.query.leaderboard import side_by_side
+
+    board = _filtered(opened.leaderboard(full_spectrum=full_spectrum), "leaderboard", filters)
+    if kind in ("csv", "json"):
+        _write(board, kind, file)
+        return
+    wide, best = side_by_side(board, opened.metric)
+    if kind == "text":
+        meanings = " ".join(f"{name} is {meaning}." for name, meaning in FPR_MEANINGS.items())
+        say(f"In percent. {meanings}", "bold", file=file)
+        _write(with_two_decimals(wide), kind, file)
+    else:
+        print((as_latex if kind == "latex" else as_markdown)(wide, best), end="", file=file)
+
+
+def _write_changes(
+    opened: "Results", against: str, filters: Filters, kind: str, file: IO[str] | None
+) -> None:
+    """As text: the inputs, and the largest changes. In any other format: every figure that moved."""
+    changes = opened.compare(against)
+    if kind != "text":
+        _write(_filtered(changes.metrics, "of changes", filters), kind, file)
+        return
+    say(repr(changes), "bold", file=file)
+    largest = _filtered(changes.headline(opened.metric), "of changes", filters).head(_MOST_CHANGES)
+    for title, frame in (
+        ("Inputs", changes.inputs),
+        ("The largest changes, at beta 1 and of the rivals", largest),
+    ):
+        if len(frame):
+            say(f"\n{title}", "bold", file=file)
+            _write(frame, kind, file)
+
+
+def _filtered(frame: "pd.DataFrame", name: str, filters: Filters) -> "pd.DataFrame":
     for column, wanted in filters.items():
-        for value in wanted or ():
-            require_known(column, value, opened.models if column == "model" else opened.datasets)
-            if column not in frame:
-                raise InputError(f"The table {name} has no {column} to choose by.")
+        if wanted and column not in frame:
+            raise InputError(f"The table {name} has no {column} to choose by.")
         frame = frame[frame[column].isin(wanted)] if wanted else frame
     return frame
+
+
+def _write(frame: "pd.DataFrame", kind: str, file: IO[str] | None) -> None:
+    from farfield.query.formats import as_csv, as_json, as_latex, as_markdown, cells
+
+    if kind == "text":
+        print_rows(cells(frame), file)
+    else:
+        writers = {"csv": as_csv, "json": as_json, "latex": as_latex, "markdown": as_markdown}
+        print(writers[kind](frame), end="", file=file)
 
 
 def report(

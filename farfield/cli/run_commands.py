@@ -18,7 +18,7 @@ from farfield.cli.arguments import (
     WorkerCount,
 )
 from farfield.cli.printing import print_json, print_rows, print_summary, say
-from farfield.errors import InputError, RunFailedError, abbreviate, pluralise
+from farfield.errors import InputError, RunFailedError, pluralise
 
 if TYPE_CHECKING:
     from farfield.flows.state import RunRecord
@@ -30,6 +30,7 @@ def plan(study: StudyFile, model: Models = None, as_json: AsJson = False) -> Non
     """Say what a run would compute, and why. It computes nothing."""
     from farfield.flows.causes import explain_plan
     from farfield.flows.plan import make_plan
+    from farfield.flows.preview import HEADER, plan_rows
     from farfield.study import load_study
     from farfield.study.inputs import scan_inputs
 
@@ -48,21 +49,7 @@ def plan(study: StudyFile, model: Models = None, as_json: AsJson = False) -> Non
             [{name: value for name, value in vars(line).items() if name != "per_beta"} for line in lines]
         )
     elif lines:
-        merged: dict[tuple[str, str, str, str], list[str]] = {}
-        for line in lines:
-            parts = (
-                pluralise(len(line.parts), "beta")
-                if len(line.parts) > 4 and line.per_beta
-                else abbreviate(line.parts)
-            )
-            merged.setdefault((line.model or "", line.step, parts, line.why), []).extend(
-                filter(None, [line.dataset])
-            )
-        rows = [
-            (name, step + (f" ({parts})" if parts else ""), abbreviate(sets, 3), why)
-            for (name, step, parts, why), sets in merged.items()
-        ]
-        print_rows([("model", "step", "data sets", "why"), *rows])
+        print_rows([HEADER, *plan_rows(lines)])
     elif not inputs.faults:
         say(f"Nothing to do: {inputs.study.name} is up to date.")
     if inputs.faults:
@@ -114,7 +101,7 @@ def run(
     else:
         from farfield.query import open_store
 
-        print_summary(open_store(study, run=record["run"]))
+        print_summary(open_store(study, run=record["run"]), brief=True)
     if failure:
         raise failure
 

@@ -9,7 +9,6 @@ from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_bytes
 from farfield._utils.names import CALIBRATION, TRAIN, VAL, VARIANTS, beta_name
 from farfield.detectors.calibrating import Candidate, choose, halves
-from farfield.detectors.recommendation import most_accurate
 from farfield.errors import InputError, pluralise, require_known
 from farfield.features.fingerprints import as_digests, find_rows
 from farfield.query import Results
@@ -19,6 +18,7 @@ from farfield.steps.rivals import ScoreRival
 from farfield.steps.rows import Embedding
 from farfield.steps.safety import Accuracy
 from farfield.steps.scores import Score, Scores
+from farfield.steps.tuning import Tune
 
 
 def choose_and_calibrate(
@@ -31,7 +31,8 @@ def choose_and_calibrate(
     has_calibration_set = all(
         view.entry(Score, candidate.model, CALIBRATION, beta_name(0)) for candidate in candidates
     )
-    splits = len(candidates) > 1 and not has_calibration_set
+    tuned = any(view.entry(Tune, item.model, None, item.detector) for item in candidates)
+    splits = (len(candidates) > 1 or tuned) and not has_calibration_set
 
     @functools.lru_cache(maxsize=256)
     def stored(model: str, dataset: str, rival: str | None, beta: float | None) -> dict[str | None, Array]:
@@ -59,15 +60,10 @@ def choose_and_calibrate(
     if len(candidates) > 1 and any(both_sides(candidate)[1] for candidate in candidates):
         chosen = choose(candidates, both_sides, results.metric)
     elif len(candidates) > 1:
-        ranking = (
-            results.ranking()
-            .set_index("model")
-            .loc[[candidate.model for candidate in candidates]]
-            .reset_index()
-        )
-        judged = [view.find(Accuracy, name, VAL) for name in ranking["model"]]
-        ranking["accuracy"] = [for_choosing(item.correct).mean() if item else np.nan for item in judged]
-        chosen = next(candidate for candidate in candidates if candidate.model == most_accurate(ranking))
+        judged = [view.find(Accuracy, candidate.model, VAL) for candidate in candidates]
+        chosen = candidates[
+            int(np.argmax([for_choosing(item.correct).mean() if item else -1 for item in judged]))
+        ]
 
     dataset = CALIBRATION if has_calibration_set else VAL
     scores = scores_of(chosen, dataset)

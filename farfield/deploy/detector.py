@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from farfield._utils.arrays import Array, as_rows, spans
+from farfield._utils.html import html_view
 from farfield._utils.names import VARIANTS
 from farfield._utils.progress import tracking
 from farfield.deploy.folder import read_folder, under
 from farfield.detectors.gaussians import Gaussians
 from farfield.detectors.scoring import Scorer
-from farfield.errors import InputError
+from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold
 
 if TYPE_CHECKING:
@@ -60,6 +61,11 @@ class Detector:
             if self.card.whitening
             else None
         )
+
+    def _repr_html_(self) -> str:
+        title, *lines = self.describe().splitlines()
+        ask = [".score(images)", ".module()"] if self.card.backbone else [".score_embeddings(X)"]
+        return html_view(title, [*lines, f"Classes: {abbreviate(self.card.classes) or 'none'}."], ask=ask)
 
     def describe(self) -> str:
         card, (low, high) = self.card, self.threshold.interval

@@ -23,7 +23,7 @@ from farfield.features.backbones.sources import (
     TrainedSource,
 )
 from farfield.query import Results, open_store
-from farfield.steps.comparison import Selection
+from farfield.query.recommendation import has_recommendation
 from farfield.steps.fits import Fit, StoredFit
 from farfield.steps.heads import Head
 from farfield.steps.networks import Resolve
@@ -54,7 +54,7 @@ def export(
         raise InputError(f"{target} exists, and is not an earlier export. Choose another folder.")
     chosen, scores, source = choose_and_calibrate(results, model, detector, beta)
     threshold = Threshold.calibrate(scores, accept)
-    if not (model or detector or beta is not None) and results._view.find(Selection):
+    if not (model or detector or beta is not None) and has_recommendation(results._view):
         advised = results.recommendation()
         if chosen != (advised.model, advised.detector, advised.beta):
             log.info(

@@ -1,5 +1,6 @@
 """Choosing a detector and setting its threshold without using any sample for both."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from farfield._utils.arrays import Array
-from farfield.detectors.recommendation import comparable, lowest_mean_fpr
+from farfield.detectors.recommendation import comparable, recommend
+from farfield.evaluation.bootstrap import BOOTSTRAPPED, Resampled, replicate_metrics
 from farfield.evaluation.ood import ood_metrics
 
 
@@ -28,14 +30,22 @@ def choose(
     scores: Callable[[Candidate], tuple[Array, Mapping[str, Array]]],
     metric: str,
 ) -> Candidate:
-    """The candidate of lowest mean FPR. `scores` gives the ID scores to choose on, and those of each
-    OOD set."""
+    """The candidate to recommend. `scores` gives the ID scores to choose on, and each OOD set's."""
     rows = []
     for number, candidate in enumerate(candidates):
         id_scores, ood_scores = scores(candidate)
-        own = {**candidate._asdict(), "number": number}
+        names = {**candidate._asdict(), "number": number}
         rows += [
-            {**own, "dataset": name, **ood_metrics(id_scores, values)} for name, values in ood_scores.items()
+            {**names, "dataset": name, **ood_metrics(id_scores, values)}
+            for name, values in ood_scores.items()
         ]
-    best = lowest_mean_fpr(comparable(pd.DataFrame(rows).astype({"beta": float})), metric)
-    return candidates[int(best["number"].iloc[0])]
+    metrics = comparable(pd.DataFrame(rows).astype({"beta": float}))
+
+    @functools.cache
+    def replicates(position: int) -> Array:
+        number, dataset = metrics[["number", "dataset"]].iloc[position]
+        id_scores, ood_scores = scores(candidates[number])
+        sides = Resampled.of(id_scores, is_id=True), Resampled.of(ood_scores[dataset], is_id=False)
+        return np.asarray(replicate_metrics(*sides)[BOOTSTRAPPED.index(metric)])
+
+    return candidates[int(metrics["number"].iloc[recommend(metrics, metric, replicates).rows[0]])]

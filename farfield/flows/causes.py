@@ -1,26 +1,21 @@
 """Why each missing job is missing: the root cause, found by comparing with the study's last catalog."""
 
-from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from farfield._utils.hashing import canonical_json
 from farfield._utils.names import TRAIN
-from farfield.errors import FarfieldError, abbreviate, pluralise
+from farfield.errors import FarfieldError, abbreviate
 from farfield.features.datasets.listing import Listing
 from farfield.flows.plan import Plan
 from farfield.flows.publish import last_catalog
 from farfield.steps.base import AnyJob, Ref
-from farfield.steps.datasets import Index, RowIndex
+from farfield.steps.datasets import Contents, Index, RowIndex, describe_difference
 from farfield.steps.fits import Fit, SumMoments
 from farfield.steps.networks import Resolve
 from farfield.storage.catalog import Catalog, Entry
 from farfield.storage.records import Recipe
 from farfield.study.inputs import StudyInputs
 from farfield.study.summary import StudySummary
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _STATES = {
     "done": "missing from the store",
@@ -136,28 +131,14 @@ class _Causes:
         if dataset not in self._differences:
             try:
                 key = self._entries[Index.name, None, dataset, None].key or ""
-                old = Ref(key, RowIndex).load(self._inputs.store).samples
-                assert old is not None
-                self._differences[dataset] = _compare(old, self._inputs.images[dataset].listing, dataset)
+                before = Ref(key, RowIndex).load(self._inputs.store).by_path()
+                after = _contents(self._inputs.images[dataset].listing)
+                self._differences[dataset] = f"{describe_difference(before, after)} in {dataset}"
             except (FarfieldError, KeyError):
                 self._differences[dataset] = f"{dataset} changed"
         return self._differences[dataset]
 
 
-def _compare(old: "pd.DataFrame", new: Listing, dataset: str) -> str:
-    before = dict(zip(old["path"], zip(old["digest"], old["label"].fillna(""), strict=True), strict=True))
-    after = {
-        path: (digest.tobytes(), label or "")
-        for path, digest, label in zip(new.paths, new.digests, new.labels, strict=True)
-    }
-    both = before.keys() & after.keys()
-    gone, come = (Counter(side[path][0] for path in side.keys() - both) for side in (before, after))
-    counts = {
-        "changed": sum(before[path][0] != after[path][0] for path in both),
-        "added": (come - gone).total(),
-        "removed": (gone - come).total(),
-        "moved": (come & gone).total(),
-        "relabelled": sum(before[path][1] != after[path][1] for path in both),
-    }
-    parts = [f"{pluralise(count, 'file')} {verb}" for verb, count in counts.items() if count]
-    return f"{', '.join(parts) or 'files reordered'} in {dataset}"
+def _contents(listing: Listing) -> Contents:
+    rows = zip(listing.paths, listing.digests, listing.labels, strict=True)
+    return {path: (digest.tobytes(), label or "") for path, digest, label in rows}

@@ -15,6 +15,7 @@ from farfield.steps.rivals import add_rivals
 from farfield.steps.rows import ModelGraph
 from farfield.steps.safety import add_accuracy, add_probes, add_sensitivity
 from farfield.steps.scores import add_scores
+from farfield.steps.tuning import add_beta_tuning, add_grid_search
 from farfield.study.inputs import StudyInputs
 
 
@@ -40,9 +41,11 @@ def add_analysis(model: ModelGraph) -> None:
     fits = add_fits(model)  # moments -> fit, at each beta
     scores = add_scores(model, fits)  # md, rmd and mmd of each set
     add_metrics(model, scores)  # metrics, bootstrap
+    add_beta_tuning(model, scores)
 
     head = add_head(model)
-    rivals = add_rivals(model, head) | add_plugins(model, head)  # rival_fit -> rival_score
+    entries = add_grid_search(model, head)  # tune, on the tuning sets
+    rivals = add_rivals(model, entries, head) | add_plugins(model, entries, head)  # rival_fit -> rival_score
     for name, rival_scores in rivals.items():
         add_metrics(model, rival_scores, name)
 

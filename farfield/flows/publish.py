@@ -19,6 +19,7 @@ from farfield.storage.ordering import date_run
 from farfield.storage.store import Store
 from farfield.study import Study
 from farfield.study.inputs import StudyInputs
+from farfield.study.schema import describe_arguments
 from farfield.study.summary import StudySummary
 
 log = logging.getLogger(__name__)
@@ -121,6 +122,15 @@ def summarise(inputs: StudyInputs) -> StudySummary:
         shrinkage=study.shrinkage,
         cut=study.cut,
         whiten_first=study.whiten_first,
+        definition=study.definition,
+        grids={
+            entry.name: [
+                describe_arguments({key: point.arguments[key] for key in entry.grid}) for point in points
+            ]
+            for entry in study.detectors
+            if (points := entry.candidates())
+        }
+        or None,
     )
 
 

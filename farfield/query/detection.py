@@ -1,42 +1,20 @@
-"""Tables about detection: metrics, intervals, the choices of beta, and the recommendation."""
-
-from dataclasses import dataclass
+"""Tables about detection: metrics, intervals, and the choices of beta and of tuned settings."""
 
 import numpy as np
 import pandas as pd
 
-from farfield._utils.names import NEW_MODEL, OOD_METRICS, SELECTORS, VARIANTS
-from farfield.errors import pluralise, require_known
-from farfield.evaluation.bootstrap import BOOTSTRAPPED
+from farfield._utils.arrays import Array
+from farfield._utils.names import NEW_MODEL, OOD_METRICS, SELECTORS, VARIANTS, beta_name
+from farfield.detectors.recommendation import shared_sets
+from farfield.errors import require_known
+from farfield.evaluation.bootstrap import BOOTSTRAPPED, REPLICATES
 from farfield.query.view import View, stacked
 from farfield.steps.comparison import Selection
 from farfield.steps.metrics import Bootstrap, IdOnly, Metrics
+from farfield.steps.tuning import Tune
 
 METRIC_COLUMNS = ["model", "dataset", "group", "detector", "beta", *OOD_METRICS]
 GAINS = ["gain", "gain_low", "gain_high"]
-
-
-@dataclass(frozen=True)
-class Recommendation:
-    """One backbone, detector and beta. `fpr` and `interval` are None if the study has no OOD set."""
-
-    model: str
-    detector: str
-    beta: float | None
-    metric: str
-    fpr: float | None
-    interval: tuple[float, float] | None
-    basis: str
-
-    @property
-    def choice(self) -> str:
-        return f"{self.detector}{'' if self.beta is None else f' at beta {self.beta:g}'} on {self.model}"
-
-    def __str__(self) -> str:
-        if self.fpr is None or self.interval is None:
-            return f"{self.choice}. {self.basis}"
-        spread = "95% interval {:.3f} to {:.3f}".format(*self.interval)
-        return f"{self.choice}: {self.metric} {self.fpr:.3f} ({spread}). {self.basis}"
 
 
 def sourced_metrics(view: View) -> pd.DataFrame:
@@ -93,11 +71,15 @@ def _model_keys(view: View) -> pd.DataFrame:
     return pd.DataFrame([(entry.model, entry.key) for entry in entries], columns=["model", "key"])
 
 
-def gains(view: View, protocol: str) -> pd.DataFrame:
-    selection, columns = view.find(Selection), ["model", "detector", "selector", view.summary.metric, *GAINS]
+def gains(view: View, metrics: pd.DataFrame, protocol: str) -> pd.DataFrame:
+    selection, columns = (
+        view.find(Selection),
+        ["model", "detector", "selector", view.summary.metric, *GAINS, "sets"],
+    )
     if selection is None or (table := selection.gains) is None:
         return stacked([], columns)
     named = _model_keys(view).merge(table.rename(columns={"model": "key"}))
+    named["sets"] = named["model"].map(metrics.groupby("model")["dataset"].nunique())
     return _in_selector_order(named[columns], ["model", "detector"], protocol)
 
 
@@ -106,23 +88,41 @@ def regression(view: View) -> pd.DataFrame:
     return view.gather(Selection, lambda output: output.regression, columns)[columns]
 
 
-def recommendation(view: View) -> Recommendation:
-    advice = view.load(Selection).recommendation
-    metric, keys = view.summary.metric, _model_keys(view)
-    model = keys.loc[keys["key"] == advice["model"], "model"].iloc[0]
-    sets = len(advice["sources"])
-    if not sets:
-        why = "It is the most accurate backbone. " if keys["key"].nunique() > 1 else ""
-        basis = f"{why}The study has no OOD set, so the detection rate was not measured."
-        return Recommendation(model, str(advice["detector"]), advice["beta"], metric, None, None, basis)
-    detector = advice["detector"] or next(
-        str(e.part) for e in view.catalog.entries if e.key == advice["sources"][0]
+def load_replicates(view: View) -> Array:
+    """The bootstrap replicates of each row of `sourced_metrics`, of shape (rows, metrics, replicates)."""
+    parts = [np.empty((0, len(BOOTSTRAPPED), REPLICATES))]
+    for entry, output in view.each(Metrics):
+        resampled = view.find(Bootstrap, entry.model, entry.dataset, entry.part)
+        parts.append(
+            resampled.replicates if resampled else np.full((len(output.metrics), *parts[0].shape[1:]), np.nan)
+        )
+    return np.concatenate(parts)
+
+
+def on_shared_sets(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of the data sets that all its models have. If they share none, all the rows."""
+    shared = shared_sets(table)
+    return table[table["dataset"].isin(shared)] if shared else table
+
+
+def tuning(view: View) -> pd.DataFrame:
+    tables = []
+    for entry, tuned in view.each(Tune):
+        trials = tuned.trials.assign(model=entry.model)
+        if entry.part:
+            names = (view.summary.grids or {})[entry.part]
+            trials = trials.assign(
+                detector=entry.part, setting=[names[number] for number in trials["candidate"]]
+            )
+        else:
+            trials = trials.assign(setting=[f"beta={beta_name(beta)}" for beta in trials["beta"]])
+        tables.append(trials)
+    return stacked(tables, ["model", "detector", "setting", "beta", "auroc", view.summary.metric, "chosen"])
+
+
+def tuned_settings(view: View) -> pd.DataFrame:
+    """The `setting` and `beta` that the tuning sets chose, for each model and detector."""
+    trials = tuning(view)
+    return trials.loc[trials["chosen"].astype(bool), ["model", "detector", "setting", "beta"]].astype(
+        {"beta": float}
     )
-    basis = (
-        f"It has the lowest mean over {pluralise(sets, 'OOD set')}, {advice['in_sample']:.3f}, but they also "
-        "chose it. The quoted figure is what choosing this way gave on each set when it was left out."
-        if sets > 1
-        else "It is the best on the only OOD set, which also chose it, so the figure is optimistic."
-    )
-    low, high = advice["interval"]
-    return Recommendation(model, detector, advice["beta"], metric, advice["fpr"], (low, high), basis)

@@ -1,8 +1,10 @@
 """Tables as CSV, Markdown and LaTeX. Names and paths stay text in each."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 _LATEX = {
@@ -49,19 +51,35 @@ def markdown_text(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|~&$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", text).replace("\n", " ")
 
 
-def as_markdown(table: pd.DataFrame) -> str:
-    header, *rows = ([markdown_text(text) for text in row] for row in cells(table))
+def _marked_up(
+    table: pd.DataFrame, escape: Callable[[str], str], bold: pd.DataFrame | None, in_bold: str
+) -> list[list[str]]:
+    """The header and the rows, escaped. With a `bold` mask, figures have two decimals, as in a paper."""
+    if bold is None:
+        return [list(map(escape, row)) for row in cells(table)]
+    header, *rows = ([escape(text) for text in row] for row in cells(with_two_decimals(table)))
+    for row, column in np.argwhere(bold.to_numpy()):
+        rows[row][column] = in_bold.format(rows[row][column])
+    return [header, *rows]
+
+
+def with_two_decimals(table: pd.DataFrame) -> pd.DataFrame:
+    return table.map(lambda value: f"{value:.2f}" if isinstance(value, float) else value, na_action="ignore")
+
+
+def as_markdown(table: pd.DataFrame, bold: pd.DataFrame | None = None) -> str:
+    header, *rows = _marked_up(table, markdown_text, bold, "**{}**")
     rule = ["---:" if pd.api.types.is_numeric_dtype(kind) else "---" for kind in table.dtypes]
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
-def as_latex(table: pd.DataFrame) -> str:
+def as_latex(table: pd.DataFrame, bold: pd.DataFrame | None = None) -> str:
     """A booktabs `tabular`."""
 
     def escaped(text: str) -> str:
         return re.sub(r"[\\~^<>|\[&%$#_{}]", lambda match: _LATEX.get(match[0], f"\\{match[0]}"), text)
 
-    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in cells(table))
+    header, *rows = (" & ".join(row) + r" \\" for row in _marked_up(table, escaped, bold, r"\textbf{{{}}}"))
     alignment = "".join("r" if pd.api.types.is_numeric_dtype(kind) else "l" for kind in table.dtypes)
     return "\n".join(
         [

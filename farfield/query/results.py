@@ -1,6 +1,7 @@
 """`open_store`, and everything that can be asked of a run."""
 
 import functools
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,11 +10,16 @@ from typing import TYPE_CHECKING
 import pandas as pd
 from pydantic import TypeAdapter
 
+from farfield._utils.html import html_view
 from farfield._utils.names import TRAIN
 from farfield.errors import InputError, NotComputedError, abbreviate, require_known
 from farfield.query import detection, geometry, safety
-from farfield.query.detection import METRIC_COLUMNS, Recommendation
+from farfield.query.changes import Comparison, compare
+from farfield.query.detection import METRIC_COLUMNS
+from farfield.query.leaderboard import leaderboard
 from farfield.query.provenance import Provenance, provenance
+from farfield.query.recommendation import Recommendation, has_recommendation, recommendation
+from farfield.query.samples import samples
 from farfield.query.view import View
 from farfield.steps.comparison import Correlation, Selection
 from farfield.steps.datasets import Index
@@ -25,12 +31,16 @@ from farfield.storage.catalog import RunStore, current, find_catalog, list_runs
 from farfield.storage.provenance import parse_time
 from farfield.storage.store import Store
 from farfield.study import Study, StudyLike, load_study
+from farfield.study.changes import changed_keys
 
 if TYPE_CHECKING:
     import xarray as xr
     from numpy.typing import ArrayLike
 
     from farfield.detectors.regression import BetaRegressor
+
+
+log = logging.getLogger(__name__)
 
 
 def locate(source: StudyLike) -> tuple[Store, Study | None]:
@@ -73,7 +83,15 @@ def open_store(source: StudyLike, study: str | None = None, run: str | None = No
             f"{name or 'No study'} has {'no ' * bool(name)}results in {store.location} yet. `farfield "
             "run` computes them."
         )
-    return Results(View(RunStore(store.location, catalog.run), catalog), defined)
+    results = Results(View(RunStore(store.location, catalog.run), catalog), defined)
+    is_current = run is None and name == (defined and defined.name)
+    if defined and is_current and (changed := changed_keys(defined, results._view.summary)):
+        results._outdated.append(
+            f"The study has changed since this run, in {abbreviate(changed)}. These results are those of "
+            "the old study: `farfield run` brings them up to date."
+        )
+        log.warning(results._outdated[0])
+    return results
 
 
 class Results:
@@ -84,10 +102,20 @@ class Results:
 
     def __init__(self, view: View, defined: Study | None = None) -> None:
         self._view, self._defined = view, defined
+        self._outdated: list[str] = []
 
     def __repr__(self) -> str:
         models, datasets = abbreviate(self.models), abbreviate(self.datasets)
         return f"<Results of {self.study}, run {self.run}: {models}; on {datasets}>"
+
+    def _repr_html_(self) -> str:
+        lines = [f"Models: {abbreviate(self.models)}.", f"Data sets: {abbreviate(self.datasets)}."]
+        if has_recommendation(self._view):
+            lines.append(f"Recommended: {self.recommendation()}")
+        pair = f"{self.models[0]!r}, 'val'"
+        ask = [".leaderboard()", ".metrics()", f".samples({pair})", f".features({pair})", ".compare(RUN)"]
+        tables = {"Not finished": self.unfinished()}
+        return html_view(f"Results of {self.study}, run {self.run}", [*self._outdated, *lines], tables, ask)
 
     @property
     def study(self) -> str:
@@ -125,6 +153,10 @@ class Results:
         from farfield.query import arrays
 
         return arrays.scores(self._view, model, dataset, detector)
+
+    def samples(self, model: str, dataset: str, *, beta: float = 1.0) -> pd.DataFrame:
+        """A row for each image: `path`, `label`, `digest`, and each detector's score. Train has no scores."""
+        return samples(self._view, model, dataset, beta)
 
     def neighbours(
         self,
@@ -177,9 +209,8 @@ class Results:
         return detection.choices(self._view, self._metrics, protocol)
 
     def gains(self, protocol: str = "new_dataset") -> pd.DataFrame:
-        """Each selector's FPR and its gain over beta = 1, as means over the OOD sets, with a paired
-        interval."""
-        return detection.gains(self._view, protocol)
+        """Each selector's FPR and paired gain over beta = 1, as means over that model's OOD `sets`."""
+        return detection.gains(self._view, self._metrics, protocol)
 
     def regression(self) -> pd.DataFrame:
         """The regression's MAE, R^2 and FPR under both protocols."""
@@ -205,7 +236,20 @@ class Results:
         return pd.DataFrame(rows, columns=["model", "detector", "beta"])
 
     def recommendation(self) -> Recommendation:
-        return detection.recommendation(self._view)
+        """The backbone, detector and beta to use, with the FPR to expect."""
+        return recommendation(self._view)
+
+    def leaderboard(self, *, full_spectrum: bool = False) -> pd.DataFrame:
+        """Means over each group of OOD sets, with 95% intervals and ID accuracy.
+
+        Mahalanobis has a `setting` at beta 0, at 1, as tuned, and by the `oracle`, which is a bound.
+        `full_spectrum` counts the shifted sets as ID.
+        """
+        return leaderboard(self._view, self._metrics, full_spectrum=full_spectrum)
+
+    def tuning(self) -> pd.DataFrame:
+        """Each candidate setting's mean figures on the tuning sets, and whether it was `chosen`."""
+        return detection.tuning(self._view)
 
     # Geometry
 
@@ -306,6 +350,12 @@ class Results:
         latest = current(runs)
         rows = [(run.id, parse_time(run.published_at), run == latest, run.thinned) for run in runs]
         return pd.DataFrame(rows, columns=["run", "published", "current", "thinned"])
+
+    def compare(self, other: "Results | str") -> Comparison:
+        """What changed from the run `other`, given by its results or its id, to this one."""
+        if isinstance(other, str):
+            other = open_store(self._view.store.location, self.study, other)
+        return compare(other._view, self._view)
 
     def provenance(self) -> Provenance:
         """The versions, devices, digests and settings behind this run."""

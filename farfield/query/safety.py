@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from farfield._utils.names import VAL
+from farfield.query.detection import on_shared_sets
 from farfield.query.view import View
 from farfield.steps.safety import Accuracy, Probe
 from farfield.study.summary import DatasetInfo
@@ -90,6 +91,10 @@ def _measures(view: View, table: pd.DataFrame, metrics: pd.DataFrame) -> Iterato
         for metric, dataset in zip(table["metric"], table["dataset"], strict=True)
     ]
     named = table.assign(measure=measures).sort_values("metric", kind="stable")
+    named = pd.concat(
+        [named[:0], *(on_shared_sets(rows) for _, rows in named.groupby("measure", sort=False))]
+    )
+    metrics = on_shared_sets(metrics)
     for model in view.summary.models:
         for name, values in named[named["model"] == model].groupby("measure", sort=False)["value"]:
             yield model, str(name), values.mean()

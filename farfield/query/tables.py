@@ -1,8 +1,10 @@
 """The tables that `farfield results` can write. The command line reads this, so it imports nothing heavy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from farfield._utils.names import TRAIN
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,9 +26,33 @@ def _selectors(results: "Results", *, by_dataset: bool) -> "pd.DataFrame":
     return selector_table(results, by_dataset=by_dataset)
 
 
+def all_samples(
+    results: "Results", models: Sequence[str] = (), datasets: Sequence[str] = ()
+) -> "pd.DataFrame":
+    """`Results.samples` of some models and data sets, stacked. The default is all that were scored."""
+    import pandas as pd
+
+    from farfield.steps.scores import Score
+
+    scored = dict.fromkeys((entry.model, entry.dataset) for entry, _ in results._view.each(Score))
+    tables = {
+        (model, dataset): results.samples(model, dataset)
+        for model in models or results.models
+        for dataset in datasets or results.datasets
+        if (model, dataset) in scored
+        or (datasets and any(model == name for name, _ in scored) and dataset == TRAIN)
+    }
+    if not tables:
+        return pd.DataFrame(columns=["model", "dataset", "sample", "path", "label", "digest"])
+    return pd.concat(tables, names=["model", "dataset"]).reset_index()
+
+
 TABLES = {
     "summary": Table(lambda results: _selectors(results, by_dataset=False), by_metric=True),
     "by_dataset": Table(lambda results: _selectors(results, by_dataset=True), by_metric=True),
+    "leaderboard": Table(lambda results: results.leaderboard()),
+    "samples": Table(all_samples),
+    "tuning": Table(lambda results: results.tuning()),
     "metrics": Table(lambda results: results.metrics()),
     "intervals": Table(lambda results: results.intervals()),
     "beta_targets": Table(lambda results: results.beta_targets(), by_metric=True),

@@ -13,6 +13,7 @@ from farfield.errors import require_known
 from farfield.evaluation.ood import accepting_threshold
 from farfield.query import Results
 from farfield.query.arrays import samples
+from farfield.query.detection import on_shared_sets
 from farfield.report.drawing import (
     COLOURS,
     INK,
@@ -76,7 +77,7 @@ def focus(
 
 def mean_fpr(results: Results, beta: float = 0) -> pd.DataFrame:
     """Each model's mean FPR at one beta, with a column for each variant."""
-    metrics = nonempty(results.metrics(), _OOD)
+    metrics = nonempty(on_shared_sets(results.metrics()), _OOD)
     return metrics[metrics["beta"] == beta].pivot_table(results.metric, "model", "detector", sort=False)
 
 
@@ -85,8 +86,8 @@ def fpr_against_beta(results: Results) -> Figure:
     """Each line is a detector's mean FPR over the OOD sets. A marker shows a selector's median beta and the
     mean FPR that it got, so one that varies beta by set can lie off the line."""
     metrics, chosen, metric = (
-        results.metrics().dropna(subset="beta"),
-        results.beta_predictions(),
+        on_shared_sets(results.metrics()).dropna(subset="beta"),
+        on_shared_sets(results.beta_predictions()),
         results.metric,
     )
     models = nonempty(metrics, _OOD)["model"].unique()

@@ -17,13 +17,13 @@ from farfield.errors import NotComputedError
 from farfield.query import Results
 from farfield.query.cautions import cautions
 from farfield.query.formats import cells
+from farfield.query.recommendation import has_recommendation
 from farfield.query.summary import safety_table, selector_table
 from farfield.report import detection, geometry, safety  # noqa: F401 (importing them registers their figures)
 from farfield.report.drawing import rendered
 from farfield.report.figures import FIGURES
 from farfield.report.leaderboard import leaderboard
 from farfield.report.thumbnails import worst_cases
-from farfield.steps.comparison import Selection
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def write_report(
                 Path(figures, f"{name}.svg").write_bytes(svg)
                 Path(figures, f"{name}.pdf").write_bytes(rendered(figure, "pdf"))
 
-    advised = results.recommendation() if results._view.find(Selection) else None
+    advised = results.recommendation() if has_recommendation(results._view) else None
     ranking, provenance = results.ranking(), results.provenance()
     tables = {
         "leaderboard": leaderboard(results) if len(results.metrics()) else pd.DataFrame(),

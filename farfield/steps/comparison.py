@@ -6,22 +6,20 @@ the keys decide. Rival 0 is the Mahalanobis family. In their outputs a model is 
 """
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import JsonObject
-from farfield._utils.names import OOD_METRICS, TRAIN, VAL
+from farfield._utils.names import OOD_METRICS
 from farfield.steps.base import Ref, RunContext, Step
-from farfield.steps.geometry import Geometry, GeometryTables
-from farfield.steps.graph import Graph
-from farfield.steps.metrics import Bootstrap, IdOnly, IdOnlyBetas, Metrics, MetricsTable, Replicates
+from farfield.steps.geometry import GeometryTables
+from farfield.steps.metrics import IdOnlyBetas, MetricsTable, Replicates
 from farfield.steps.outputs import Output, table
-from farfield.steps.safety import Accuracy, Predictions
-from farfield.study.inputs import StudyInputs
+from farfield.steps.safety import Predictions
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,8 +29,8 @@ Case = tuple[int, int, int]
 
 
 @dataclass(frozen=True, eq=False)
-class _Compared:
-    """The results that both steps read."""
+class Compared:
+    """The results that the cross-model steps read."""
 
     id_only: Mapping[int, Ref[IdOnlyBetas]]
     geometry: Mapping[int, Ref[GeometryTables]]
@@ -82,14 +80,15 @@ class Selected(Output):
     no_regression: str | None
     """Why the regression was skipped."""
     regressors: Mapping[str, JsonObject]
-    recommendation: Advice
+    recommendation: Advice | None = None
+    """Only in runs of release 0.1.0. It is now a step of its own."""
     choices: "pd.DataFrame | None" = table(default=None)
     gains: "pd.DataFrame | None" = table(default=None)
     regression: "pd.DataFrame | None" = table(default=None)
 
 
-class Selection(_Compared, Step[Selected], name="selection"):
-    """Find every selector's betas with their gains, fit the regression, and recommend a detector."""
+class Selection(Compared, Step[Selected], name="selection"):
+    """Find every selector's betas with their gains, and fit the regression."""
 
     crosses_models = True
 
@@ -99,7 +98,7 @@ class Selection(_Compared, Step[Selected], name="selection"):
     def run(self, ctx: RunContext) -> Selected:
         import pandas as pd
 
-        from farfield.detectors import recommendation, selectors
+        from farfield.detectors import selectors
         from farfield.detectors.regression import as_predictors
         from farfield.evaluation.bootstrap import BOOTSTRAPPED
 
@@ -109,9 +108,7 @@ class Selection(_Compared, Step[Selected], name="selection"):
         ).T
         no_regression = selectors.why_no_regression(metrics)
         if not len(metrics):
-            model = recommendation.most_accurate(described.rename_axis("model").reset_index())
-            advice = Advice(model=model, detector="md", beta=1.0, sources=[])
-            return Selected(no_regression=no_regression, regressors={}, recommendation=advice)
+            return Selected(no_regression=no_regression, regressors={})
 
         replicates = np.concatenate([ctx.load(ref).replicates for ref in self.bootstrap.values()])
         replicates = replicates[:, BOOTSTRAPPED.index(metric)]
@@ -129,7 +126,6 @@ class Selection(_Compared, Step[Selected], name="selection"):
         return Selected(
             no_regression=no_regression,
             regressors=regressors,
-            recommendation=_recommend(recommendation.comparable(metrics), replicates, metric),
             choices=choices,
             gains=gains,
             regression=selectors.regression_quality(chosen, metric),
@@ -160,29 +156,11 @@ def _gains_over_beta_one(
     return by_set, pd.DataFrame(overall, columns=[*names, metric, "gain", "gain_low", "gain_high"])
 
 
-def _recommend(metrics: "pd.DataFrame", replicates: Array, metric: str) -> Advice:
-    from farfield.detectors import recommendation
-    from farfield.evaluation.bootstrap import interval
-
-    best = recommendation.lowest_mean_fpr(metrics, metric)
-    quoted = recommendation.held_out_rows(metrics, metric) if len(best) > 1 else best
-    beta = best["beta"].iloc[0]
-    return Advice(
-        model=best["model"].iloc[0],
-        detector=None if np.isnan(beta) else best["detector"].iloc[0],
-        beta=None if np.isnan(beta) else float(beta),
-        sources=best["source"].tolist(),
-        in_sample=float(best[metric].mean()),
-        fpr=float(quoted[metric].mean()),
-        interval=interval(replicates[quoted["row"]].mean(0)),
-    )
-
-
 class Correlations(Output):
     correlations: "pd.DataFrame" = table()
 
 
-class Correlation(_Compared, Step[Correlations], name="correlation"):
+class Correlation(Compared, Step[Correlations], name="correlation"):
     """Spearman's rho, across models, of each metric with each variant's mean FPR at beta = 0."""
 
     crosses_models = True
@@ -212,71 +190,3 @@ class Correlation(_Compared, Step[Correlations], name="correlation"):
                 rows.append((detector, matrix, name, rho, p, len(pairs)))
         columns = ["detector", "matrix", "metric", "spearman", "p", "n"]
         return Correlations(correlations=pd.DataFrame(rows, columns=columns))
-
-
-@dataclass
-class _ModelResults:
-    """What is compared of one model. Metrics go by OOD set and rival, with "" for the Mahalanobis family."""
-
-    id_only: Ref[IdOnlyBetas]
-    geometry: Ref[GeometryTables]
-    accuracy: Ref[Predictions] | None
-    measured: dict[tuple[str, str], tuple[Ref[MetricsTable], Ref[Replicates]]] = field(default_factory=dict)
-
-
-def add_comparisons(graph: Graph, inputs: StudyInputs, available: Collection[str]) -> None:
-    """Add the cross-model steps, over the models whose results are among the `available` keys."""
-    if not (models := _finished_models(graph, inputs, available)):
-        return
-
-    def keys(dataset: str, rival: str) -> list[str]:
-        return [pair[0].key if (pair := model.measured.get((dataset, rival))) else "" for model in models]
-
-    measured = {case for model in models for case in model.measured}
-    datasets = sorted({dataset for dataset, _ in measured}, key=lambda name: keys(name, ""))
-    rivals = sorted(
-        {rival for _, rival in measured if rival}, key=lambda name: [keys(d, name) for d in datasets]
-    )
-    cases = {
-        (m, d, r): model.measured[dataset, rival]
-        for m, model in enumerate(models)
-        for d, dataset in enumerate(datasets)
-        for r, rival in enumerate(["", *rivals])
-        if (dataset, rival) in model.measured
-    }
-    metric = inputs.study.metric
-    id_only = {m: model.id_only for m, model in enumerate(models)}
-    geometry = {m: model.geometry for m, model in enumerate(models)}
-    accuracy = {m: model.accuracy for m, model in enumerate(models) if model.accuracy}
-    metrics = {case: pair[0] for case, pair in cases.items()}
-    bootstrap = {case: pair[1] for case, pair in cases.items()}
-    graph.add(Selection(id_only, geometry, accuracy, metrics, metric=metric, bootstrap=bootstrap))
-    if datasets and len(models) >= 3:
-        graph.add(Correlation(id_only, geometry, accuracy, metrics, metric=metric))
-
-
-def _finished_models(graph: Graph, inputs: StudyInputs, available: Collection[str]) -> list[_ModelResults]:
-    """The distinct models that are complete. Plug-ins are never recommended, so they are left out."""
-    geometry = {job.model: job.step.ref for job in graph.jobs_of(Geometry) if job.dataset == TRAIN}
-    accuracy = {job.model: job.step.ref for job in graph.jobs_of(Accuracy) if job.dataset == VAL}
-    models = {
-        job.model: _ModelResults(job.step.ref, geometry[job.model], accuracy.get(job.model))
-        for job in graph.jobs_of(IdOnly)
-    }
-    for job, bootstrap in zip(graph.jobs_of(Metrics), graph.jobs_of(Bootstrap), strict=True):
-        if job.part not in inputs.plugins:
-            models[job.model].measured[job.dataset or "", job.part or ""] = job.step.ref, bootstrap.step.ref
-    # Two names for the same embeddings are one model, or the regression would test on its training rows.
-    distinct: dict[str, _ModelResults] = {}
-    for model in models.values():
-        refs = [
-            model.id_only,
-            model.geometry,
-            model.accuracy,
-            *(ref for pair in model.measured.values() for ref in pair),
-        ]
-        if all(ref.key in available for ref in refs if ref):
-            same = distinct.setdefault(model.id_only.key, model)
-            same.measured |= model.measured
-            same.accuracy = model.accuracy or same.accuracy
-    return [distinct[key] for key in sorted(distinct)]

@@ -1,5 +1,6 @@
 """Recording a data set's rows, and finding the images that cannot be decoded."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
@@ -9,7 +10,7 @@ import numpy as np
 from farfield._utils.arrays import Array, spans
 from farfield._utils.hashing import digest_json
 from farfield._utils.progress import tracking
-from farfield.errors import InputError
+from farfield.errors import InputError, pluralise
 from farfield.features.datasets.accounting import valid_text
 from farfield.features.datasets.listing import Labels, Listing
 from farfield.features.fingerprints import as_digests, find_rows
@@ -86,9 +87,33 @@ class RowIndex(Output):
     def labels(self) -> Labels:
         return Labels(tuple(self.classes), self.codes)
 
+    def by_path(self) -> "Contents":
+        assert self.samples is not None, "precomputed rows have no paths"
+        contents = zip(self.samples["digest"], self.samples["label"].fillna(""), strict=True)
+        return dict(zip(self.samples["path"], contents, strict=True))
+
     def class_codes(self) -> tuple[Array, int]:
         """Each row's class, and how many classes there are. A set without labels is one class."""
         return self.codes.clip(0), max(1, len(self.classes))
+
+
+Contents = Mapping[str, tuple[bytes, str]]
+"""Each image's digest and label, by its path."""
+
+
+def describe_difference(before: Contents, after: Contents) -> str:
+    """How a set changed, as in `2 files added, 1 file relabelled`."""
+    both = before.keys() & after.keys()
+    gone, come = (Counter(side[path][0] for path in side.keys() - both) for side in (before, after))
+    counts = {
+        "changed": sum(before[path][0] != after[path][0] for path in both),
+        "added": (come - gone).total(),
+        "removed": (gone - come).total(),
+        "moved": (come & gone).total(),
+        "relabelled": sum(before[path][1] != after[path][1] for path in both),
+    }
+    parts = [f"{pluralise(count, 'file')} {verb}" for verb, count in counts.items() if count]
+    return ", ".join(parts) or "files reordered"
 
 
 def codes_among(labels: Labels, classes: Sequence[str]) -> Array:

@@ -113,11 +113,13 @@ def _blaming(code: str) -> Iterator[None]:
         raise InputError(f"{code} failed with {explain(error).rstrip('.')}.{hint}") from error
 
 
-def add_plugins(model: ModelGraph, head: Ref[StoredHead] | None) -> dict[str, ScoresBySet]:
+def add_plugins(
+    model: ModelGraph, entries: Sequence[DetectorEntry], head: Ref[StoredHead] | None
+) -> dict[str, ScoresBySet]:
     """Add the scores of each of the user's detectors that has what it needs, by the detector's name."""
     return {
         entry.name: _add_plugin(model, entry, head if entry.needs else None)
-        for entry in model.inputs.study.rivals
+        for entry in entries
         if entry.is_plugin and (head or not entry.needs)
     }
 

@@ -137,10 +137,12 @@ def save_scores(job: Job[ScoreRival], scores: Array, ctx: RunContext) -> None:
     ctx.save(job.step, RivalScores(score=scores))
 
 
-def add_rivals(model: ModelGraph, head: Ref[StoredHead] | None) -> dict[str, ScoresBySet]:
+def add_rivals(
+    model: ModelGraph, entries: Sequence[DetectorEntry], head: Ref[StoredHead] | None
+) -> dict[str, ScoresBySet]:
     """Add the scores of each rival that has what it needs, and return them by the rival's name."""
     scores = {}
-    for rival in model.inputs.study.rivals:
+    for rival in entries:
         if rival.is_plugin:
             continue
         if not RIVALS[rival.detector].needs.logits:

@@ -115,7 +115,10 @@ class ModelGraph:
     @property
     def scored_sets(self) -> dict[str, EmbeddedSet]:
         """The sets that every detector scores."""
-        return self.with_role("val", "calibration", "ood")
+        declared = self.inputs.study.shifted
+        not_id = {name for name, options in declared.items() if not options.as_id}
+        scored = self.with_role("val", "calibration", "ood", "tune", "shifted")
+        return {name: embedded for name, embedded in scored.items() if embedded.info.family not in not_id}
 
     def with_role(self, *roles: Role) -> dict[str, EmbeddedSet]:
         return {name: embedded for name, embedded in self.sets.items() if embedded.info.role in roles}

@@ -1,7 +1,8 @@
 """Reading and checking everything that a study names, before any long work."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from farfield._utils.hashing import JsonObject
 from farfield._utils.names import TRAIN
@@ -25,6 +26,8 @@ from farfield.study.image_sets import ImageSet, image_notes, image_readings, rea
 from farfield.study.models import Model
 from farfield.study.readings import Reading
 from farfield.study.schema import Study
+
+AnySet = TypeVar("AnySet", ImageSet, EmbeddingSet)
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,10 @@ def scan_inputs(study: Study, *, download: bool = False, reread: bool = False) -
     read_at = begin_reading(Store(study.store), study.name)
     networks = {model.name: identify(model, study) for model in study.models if not model.embeddings}
     plugins = {
-        rival.name: source_digest(rival.detector, study.folder)
+        entry.name: source_digest(rival.detector, study.folder)
         for rival in study.detectors
         if rival.is_plugin
+        for entry in (rival, *rival.candidates())
     }
     images = read_image_sets(study, download=download) if networks else {}
     trained = [model.name for model in study.models if model.training]
@@ -92,6 +96,8 @@ def scan_inputs(study: Study, *, download: bool = False, reread: bool = False) -
             else:
                 embeddings[model.name] = sets
                 notes += embedding_notes(model.name, sets)
+    images = _with_tuning_roles(images, study)
+    embeddings = {model: _with_tuning_roles(sets, study) for model, sets in embeddings.items()}
     head_classes = {
         model.name: read_class_names(given) if isinstance(given := model.head_classes, str) else given
         for model in study.models
@@ -100,6 +106,14 @@ def scan_inputs(study: Study, *, download: bool = False, reread: bool = False) -
     return StudyInputs(
         study, read_at, images, embeddings, networks, head_classes, plugins, faults, tuple(notes)
     )
+
+
+def _with_tuning_roles(sets: Mapping[str, AnySet], study: Study) -> dict[str, AnySet]:
+    """The sets, with the role `tune` on the tuning sets, which are read and checked as OOD sets."""
+    return {
+        name: replace(item, info=replace(item.info, role="tune")) if name in study.tuning_sets else item
+        for name, item in sets.items()
+    }
 
 
 def identify(model: Model, study: Study) -> tuple[Source, JsonObject]:

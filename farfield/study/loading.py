@@ -9,10 +9,13 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from farfield._utils.hashing import digest_json
 from farfield._utils.text import read_text
 from farfield.errors import InputError, abbreviate
 from farfield.study import yaml_text
 from farfield.study.schema import Study
+
+_NOT_RESULTS = ("name", "store", "keep_runs")
 
 Validated = TypeVar("Validated", bound=BaseModel)
 StudyLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -30,7 +33,9 @@ def load_study(study: StudyLike, spool: Path | None = None) -> Study:
         raise InputError(
             f"{file} must hold keys such as `models:` and `train:`. `farfield init` writes an example."
         )
-    return validate(Study, {"name": file.stem, **fields}, str(file), lines, file.absolute().parent)
+    definition = {key: digest_json(value)[:12] for key, value in fields.items() if key not in _NOT_RESULTS}
+    context = {"folder": file.absolute().parent, "file": str(file), "definition": definition}
+    return validate(Study, {"name": file.stem, **fields}, str(file), lines, context)
 
 
 def validate(
@@ -38,11 +43,11 @@ def validate(
     fields: Mapping[str, object],
     source: str,
     lines: Mapping[yaml_text.Place, int] | None = None,
-    folder: Path | None = None,
+    context: Mapping[str, object] | None = None,
 ) -> Validated:
     """Check fields against a schema. Each fault is named with its `source`, and its line if known."""
     try:
-        return kind.model_validate(fields, context={"folder": folder or Path.cwd()})
+        return kind.model_validate(fields, context=context)
     except ValidationError as error:
         messages = list(dict.fromkeys(_message(detail, lines or {}, source) for detail in error.errors()))
         raise InputError(abbreviate(messages, 10, "\n")) from None
@@ -78,7 +83,9 @@ def _with_files(study: Mapping[str, Any], spool: Path | None) -> dict[str, Any]:
         if spool is None:
             return "arrays.npz"
         arrays = {
-            name: np.asarray(inner) for name, inner in value.items() if name != "group" and inner is not None
+            name: np.asarray(inner)
+            for name, inner in value.items()
+            if name not in ("group", "role") and inner is not None
         }
         file = spool / f"arrays-{len(list(spool.iterdir()))}.npz"
         np.savez(
@@ -86,7 +93,7 @@ def _with_files(study: Mapping[str, Any], spool: Path | None) -> dict[str, Any]:
             allow_pickle=False,
             **{n: a.astype(str) if a.dtype.hasobject else a for n, a in arrays.items()},
         )
-        return {"path": str(file), "group": value.get("group")}
+        return {"path": str(file), "group": value.get("group"), "role": value.get("role", "test")}
 
     fields = dict(study)
     if isinstance(fields.get("models"), list):

@@ -1,7 +1,9 @@
 """The keys of a study file."""
 
+import itertools
 import math
 from collections import Counter
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
@@ -15,6 +17,7 @@ from farfield.study.models import Model, Name, require_distinct
 from farfield.study.yaml_text import as_scalar, typed
 
 MOST_BETAS = 1001
+MOST_CANDIDATES = 100
 Beta = Annotated[float, Field(ge=-20, le=20)]
 
 
@@ -23,6 +26,8 @@ class OodSet(Dataset):
 
     group: str | None = None
     """A name such as `near` or `far` to report it under."""
+    role: Literal["test", "tune"] = "test"
+    """A `tune` set chooses beta and the arguments in a `grid`, and enters no average."""
 
 
 class ShiftedSet(Dataset):
@@ -35,6 +40,9 @@ class ShiftedSet(Dataset):
     severities: Annotated[list[Annotated[int, Field(ge=1, le=5)]], Field(min_length=1)] = Field(
         [1, 2, 3, 4, 5]
     )
+
+    as_id: bool = True
+    """False leaves it out of the full spectrum, so that no detector need score it."""
 
     @field_validator("corrupt")
     @classmethod
@@ -68,6 +76,10 @@ class BetaRange(Options):
         return [self.start + index * self.step for index in range(count)]
 
 
+def describe_arguments(arguments: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in arguments.items())
+
+
 class DetectorEntry(Options):
     """A detector besides Mahalanobis: a built-in name, or `module:Class`."""
 
@@ -75,6 +87,8 @@ class DetectorEntry(Options):
     detector: str
     arguments: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for its class, such as `k`."""
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
+    """Values to try for some arguments. The tuning sets choose among their combinations."""
     needs: list[Literal["logits", "head"]] = Field(default_factory=list)
     """For your own class: `logits` are passed to its methods, and the `head` to its constructor."""
 
@@ -93,7 +107,7 @@ class DetectorEntry(Options):
             raise ValueError(f"{detector!r} is not a rival detector or a module:Class. {hint}")
         return detector
 
-    @field_validator("arguments")
+    @field_validator("arguments", "grid")
     @classmethod
     def _typed(cls, arguments: dict[str, Any]) -> dict[str, Any]:
         return dict(typed(arguments))
@@ -105,6 +119,25 @@ class DetectorEntry(Options):
                 f"`needs` is for your own classes. {self.detector} gets what it needs without it"
             )
         return self
+
+    @model_validator(mode="after")
+    def _usable_grid(self) -> Self:
+        if both := self.grid.keys() & self.arguments.keys():
+            raise ValueError(f"`{min(both)}` is in both `arguments` and `grid`. Keep one")
+        if (size := math.prod(map(len, self.grid.values()))) > MOST_CANDIDATES:
+            raise ValueError(f"this grid has {size:,} combinations, and the limit is {MOST_CANDIDATES}")
+        return self
+
+    def candidates(self) -> list["DetectorEntry"]:
+        """An entry for each distinct point of the grid, with a name such as `knn [k=10]`."""
+        entries = {}
+        for values in itertools.product(*self.grid.values()):
+            point = dict(zip(self.grid, values, strict=True))
+            name = f"{self.name} [{describe_arguments(point)}]"
+            entries[name] = self.model_copy(
+                update={"name": name, "arguments": self.arguments | point, "grid": {}}
+            )
+        return list(entries.values()) if self.grid else []
 
     @property
     def is_plugin(self) -> bool:
@@ -146,6 +179,24 @@ class Study(ReadingOptions):
     """Measure the sensitivity curves, at 20,000 forward passes for each model."""
 
     _folder: str = PrivateAttr("")
+    _file: str | None = PrivateAttr(None)
+    _definition: dict[str, str] | None = PrivateAttr(None)
+
+    @property
+    def file(self) -> str | None:
+        """The study file as it was named, or None for a mapping."""
+        return self._file
+
+    @property
+    def definition(self) -> dict[str, str] | None:
+        """A digest of each key of the study file, as it was written."""
+        return self._definition
+
+    @property
+    def tuning_sets(self) -> set[str]:
+        given = [item for model in self.models if model.embeddings for item in model.embeddings.ood.items()]
+        of_files = {name for name, file in given if file.role == "tune"}
+        return of_files | {name for name, images in self.ood.items() if images.role == "tune"}
 
     @property
     def folder(self) -> str:
@@ -181,6 +232,10 @@ class Study(ReadingOptions):
     @model_validator(mode="after")
     def _coherent(self, info: ValidationInfo) -> Self:
         self._folder = str(base_folder(info))
+        self._file, self._definition = ((info.context or {}).get(name) for name in ("file", "definition"))
+        for model in self.models if any(entry.grid for entry in self.detectors) else ():
+            if self.tuning_sets.isdisjoint(model.embeddings.ood if model.embeddings else self.ood):
+                raise ValueError(f"a `grid` needs an OOD set with `role: tune`, and {model.name} has none")
         detectors = [*VARIANTS, *(rival.name for rival in self.detectors)]
         for kind, names in (("model", [model.name for model in self.models]), ("detector", detectors)):
             name, count = Counter(names).most_common(1)[0]

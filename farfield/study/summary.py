@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from farfield._utils.hashing import Json, JsonObject
 from farfield.study.readings import Reading
 
-Role = Literal["train", "val", "calibration", "ood", "shifted", "probe_train", "probe_test"]
+Role = Literal["train", "val", "calibration", "ood", "tune", "shifted", "probe_train", "probe_test"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,10 @@ class StudySummary:
     shrinkage: str | float
     cut: str | float
     whiten_first: bool
+    definition: Mapping[str, str] | None = None
+    """A digest of each key of the study file, to notice that it has changed since."""
+    grids: Mapping[str, Sequence[str]] | None = None
+    """For each tuned rival, its candidates in words."""
     readings: Sequence[Reading] = ()
 
     def to_json(self) -> dict[str, Json]:

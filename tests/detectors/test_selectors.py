@@ -6,7 +6,6 @@ import pytest
 
 from farfield.detectors import BetaRegressor, beta_targets, choose_betas, id_only_beta
 from farfield.detectors.calibrating import Candidate, choose, halves
-from farfield.detectors.recommendation import held_out_rows, lowest_mean_fpr
 from farfield.detectors.selectors import fit_regressor, regression_quality
 from farfield.evaluation import Threshold
 
@@ -80,12 +79,6 @@ def test_transfer_uses_the_other_sets_and_small_studies_skip_the_regression():
     chosen = choose_betas(table({("m", "x"): -1, ("m", "y"): 2}), pd.DataFrame({"a": [1.0]}, ["m"]))
     assert chosen.query("selector == 'transfer'").set_index("dataset")["beta"].to_dict() == {"x": 2, "y": -1}
     assert set(chosen["selector"]) == {"standard", "plus_plus", "transfer", "oracle"}
-
-
-def test_the_quoted_fpr_leaves_each_set_out():
-    metrics = table({("m", "x"): 0, ("m", "y"): 2})
-    assert lowest_mean_fpr(metrics, "fpr95")["fpr95"].mean() == pytest.approx(0.2)
-    assert held_out_rows(metrics, "fpr95")["fpr95"].mean() == pytest.approx(0.3)
 
 
 @pytest.mark.parametrize(("tightest", "expected"), [(2.0, 2.0), (-1.0, 1.0)])

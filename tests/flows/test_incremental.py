@@ -80,7 +80,7 @@ def test_a_new_model_computes_its_own_and_the_cross_model_steps(study):
     ]
     record = study.run()
     assert steps(record, model="tiny") == set()
-    assert steps(record, model=None) == {"selection"}
+    assert steps(record, model=None) == {"selection", "recommend"}
     assert steps(record, model="new") >= {"embed", "fit", "score", "metrics", "geometry"}
 
 
@@ -91,7 +91,7 @@ def test_reordering_models_computes_nothing(compared, tmp_path):
         models=[*study.fields["models"], write_embeddings(study.folder, "new", 7, logits=True)]
     ).run()
     assert {item["model"] for item in record["computed"]} == {"new", None}
-    assert steps(record, model=None) == {"selection", "correlation"}
+    assert steps(record, model=None) == {"selection", "recommend", "correlation"}
 
 
 def test_a_new_ood_set_refits_nothing(study):
@@ -107,7 +107,7 @@ def test_a_new_beta_embeds_nothing_and_rescores_no_old_beta(study):
     study.edit(betas=[0.3000001])
     assert study.causes() == {"new beta"}
     assert {line.parts for line in study.plan() if line.step in ("moments", "fit", "score")} == {("0.3",)}
-    assert steps(study.run()) == {*FITTING, "score", "metrics", "bootstrap", "id_only", "selection"}
+    assert steps(study.run()) == {*FITTING, "score", "metrics", "bootstrap", "id_only", "selection", "recommend"}
 
 
 def test_a_changed_image_is_noticed_even_with_its_size_and_time_restored(study):
@@ -193,7 +193,7 @@ def test_features_of_one_network_share_a_forward_pass(images):
 def test_a_new_version_of_a_step_recomputes_it(study, monkeypatch):
     monkeypatch.setattr(Metrics, "version", 2)
     assert study.causes() == {"this release computes the step differently"}
-    assert steps(study.run()) == {"metrics", "selection"}
+    assert steps(study.run()) == {"metrics", "selection", "recommend"}
 
 
 def test_a_file_that_changes_after_indexing_is_not_stored_under_its_old_digest(study):

@@ -89,11 +89,11 @@ def test_selectors_targets_and_gains(results):
 
 
 def test_the_recommendation_and_the_stored_regressor(compared, results):
-    means = results.metrics().groupby(["model", "detector", "beta"], dropna=False)["fpr95"].mean()
+    means = results.metrics().fillna({"beta": 1}).groupby(["model", "detector", "beta"])["fpr95"].mean()
     advised = results.recommendation()
     assert (
-        means[advised.model, advised.detector, np.nan if advised.beta is None else advised.beta]
-        == means.min()
+        means[advised.model, advised.detector, 1 if advised.beta is None else advised.beta]
+        <= means[:, :, 1].min()
     )
     assert advised.interval[0] <= advised.fpr <= advised.interval[1]
     new = given(compared, "m0-val")
@@ -185,7 +185,7 @@ def test_a_study_without_ood_sets(arrays):
     assert results.metrics().empty and results.beta_predictions().empty and len(results.id_only_betas()) == 3
     assert (results.recommendation().detector, results.recommendation().fpr) == ("md", None)
     status, out, _ = cli("results", arrays.file)
-    assert status == 0 and "lid_slope" in out and "was not measured" in out
+    assert status == 0 and "lid_slope" not in out and "was not measured" in out
     assert all(cli("results", arrays.file, "--table", table)[0] == 0 for table in TABLES)
     with pytest.raises(NotComputedError, match="linear_probe"):
         results.scores("m0", "val", "energy")
@@ -225,10 +225,12 @@ def test_every_table_exports(compared, table):
     )
 
 
-def test_the_summary_names_its_convention_and_ends_with_the_recommendation(compared, results):
+def test_the_summary_names_its_convention_and_ends_with_the_next_command(compared, results):
     out = cli("results", compared.file)[1]
     assert "the share of OOD accepted when 95% of ID is accepted" in out and "oracle (bound)" in out
-    assert out.strip().endswith(str(results.recommendation()))
+    assert str(results.recommendation()) in out and out.endswith(
+        f"farfield export {compared.file} -o detector\n"
+    )
 
 
 def test_names_stay_text_in_every_format():

@@ -73,7 +73,7 @@ def test_no_fault_in_any_step_leaves_an_artifact_complete_but_wrong(images):
             if store.has(job.key):
                 assert_same(contents(store, job.key), expected)
 
-        if job.step.name == "selection":  # it only reads more before the same one `save`
+        if job.step.crosses_models:  # it only reads more before the same one `save`
             work()
         else:
             faults += each_fault(store, work, check)

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from farfield._utils.hashing import digest_bytes
 from farfield._utils.options import Location, Options
@@ -32,6 +32,8 @@ class EmbeddingFile(Options):
     """False ignores whatever labels the file has."""
     group: str | None = None
     """For an OOD set: a name such as `near` or `far` to report it under."""
+    role: Literal["test", "tune"] = "test"
+    """For an OOD set: `tune` makes it choose settings, and keeps it out of every average."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:

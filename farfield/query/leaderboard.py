@@ -1,0 +1,169 @@
+"""The table that a paper prints: each detector's means over each group of OOD sets."""
+
+import functools
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from farfield._utils.arrays import Array
+from farfield._utils.names import OOD_METRICS, VAL, VARIANTS, beta_name
+from farfield.detectors.recommendation import comparable
+from farfield.detectors.selectors import best_rows
+from farfield.errors import InputError, NotComputedError
+from farfield.evaluation.bootstrap import BOOTSTRAPPED, Resampled, replicate_metrics
+from farfield.evaluation.ood import ood_metrics
+from farfield.query.detection import load_replicates, tuned_settings
+from farfield.query.samples import detector_scores
+from farfield.query.view import View
+from farfield.steps.safety import Accuracy
+from farfield.steps.scores import Score
+
+COLUMNS = [
+    *("model", "detector", "setting", "group", *BOOTSTRAPPED),
+    *(f"{name}_{end}" for name in BOOTSTRAPPED for end in ("low", "high")),
+    *("accuracy", "sets", "beta", "oracle"),
+]
+ORACLE = "oracle"
+_MOST_RESAMPLED = 200_000  # pooled ID rows. Resampling takes 1 kB for each
+
+log = logging.getLogger(__name__)
+
+
+def leaderboard(view: View, metrics: pd.DataFrame, *, full_spectrum: bool) -> pd.DataFrame:
+    """A row for each model, detector, setting and group. A set without a group is a group of its own."""
+    metrics = metrics.assign(group=metrics["group"].fillna(metrics["dataset"]))
+    by_group = [comparable(rows) for _, rows in metrics.groupby("group", sort=False)]
+    if not by_group:
+        return pd.DataFrame(columns=COLUMNS)
+    metrics = pd.concat(by_group).sort_index()
+    id_sets = {model: _id_sets(view, model, full_spectrum) for model in metrics["model"].unique()}
+    pooled = _PooledId(view, id_sets)
+    if full_spectrum:
+        metrics = pooled.remeasured(metrics)
+    stored = None if full_spectrum else _stored_replicates(view, metrics.index.max() + 1)
+
+    rows = []
+    for setting, chosen in _settings(view, metrics):
+        for (model, detector, group), sets in chosen.groupby(["model", "detector", "group"], sort=False):
+            replicates = pooled.replicates(sets) if stored is None else stored[sets.index]
+            ends = np.quantile(replicates.mean(0), [0.025, 0.975], axis=1).T.ravel()
+            beta = sets["beta"].iloc[0] if sets["beta"].nunique() == 1 else np.nan
+            means = sets[list(BOOTSTRAPPED)].mean()
+            accuracy = _accuracy(view, str(model), id_sets[model])
+            name = setting if isinstance(setting, str) else setting[str(model), str(detector)]
+            rows.append(
+                (model, detector, name, group, *means, *ends, accuracy, len(sets), beta, name == ORACLE)
+            )
+    board = pd.DataFrame(rows, columns=COLUMNS)
+    order = [
+        pd.Index(metrics[name].unique()).get_indexer(pd.Index(board[name])) for name in ("detector", "model")
+    ]
+    return board.iloc[np.lexsort(order)].reset_index(drop=True)
+
+
+def _settings(
+    view: View, metrics: pd.DataFrame
+) -> Iterator[tuple[str | Mapping[tuple[str, str], str], pd.DataFrame]]:
+    """Yield each kind of setting with its rows. Its name is one text, or one for each model and detector."""
+    for beta in (0, 1):
+        yield f"beta={beta}", metrics[metrics["beta"] == beta]
+    tuned = tuned_settings(view)
+    tuned_beta = metrics.join(
+        tuned.set_index(["model", "detector"])["beta"].rename("tuned"), ["model", "detector"]
+    )
+    names = dict.fromkeys(zip(metrics["model"], metrics["detector"], strict=True), "")
+    names |= {(model, detector): f"{setting} (tuned)" for model, detector, setting, _ in tuned.to_numpy()}
+    yield names, metrics[metrics["beta"].isna() | (metrics["beta"] == tuned_beta["tuned"])]
+    swept = metrics[metrics["detector"].isin(VARIANTS)]
+    yield ORACLE, best_rows(swept, ["model", "dataset", "detector"], view.summary.metric)
+
+
+def _stored_replicates(view: View, rows: int) -> Array:
+    try:
+        return load_replicates(view)
+    except NotComputedError as error:
+        log.warning("The leaderboard has no intervals. %s", error)
+        return np.full((rows, len(BOOTSTRAPPED), 1), np.nan)
+
+
+def _id_sets(view: View, model: str, full_spectrum: bool) -> list[str]:
+    if not full_spectrum:
+        return [VAL]
+    shifted = view.summary.datasets_with_role("shifted")
+    if not (scored := [name for name in shifted if view.entry(Score, model, name, beta_name(0))]):
+        raise InputError(
+            f"The full spectrum counts shifted sets as ID, and {model} has none that this run scored. List "
+            "some under `shifted:`, and run the study."
+        )
+    return [VAL, *scored]
+
+
+def _accuracy(view: View, model: str, id_sets: list[str]) -> float:
+    """The accuracy over all the images of the ID sets."""
+    by_set = [view.find(Accuracy, model, name) for name in id_sets]
+    sizes = [view.index(model, name).rows for name in id_sets]
+    return float(np.average([item.accuracy if item else np.nan for item in by_set], weights=sizes))
+
+
+@dataclass(frozen=True, eq=False)
+class _PooledId:
+    """Measures from the stored scores, with each model's val and shifted sets together as ID."""
+
+    view: View
+    id_sets: Mapping[str, list[str]]
+
+    def remeasured(self, metrics: pd.DataFrame) -> pd.DataFrame:
+        figures: dict[int, dict[str, float]] = {}
+        for _, rows in metrics.groupby(["model", "beta", "detector"], dropna=False):
+            id_scores, ood_scores = self._scores(rows)
+            figures |= {
+                row: ood_metrics(id_scores, ood) for row, ood in zip(rows.index, ood_scores, strict=True)
+            }
+        return metrics.drop(columns=list(OOD_METRICS)).join(pd.DataFrame.from_dict(figures, orient="index"))
+
+    def replicates(self, rows: pd.DataFrame) -> Array:
+        """Shape (rows, metrics, replicates)."""
+        replicates = {}
+        for _, at_beta in rows.groupby("beta", dropna=False):
+            id_scores, ood_scores = self._scores(at_beta)
+            if len(id_scores) > _MOST_RESAMPLED:
+                id_scores = np.random.default_rng(0).choice(id_scores, _MOST_RESAMPLED, replace=False)
+            resampled = Resampled.of(id_scores, is_id=True)
+            for row, scores in zip(at_beta.index, ood_scores, strict=True):
+                replicates[row] = replicate_metrics(resampled, Resampled.of(scores, is_id=False))
+        return np.stack([replicates[row] for row in rows.index])
+
+    def _scores(self, rows: pd.DataFrame) -> tuple[Array, list[Array]]:
+        """The ID scores, and those of each row's OOD set, for rows of one model, detector and beta."""
+        model, detector, beta = rows[["model", "detector", "beta"]].iloc[0]
+        scores = functools.partial(detector_scores, self.view, model, detector=detector, beta=beta)
+        return np.concatenate([scores(name) for name in self.id_sets[model]]), list(
+            map(scores, rows["dataset"])
+        )
+
+
+def side_by_side(board: pd.DataFrame, metric: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The leaderboard with its groups as columns, in percent, and a mask of the best cell in each column.
+
+    An oracle is a bound and not a method, so it is never the best.
+    """
+    names = ["model", "detector", "setting"]
+    wide = (
+        board.drop_duplicates(names)
+        .set_index(names)[["accuracy"]]
+        .rename(columns={"accuracy": "ID accuracy"})
+    )
+    for group, rows in board.groupby("group", sort=False):
+        for figure in dict.fromkeys(["auroc", metric, *BOOTSTRAPPED]):
+            wide[f"{group} {figure}"] = rows.set_index(names)[figure]
+    wide = (100 * wide.astype(float)).round(2).reset_index()
+    best = pd.DataFrame(False, wide.index, wide.columns)
+    for column in wide.columns[len(names) + 1 :]:
+        figures = wide.loc[wide["setting"] != ORACLE, column]
+        best.loc[figures.index, column] = figures == (
+            figures.max() if column.endswith("auroc") else figures.min()
+        )
+    return wide.replace({"setting": {ORACLE: "oracle (bound)"}}), best

@@ -1,0 +1,112 @@
+"""A run's recommendation, under the study's names and with its basis in words."""
+
+from dataclasses import dataclass
+
+from farfield._utils.names import VAL
+from farfield.errors import pluralise
+from farfield.query.view import View
+from farfield.steps.comparison import Advice, Selection
+from farfield.steps.metrics import IdOnly, Metrics
+from farfield.steps.recommendation import Recommend
+from farfield.steps.rivals import ScoreRival
+
+FUSED = "fused"
+_UNMEASURED = "The study has no OOD set, so the detection rate was not measured."
+_TRUST = {
+    FUSED: "Of the rules that need no OOD data, fused did best in farfield's own studies, mostly on far OOD.",
+    "md": "In farfield's own studies beta 1 beat beta 0, and `fuse: true` on a model did better on far OOD.",
+}
+_SPREAD = "FPRs there ran from under 0.1 to over 0.7, so add OOD sets to know yours."
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """One backbone, detector and beta. `fpr` and `interval` are None if the study has no OOD set."""
+
+    model: str
+    detector: str
+    beta: float | None
+    metric: str
+    fpr: float | None
+    interval: tuple[float, float] | None
+    basis: str
+
+    @property
+    def choice(self) -> str:
+        return describe_choice(self.model, self.detector, self.beta)
+
+    def __str__(self) -> str:
+        if self.fpr is None or self.interval is None:
+            return f"{self.choice}. {self.basis}"
+        spread = "95% interval {:.3f} to {:.3f}".format(*self.interval)
+        return f"{self.choice}: {self.metric} {self.fpr:.3f} ({spread}). {self.basis}"
+
+
+def describe_choice(model: str, detector: str, beta: float | None) -> str:
+    return f"{detector}{'' if beta is None else f' at beta {beta:g}'} on {model}"
+
+
+def has_recommendation(view: View) -> bool:
+    return bool(view.find(Recommend if view.entry(Recommend) else Selection))
+
+
+def recommendation(view: View) -> Recommendation:
+    if not view.entry(Recommend) and (advice := view.load(Selection).recommendation):
+        return _by_lowest_mean(view, advice)
+    recommended = view.load(Recommend)
+    if (advice := recommended.chosen) is None:
+        return _without_ood_sets(view, set(recommended.most_accurate or ()))
+    sets = len(advice["sources"])
+    if sets > 1:
+        basis = (
+            f"Its mean over {sets} OOD sets is {advice['in_sample']:.3f}, but they also chose it. The quoted "
+            "figure is what choosing this way gave on each set when it was left out."
+        )
+    else:
+        basis = "The only OOD set also chose it, so the figure is optimistic."
+    if other := recommended.unproven:
+        basis += (
+            f" {describe_choice(*_named(view, other))} has {other['in_sample']:.3f}, but the evidence "
+            "does not "
+            "tell the two apart."
+        )
+    return _measured(view, advice, basis)
+
+
+def _without_ood_sets(view: View, most_accurate: set[str]) -> Recommendation:
+    models = IdOnly.entries(view.catalog)
+    model = next(str(entry.model) for entry in models if entry.key in most_accurate)
+    detector = FUSED if view.find(ScoreRival, model, VAL, FUSED) else "md"
+    distinct = len({entry.key for entry in models})
+    why = "No backbone is more accurate on val. " if len(most_accurate) < distinct else ""
+    basis = f"{why}{_UNMEASURED} {_TRUST[detector]} {_SPREAD}"
+    return Recommendation(
+        model, detector, 1.0 if detector == "md" else None, view.summary.metric, None, None, basis
+    )
+
+
+def _by_lowest_mean(view: View, advice: Advice) -> Recommendation:
+    """The recommendation of a run of release 0.1.0, which `selection` stored."""
+    if not (sets := len(advice["sources"])):
+        several = len({entry.key for entry in IdOnly.entries(view.catalog)}) > 1
+        basis = f"It is the most accurate backbone. {_UNMEASURED}" if several else _UNMEASURED
+        return Recommendation(*_named(view, advice), view.summary.metric, None, None, basis)
+    basis = (
+        f"It has the lowest mean over {pluralise(sets, 'OOD set')}, {advice['in_sample']:.3f}, but they also "
+        "chose it. The quoted figure is what choosing this way gave on each set when it was left out."
+        if sets > 1
+        else "It is the best on the only OOD set, which also chose it, so the figure is optimistic."
+    )
+    return _measured(view, advice, basis)
+
+
+def _measured(view: View, advice: Advice, basis: str) -> Recommendation:
+    low, high = advice["interval"]
+    return Recommendation(*_named(view, advice), view.summary.metric, advice["fpr"], (low, high), basis)
+
+
+def _named(view: View, advice: Advice) -> tuple[str, str, float | None]:
+    """The model, the detector and the beta, with the study's names in place of keys."""
+    model = next(entry.model for entry in IdOnly.entries(view.catalog) if entry.key == advice["model"])
+    rivals = (entry.part for entry in Metrics.entries(view.catalog) if entry.key in advice["sources"])
+    return str(model), advice["detector"] or str(next(rivals)), advice["beta"]
