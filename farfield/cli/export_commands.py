@@ -54,8 +54,8 @@ def score(
 ) -> None:
     """Say of each image whether it is out of distribution."""
     from farfield.deploy import load_detector
-    from farfield.features.datasets.folders import walk
     from farfield.features.datasets.listing import is_image
+    from farfield.features.datasets.trees import walk
 
     if missing := [path for path in images if not path.exists()]:
         raise InputError(f"{abbreviate(missing)} does not exist.")

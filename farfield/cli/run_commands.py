@@ -23,10 +23,19 @@ from farfield.errors import InputError, RunFailedError, pluralise
 if TYPE_CHECKING:
     from farfield.flows.state import RunRecord
 
+Reread = Annotated[bool, Option("--reread", help="Read every file again, even if it seems unchanged.")]
 log = logging.getLogger(__name__)
 
 
-def plan(study: StudyFile, model: Models = None, as_json: AsJson = False) -> None:
+def plan(
+    study: StudyFile,
+    model: Models = None,
+    as_json: AsJson = False,
+    full: Annotated[
+        bool, Option("--full", help="With --json, print one object that also has the data sets and notes.")
+    ] = False,
+    reread: Reread = False,
+) -> None:
     """Say what a run would compute, and why. It computes nothing."""
     from farfield.flows.causes import explain_plan
     from farfield.flows.plan import make_plan
@@ -34,20 +43,23 @@ def plan(study: StudyFile, model: Models = None, as_json: AsJson = False) -> Non
     from farfield.study import load_study
     from farfield.study.inputs import scan_inputs
 
-    inputs = scan_inputs(load_study(study))
+    inputs = scan_inputs(load_study(study), reread=reread)
     planned = make_plan(inputs, model or ())
     if not as_json:
+        for reading in inputs.readings:
+            say(reading.text())
         for name, description in planned.graph.descriptions.items():
             if not model or name in model:
                 say(description.text(name))
         say()
-    for note in (*inputs.notes, *planned.graph.notes):
+    notes = [*inputs.notes, *planned.graph.notes]
+    for note in notes:
         log.warning(note)
     lines = explain_plan(inputs, planned)
     if as_json:
-        print_json(
-            [{name: value for name, value in vars(line).items() if name != "per_beta"} for line in lines]
-        )
+        steps = [{name: value for name, value in vars(line).items() if name != "per_beta"} for line in lines]
+        datasets = [vars(reading) for reading in inputs.readings]
+        print_json({"steps": steps, "datasets": datasets, "notes": notes} if full else steps)
     elif lines:
         print_rows([HEADER, *plan_rows(lines)])
     elif not inputs.faults:

@@ -93,6 +93,7 @@ class ImageEmbedder:
 
     def __init__(self, backbone: Mapping[str, Any], network: Network, device: str) -> None:
         self._rotates = backbone["exif_rotation"]
+        self._pixel_range = backbone.get("pixel_range")
         self._extractor = Extractor(
             network,
             [Feature(**backbone["feature"])],
@@ -109,4 +110,4 @@ class ImageEmbedder:
         return self._picture(image).open(self._extractor.view.least_side)
 
     def _picture(self, image: ImageLike) -> GivenPicture:
-        return GivenPicture(image, self._rotates)
+        return GivenPicture(image, self._rotates, self._pixel_range)

@@ -157,6 +157,8 @@ def _backbone(results: Results, model: str, folder: Path, *, weights: bool) -> d
         "checked": resolved.checked_feature is not None,
         "exif_rotation": view.summary.datasets[VAL].exif_rotation,
     }
+    if pixel_range := view.summary.datasets[VAL].pixel_range:
+        backbone["pixel_range"] = pixel_range
     if not isinstance(source, TrainedSource) and (weights or not (source.pretrained or source.checkpoint)):
         from farfield.deploy.backbone import pack_weights
 

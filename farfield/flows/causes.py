@@ -122,10 +122,22 @@ class _Causes:
         if not names:
             return None
         if {"images", "labels", "paths", "skipped"} & set(names) and job.model not in self._inputs.embeddings:
-            return self._difference(job.dataset or TRAIN)
+            return self._difference(job.dataset or TRAIN) + self._new_reading(job, None)
         if names[0] in ("file", "labels"):
-            return f"the {names[0]} of {job.dataset or 'train'} changed"
+            return f"the {names[0]} of {job.dataset or 'train'} changed" + self._new_reading(job, job.model)
         return _CHANGES.get(names[0], f"{abbreviate(names)} changed")
+
+    def _new_reading(self, job: AnyJob, model: str | None) -> str:
+        """How a set is now read, unless the last run is known to have read it so too."""
+        wanted = (job.dataset or TRAIN, model)
+        old, new = (
+            next((reading for reading in readings if (reading.dataset, reading.model) == wanted), None)
+            for readings in (self._summary.readings if self._summary else (), self._inputs.readings)
+        )
+        if new is None or (old and (old.format, old.labels_from) == (new.format, new.labels_from)):
+            return ""
+        labels = f"labels from {new.labels_from}" if new.labels_from else "no labels"
+        return f", which is now read as {new.format} with {labels}"
 
     def _difference(self, dataset: str) -> str:
         if dataset not in self._differences:

@@ -117,6 +117,7 @@ def summarise(inputs: StudyInputs) -> StudySummary:
         datasets=datasets,
         detectors={rival.name: rival.detector for rival in study.rivals},
         notes=list(inputs.notes),
+        readings=tuple(inputs.readings),
         betas=study.betas,
         metric=study.metric,
         shrinkage=study.shrinkage,

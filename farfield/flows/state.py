@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
 
+from farfield._utils.hashing import JsonObject
 from farfield.errors import InputError, JobsFailedError, RunFailedError, abbreviate, explain, require_posix
 from farfield.flows.plan import Plan, make_plan
 from farfield.flows.publish import fault_entries, publish, thin_earlier_runs
@@ -40,6 +41,7 @@ class RunRecord(TypedDict):
     computed: list[StepRecord]
     failed: list[FailureRecord]
     notes: list[str]
+    datasets: list[JsonObject]
 
 
 @dataclass
@@ -135,6 +137,7 @@ class Run:
                 for step, model, dataset, error in dict.fromkeys(failures)
             ],
             notes=[*self.inputs.notes, *self.plan().graph.notes],
+            datasets=[vars(reading) for reading in self.inputs.readings],
         )
 
     def raise_failures(self) -> None:
@@ -149,11 +152,11 @@ class Run:
 
 
 @contextlib.contextmanager
-def open_run(study: StudyLike, models: Sequence[str] = ()) -> Iterator[Run]:
+def open_run(study: StudyLike, models: Sequence[str] = (), *, reread: bool = False) -> Iterator[Run]:
     """Read and check a study and its data, and yield its run. Afterwards, apply `keep_runs`."""
     require_posix("Running a study")
     with tempfile.TemporaryDirectory(prefix="farfield-") as spool:
-        inputs = scan_inputs(load_study(study, Path(spool)), download=True)
+        inputs = scan_inputs(load_study(study, Path(spool)), download=True, reread=reread)
         state = Run(inputs, [models] if isinstance(models, str) else models)
         state.check_models()
         try:

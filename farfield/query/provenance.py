@@ -1,7 +1,10 @@
 """Where a run's results came from."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import TypedDict
+
+import pandas as pd
 
 from farfield._utils.hashing import Json, JsonObject
 from farfield._utils.names import TRAIN, beta_name
@@ -12,6 +15,7 @@ from farfield.steps.fits import Fit
 from farfield.steps.networks import Resolve
 from farfield.steps.precomputed import Import
 from farfield.storage.provenance import parse_time
+from farfield.study.readings import Reading
 
 
 class Settings(TypedDict):
@@ -51,6 +55,15 @@ def provenance(view: View) -> Provenance:
         models={model: _of_model(view, model) for model in summary.models},
         datasets=_of_datasets(view),
     )
+
+
+def inputs_table(view: View) -> pd.DataFrame:
+    rows = [
+        vars(reading)
+        | {"class_names": ", ".join(reading.class_names), "left_out": "; ".join(reading.left_out)}
+        for reading in view.summary.readings
+    ]
+    return pd.DataFrame(rows, columns=[field.name for field in dataclasses.fields(Reading)])
 
 
 def _of_model(view: View, model: str) -> JsonObject:

@@ -17,7 +17,7 @@ from farfield.query import detection, geometry, safety
 from farfield.query.changes import Comparison, compare
 from farfield.query.detection import METRIC_COLUMNS
 from farfield.query.leaderboard import leaderboard
-from farfield.query.provenance import Provenance, provenance
+from farfield.query.provenance import Provenance, inputs_table, provenance
 from farfield.query.recommendation import Recommendation, has_recommendation, recommendation
 from farfield.query.samples import samples
 from farfield.query.view import View
@@ -330,6 +330,10 @@ class Results:
         return self._view.gather(Train, lambda output: output.curve, columns, model).drop(columns="dataset")
 
     # The run itself
+
+    def inputs(self) -> pd.DataFrame:
+        """How each data set was read: its format, counts, source of labels, and what was left out."""
+        return inputs_table(self._view)
 
     def skipped(self) -> pd.DataFrame:
         """The images that `on_error: skip` left out."""

@@ -74,6 +74,7 @@ TABLES = {
     "reliability": Table(lambda results: results.reliability()),
     "sensitivity": Table(lambda results: results.sensitivity()),
     "learning_curves": Table(lambda results: results.learning_curves()),
+    "inputs": Table(lambda results: results.inputs()),
     "skipped": Table(lambda results: results.skipped()),
     "unfinished": Table(lambda results: results.unfinished()),
     "runs": Table(lambda results: results.runs()),

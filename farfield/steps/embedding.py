@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from farfield._utils.hashing import JsonObject, digest_json
+from farfield._utils.hashing import Json, JsonObject, digest_json
 from farfield._utils.names import TRAIN
 from farfield.errors import JobsFailedError
 from farfield.features.backbones.options import Feature
@@ -138,7 +138,9 @@ def add_embeddings(
     feature = resolved.feature
     sets = {}
     for name, (listing, index) in indexed.sets.items():
-        decoding = {"exif_rotation": listing.exif_rotation, "corruption": listing.corruption}
+        decoding: dict[str, Json] = {"exif_rotation": listing.exif_rotation, "corruption": listing.corruption}
+        if listing.pixel_range:
+            decoding["pixel_range"] = listing.pixel_range
         embed = Embed(
             extractor=digest_json([network, feature.settings(), decoding]),
             images=listing.content,

@@ -55,6 +55,7 @@ class Train(Step[TrainedNetwork], name="train"):
     images: str
     labels: str
     exif_rotation: bool
+    pixel_range: Sequence[float] | None = None
     source: Source = unkeyed()
     listing: Listing = unkeyed()
 
@@ -107,6 +108,7 @@ def add_training(graph: Graph, model: Model, source: Source, listing: Listing) -
         images=listing.content,
         labels=listing.classes.digest,
         exif_rotation=listing.exif_rotation,
+        pixel_range=listing.pixel_range,
         source=source,
         listing=listing,
     )

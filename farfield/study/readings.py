@@ -1,6 +1,6 @@
 """What was understood of each data set. `init` and `plan` print it, and a run's catalog keeps it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from farfield.errors import pluralise
@@ -38,15 +38,12 @@ class Reading:
             left_out=[str(item) for item in account.left_out],
         )
 
-    def lines(self) -> Iterator[str]:
+    def text(self) -> str:
         title = f"{self.dataset} of {self.model}" if self.model else self.dataset
         count = pluralise(self.samples, "row" if self.model else "image")
+        lines = [f"{title}: {count} without labels", f"format: {self.format}"]
         if self.classes:
             names = ", ".join(self.class_names) + ", ..." * (self.classes > len(self.class_names))
-            yield f"{title}: {count} in {pluralise(self.classes, 'class')} ({names})"
-            yield f"  format: {self.format}; labels: {self.labels_from}"
-        else:
-            yield f"{title}: {count} without labels"
-            yield f"  format: {self.format}"
-        for item in self.left_out:
-            yield f"  left out: {item}"
+            lines[0] = f"{title}: {count} in {pluralise(self.classes, 'class')} ({names})"
+            lines[1] += f"; labels: {self.labels_from}"
+        return "\n  ".join([*lines, *(f"left out: {item}" for item in self.left_out)])

@@ -27,7 +27,6 @@ from farfield.features.datasets.options import Dataset
 from farfield.features.datasets.plain_lists import MOST_LIST_BYTES
 from farfield.features.datasets.streams import explaining
 from farfield.features.datasets.trees import Tree, account_for_tree
-from farfield.features.datasets.trees import walk as walk
 from farfield.features.fingerprints import file_stamps, remembered, remembered_for
 
 _SAMPLED_SIDECARS = 16
