@@ -17,6 +17,12 @@ def spans(total: int, size: int) -> Iterator[slice]:
         yield slice(start, min(start + size, total))
 
 
+def even_spans(total: int, most: int) -> list[slice]:
+    """As few slices of at most `most`, or of 1, as cover `range(total)`, all of about one size."""
+    count = -(-total // max(most, 1))
+    return [slice(total * part // count, total * (part + 1) // count) for part in range(count)]
+
+
 def require_finite(rows: Array, what: str, first_row: int = 0) -> None:
     """Raise `InputError` that names the first row with a NaN or an infinity."""
     for span in spans(len(rows), 1 << 12):  # so that the mask stays small

@@ -1,16 +1,27 @@
 """Fitting the class-conditional and the marginal Gaussian at one beta."""
 
-from collections.abc import Callable, Iterable
+import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
 
-from farfield._utils.arrays import Array, squared_norms
+from farfield._utils.arrays import spans
 from farfield.errors import InputError
+from farfield.geometry.devices import (
+    DeviceArray,
+    fetch,
+    namespace,
+    send,
+    tile_rows,
+    triangle_of_qr,
+    zeros,
+)
 from farfield.geometry.moments import Moments
-from farfield.geometry.radial import radial_map
+from farfield.geometry.products import inverse_root, times_lower
+from farfield.geometry.radial import radial_map, row_squares
 from farfield.geometry.spectra import CUT, rank_of
+from farfield.geometry.sweep import LabelledBlocks
 
 Shrinkage = str | float | None
 """`"auto"`, `"none"` (or None), or an intensity from 0 to 1."""
@@ -25,25 +36,31 @@ class Gaussians:
     """
 
     beta: float
-    mean: Array
-    within_factor: Array
-    total_factor: Array
-    centres: Array
+    mean: DeviceArray
+    within_factor: DeviceArray
+    total_factor: DeviceArray
+    centres: DeviceArray
     within_rank: int
     total_rank: int
     shrinkage: float
 
-    def whiten(self, rows: Array) -> Array:
+    def whiten(self, rows: DeviceArray) -> DeviceArray:
         """Rows centred and whitened by the marginal Gaussian, for `whiten_first`."""
-        whitened: Array = (rows - self.mean) @ self.total_factor[:, : self.total_rank]
-        return whitened
+        return (rows - self.mean) @ self.total_factor[:, : self.total_rank]
+
+    def moved(self, move: Callable[[DeviceArray], DeviceArray]) -> "Gaussians":
+        """The same fit with its arrays on another device. `move` is `Device.put` or `fetch`."""
+        return dataclasses.replace(
+            self,
+            mean=move(self.mean),
+            within_factor=move(self.within_factor),
+            total_factor=move(self.total_factor),
+            centres=move(self.centres),
+        )
 
 
-def shrinkage_intensity(
-    setting: Shrinkage, moments: Moments, beta: float, blocks: Callable[[], Iterable[tuple[Array, Array]]]
-) -> float:
-    """The intensity that a setting means. `blocks` gives rows and class codes, and is read only for
-    `auto`."""
+def shrinkage_intensity(setting: Shrinkage, moments: Moments, beta: float, blocks: LabelledBlocks) -> float:
+    """The intensity that a setting means. `blocks` is read only for `auto`, and only if the rows are few."""
     if setting is None or setting == "none":
         return 0.0
     if setting != "auto":
@@ -54,18 +71,22 @@ def shrinkage_intensity(
         return 0.0
     # Ledoit and Wolf: the sampling error of Sw, over its distance from a multiple of the identity.
     within = moments.within()
-    if not (scale := np.trace(within) / moments.width):
+    scale = float(within.trace()) / moments.width
+    if not scale:
         return 0.0
-    fourth = sum(
-        np.square(squared_norms(radial_map(rows, beta) - moments.means[codes]) / scale).sum()
-        for rows, codes in blocks()
-    )
-    square = np.square(within / scale).sum()
-    error, distance = (fourth / moments.rows - square) / moments.rows, square - moments.width
+    fourth = 0.0
+    for rows, codes in blocks():
+        sent_codes = send(codes.astype(np.int64), like=rows)
+        for span in spans(len(rows), tile_rows(moments.width, like=rows)):
+            residuals = radial_map(rows[span], beta) - moments.means[sent_codes[span]]
+            fourth += float(((row_squares(residuals) / scale) ** 2).sum())
+    square = float(((within / scale) ** 2).sum())
+    error = (fourth / moments.rows - square) / moments.rows
+    distance = square - moments.width
     return float(np.clip(error / distance, 0, 1)) if distance > 0 else 0.0
 
 
-def covariances(moments: Moments, shrinkage: float) -> list[tuple[Array, int]]:
+def covariances(moments: Moments, shrinkage: float) -> list[tuple[DeviceArray, int]]:
     """Sw and C, each with the most eigenvalues that it may keep.
 
     C is the shrunk Sw plus Sb. Shrinking it on its own would make the marginal distance exceed the class
@@ -74,55 +95,54 @@ def covariances(moments: Moments, shrinkage: float) -> list[tuple[Array, int]]:
     within = moments.within()
     if shrinkage == 0:
         return [(within, moments.rows - moments.classes), (within + moments.between(), moments.rows - 1)]
-    within = (1 - shrinkage) * within + shrinkage * np.trace(within) / moments.width * np.eye(moments.width)
+    diagonal = namespace(within).arange(moments.width, device=within.device)
+    ridge = shrinkage * float(within.trace()) / moments.width
+    within *= 1 - shrinkage
+    within[diagonal, diagonal] += ridge
     return [(within, moments.width), (within + moments.between(), moments.width)]
 
 
 def fit_gaussians(moments: Moments, beta: float, shrinkage: float = 0.0, cut: float = CUT) -> Gaussians:
-    """Fit to the moments of rows that were mapped at `beta`."""
+    """Fit to the moments of rows that were mapped at `beta`, on the device that holds them."""
     if moments.rows <= moments.classes:
         raise InputError(
             "A covariance needs a class with at least two rows, but every class has 1 sample. "
             "Add rows, or leave out the labels."
         )
-    if not np.isfinite(moments.scatter).all():
+    if not namespace(moments.scatter).isfinite(moments.scatter).all():
         raise InputError(f"The mapped rows overflow at beta = {beta:g}. Use betas nearer to 0.")
     mean = moments.mean()
     (within, within_rank), (total, total_rank) = (
         _inverse_factor(matrix, most, mean, cut) for matrix, most in covariances(moments, shrinkage)
     )
-    centres = (moments.means - mean) @ within
+    centres = zeros(moments.means.shape, like=mean)
+    for span in spans(len(centres), tile_rows(moments.width, like=mean, least=1024)):
+        centres[span] = times_lower(moments.means[span] - mean, within)
     return Gaussians(beta, mean, within, total, centres, within_rank, total_rank, shrinkage)
 
 
-def whitening_basis(matrix: Array, most: int, mean: Array, cut: float = CUT) -> Array:
+def whitening_basis(matrix: DeviceArray, most: int, mean: DeviceArray, cut: float = CUT) -> DeviceArray:
     """The kept eigenvectors as columns, the largest eigenvalue first, each over its eigenvalue's root."""
-    values, vectors = np.linalg.eigh(matrix)
-    rank = rank_of(values[::-1], most, mean, cut)
-    basis: Array = vectors[:, ::-1][:, :rank] / np.sqrt(values[::-1][:rank])
-    return basis
+    xp = namespace(matrix)
+    values, vectors = xp.linalg.eigh(matrix)
+    values = xp.flip(values, axis=0)
+    rank = rank_of(fetch(values), most, fetch(mean), cut)
+    return xp.flip(vectors, axis=1)[:, :rank] / xp.sqrt(values[:rank])
 
 
-def _inverse_factor(matrix: Array, most: int, mean: Array, cut: float) -> tuple[Array, int]:
+def _inverse_factor(matrix: DeviceArray, most: int, mean: DeviceArray, cut: float) -> tuple[DeviceArray, int]:
     """A triangular factor, which whitens at half the cost of a full one, and its rank."""
+    xp = namespace(matrix)
     width = len(matrix)
-    if most >= width and (factor := _cholesky_inverse(matrix)) is not None:
+    if most >= width and (factor := inverse_root(matrix)) is not None:
         # These bound the extreme eigenvalues, so passing proves that the cut would drop nothing.
-        bounds = np.array([np.linalg.norm(matrix), 1 / np.square(factor).sum()])
-        if rank_of(bounds, 2, mean, cut) == 2:
+        bounds = [float(xp.linalg.norm(matrix)), 1 / float(row_squares(factor).sum())]
+        if rank_of(np.array(bounds), 2, fetch(mean), cut) == 2:
             return factor, width
     basis = whitening_basis(matrix, most, mean, cut)
-    factor = np.zeros((width, width))
-    factor[:, : basis.shape[1]] = np.transpose(np.linalg.qr(basis.T, mode="r"))
+    factor = zeros((width, width), like=matrix)
+    factor[:, : basis.shape[1]] = triangle_of_qr(basis.T).T
     return factor, basis.shape[1]
-
-
-def _cholesky_inverse(matrix: Array) -> Array | None:
-    # Factorising the reversed matrix makes the inverse's factor lower-triangular, as QR's is.
-    lower, failed = linalg.lapack.dpotrf(matrix[::-1, ::-1], lower=True, clean=True)
-    if failed:
-        return None
-    return np.ascontiguousarray(linalg.lapack.dtrtri(lower, lower=True)[0].T[::-1, ::-1])
 
 
 def relative_cut(setting: float | str, width: int) -> float:

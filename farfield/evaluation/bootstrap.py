@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from farfield._utils.arrays import Array
+from farfield._utils.arrays import Array, spans
 from farfield.evaluation.ood import at_least_95_percent
 
 REPLICATES = 200
 BOOTSTRAPPED = ("auroc", "fpr95", "fpr95_openood")
+_TILE_ROWS = 512
 
 
 @functools.lru_cache(maxsize=16)
@@ -36,8 +37,9 @@ class Resampled:
     @classmethod
     def of(cls, scores: Array, *, is_id: bool) -> "Resampled":
         order = np.argsort(scores)
-        draws = _draws(len(scores), int(is_id))[order]
-        below = np.zeros((len(scores) + 1, REPLICATES), np.int32)
+        draws = _draws(len(scores), int(is_id)).take(order, axis=0)
+        below = np.empty((len(scores) + 1, REPLICATES), np.int32)
+        below[0] = 0
         below[1:] = draws
         _accumulate(below)
         return cls(scores[order], draws, below)
@@ -70,12 +72,34 @@ def _accumulate(counts: Array) -> None:
 def replicate_metrics(id_draws: Resampled, ood_draws: Resampled) -> Array:
     """Shape (3, REPLICATES), in the order of `BOOTSTRAPPED`."""
     n, m = len(id_draws.scores), len(ood_draws.scores)
-    lower = id_draws.below[np.searchsorted(id_draws.scores, ood_draws.scores, "left")]
-    lower += id_draws.below[np.searchsorted(id_draws.scores, ood_draws.scores, "right")]
-    auroc = 1 - np.einsum("jr,jr->r", lower, ood_draws.draws, dtype=np.int64) / (2 * n * m)
+    auroc = 1 - _twice_the_inversions(id_draws, ood_draws) / (2 * n * m)
     fpr = 1 - ood_draws.share_below(id_draws.lowest(n - at_least_95_percent(n) + 1), inclusive=False)
     fpr_openood = id_draws.share_below(ood_draws.lowest(at_least_95_percent(m)), inclusive=True)
     return np.stack([auroc, fpr, fpr_openood])
+
+
+def _twice_the_inversions(id_draws: Resampled, ood_draws: Resampled) -> Array:
+    """For each replicate, twice the pairs in which the ID score is the lower, plus those that are tied."""
+    lower = np.searchsorted(id_draws.scores, ood_draws.scores, "left")
+    not_higher = np.searchsorted(id_draws.scores, ood_draws.scores, "right")
+    tied = np.flatnonzero(lower != not_higher)
+    inversions = _weighted_sums(id_draws, lower, ood_draws.draws)
+    with_ties = _weighted_sums(id_draws, not_higher[tied], ood_draws.draws[tied])
+    without_ties = _weighted_sums(id_draws, lower[tied], ood_draws.draws[tied])
+    total: Array = 2 * inversions + with_ties - without_ties
+    return total
+
+
+def _weighted_sums(id_draws: Resampled, positions: Array, weights: Array) -> Array:
+    """The sum of `below[positions] * weights`, a few rows at a time, so that they stay in cache."""
+    largest = _TILE_ROWS * len(id_draws.scores) * int(weights.max(initial=0))
+    dtype = np.int32 if largest < 2**31 else np.int64
+    sums = np.zeros(REPLICATES, np.int64)
+    for span in spans(len(positions), _TILE_ROWS):
+        products = id_draws.below.take(positions[span], axis=0).astype(dtype, copy=False)
+        products *= weights[span]
+        sums += products.sum(0, dtype=dtype)
+    return sums
 
 
 def interval(replicates: Array) -> tuple[float, float]:

@@ -28,9 +28,10 @@ class Batch:
             self.jobs[0].step.name, " + ".join(models), datasets.pop() if len(datasets) == 1 else None
         )
 
-    @property
-    def exclusive(self) -> str | None:
-        return self.jobs[0].step.exclusive
+    def turn(self, *, remote: bool) -> str | None:
+        """Batches that give the same value here do not run at once."""
+        step = self.jobs[0].step
+        return step.name if step.fills_a_machine and not remote else step.exclusive
 
     def run(self, ctx: RunContext) -> None:
         self.jobs[0].step.run_batch(self.jobs, ctx)
@@ -55,7 +56,12 @@ def next_stage(todo: Sequence[AnyJob]) -> Sequence[AnyJob]:
 
 
 def schedule(
-    jobs: Sequence[AnyJob], engine: Engine, is_stored: Callable[[str], bool], check_alive: Callable[[], None]
+    jobs: Sequence[AnyJob],
+    engine: Engine,
+    is_stored: Callable[[str], bool],
+    check_alive: Callable[[], None],
+    *,
+    remote: bool = False,
 ) -> Iterator[tuple[Batch, list[AnyJob], BaseException | None]]:
     """Do the jobs, and yield each batch as it ends, with the jobs that it failed to store and its error.
 
@@ -69,8 +75,8 @@ def schedule(
         check_alive()
         ready += order.get_ready()
         for batch in list(ready):
-            taken = {started.exclusive for _, started in running.values()} - {None}
-            if len(running) >= MOST_AT_ONCE or batch.exclusive in taken:
+            taken = {started.turn(remote=remote) for _, started in running.values()} - {None}
+            if len(running) >= MOST_AT_ONCE or batch.turn(remote=remote) in taken:
                 continue
             ready.remove(batch)
             lost |= {job.key for job in batch.jobs if not lost.isdisjoint(job.step.inputs)}

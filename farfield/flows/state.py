@@ -93,15 +93,17 @@ class Run:
         """Do all that is missing, planning again after each stage, and publish."""
         try:
             while todo := self.plan(fresh=True).todo:
-                self.compute(next_stage(todo), engine, lease)
+                self.compute(next_stage(todo), engine, lease, remote=bool(ctx.compute.scheduler))
         finally:
             ctx.stop.set()  # after an error or an interrupt, so that running steps give up
         self.images_embedded = sum(ctx.images_embedded)
         self.publish(lease)
 
-    def compute(self, jobs: Sequence[AnyJob], engine: Engine, lease: Lease) -> None:
+    def compute(self, jobs: Sequence[AnyJob], engine: Engine, lease: Lease, *, remote: bool = False) -> None:
         """Do these jobs, and note how each ended."""
-        for batch, missing, error in schedule(jobs, engine, self.inputs.store.has, lease.check):
+        for batch, missing, error in schedule(
+            jobs, engine, self.inputs.store.has, lease.check, remote=remote
+        ):
             self.computed += [job for job in batch.jobs if job not in missing]
             message = explain(error) if error else "The step ended without its artifact."
             messages = error.messages if isinstance(error, JobsFailedError) else {}

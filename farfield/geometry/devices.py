@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from array_api_compat import is_torch_array
 
-from farfield._utils.arrays import Array
+from farfield._utils.arrays import Array, even_spans
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -41,16 +41,30 @@ class Device:
         """Apply a function that computes on this device. NumPy gets threads, and torch has its own."""
         return in_threads(function, items, self.threads if self.name is None else 1)
 
+    def shares(self, count: int, most: int) -> list[slice]:
+        """Spans of rows for `map`: as many for each thread, of at most `most` rows, or far more for a GPU."""
+        if self.name is not None:
+            return even_spans(count, 64 * most)
+        rounds = -(-count // (self.threads * most))
+        return even_spans(count, -(-count // max(1, self.threads * rounds)))
+
     @property
     def memory(self) -> int:
         """The bytes that a step may plan to hold at once, apart from its temporaries."""
         if self.name is None or self.name == "cpu":
-            return _HOST_BYTES * max(1, self.threads // 2)
+            return _HOST_BYTES
         import torch
 
         free, _ = torch.cuda.mem_get_info(self.name)
         reusable = torch.cuda.memory_reserved(self.name) - torch.cuda.memory_allocated(self.name)
         return int(free + reusable) // 3
+
+    def release_memory(self) -> None:
+        """Hand back the memory that torch keeps for reuse, which a training process may need."""
+        if self.name not in (None, "cpu"):
+            import torch
+
+            torch.cuda.empty_cache()
 
 
 NUMPY = Device()
@@ -121,6 +135,21 @@ def sum_by_class(rows: DeviceArray, codes: DeviceArray, classes: int) -> DeviceA
 
     members = sparse.csr_array((np.ones(len(rows)), (codes, np.arange(len(rows)))), (classes, len(rows)))
     return members @ rows
+
+
+def cholesky(matrix: DeviceArray) -> DeviceArray | None:
+    """The lower Cholesky factor, or None if the matrix is not positive definite."""
+    xp = namespace(matrix)
+    try:
+        return xp.linalg.cholesky(matrix)
+    except xp.linalg.LinAlgError:
+        return None
+
+
+def triangle_of_qr(matrix: DeviceArray) -> DeviceArray:
+    """R alone, which is half the work of Q and R."""
+    factors = namespace(matrix).linalg.qr(matrix, mode="r")
+    return factors.R if is_torch_array(matrix) else factors
 
 
 def smallest_columns(values: DeviceArray, count: int) -> DeviceArray:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from farfield._utils.arrays import Array, as_rows, spans
+from farfield._utils.arrays import Array, as_rows
 from farfield.geometry.copies import distinct_rows, without_near_copies
 from farfield.geometry.devices import NUMPY, Device, fetch
 from farfield.geometry.neighbours import nearest_neighbours
@@ -32,9 +32,8 @@ def dimension_metrics(X: ArrayLike, *, sampled: bool = False, device: Device = N
     rows = without_near_copies(device.put(distinct_rows(rows)))
     queries = rows[device.put(sample_rows(len(rows), _MOST_QUERIES))] if sampled else rows
     neighbours = min(max(LID_NEIGHBOURS) + 1, len(rows))
-    parts = [queries[span] for span in spans(len(queries), max(1024, -(-len(queries) // device.threads)))]
-    distances = device.map(lambda part: fetch(nearest_neighbours(part, rows, neighbours)[0]), parts)
-    logs = np.log(np.concatenate(distances)[:, 1:])  # the nearest is the point itself
+    distances, _ = nearest_neighbours(queries, rows, neighbours, threads=device.threads)
+    logs = np.log(fetch(distances)[:, 1:])  # the nearest is the point itself
 
     metrics = {}
     for k in LID_NEIGHBOURS:

@@ -1,4 +1,9 @@
-"""Exact nearest neighbours, in memory that does not grow with the square of the rows."""
+"""Exact nearest neighbours, in memory that does not grow with the square of the rows.
+
+Matrix products choose candidates, and float64 differences measure them. In NumPy the products are float32,
+with a bound on their rounding. Tensors are searched on their device in float64, since torch may be set to
+round float32 further.
+"""
 
 from collections.abc import Iterable
 
@@ -6,94 +11,149 @@ import numpy as np
 
 from farfield._utils.arrays import spans
 from farfield.errors import InputError
-from farfield.geometry.devices import DeviceArray, namespace, smallest_columns, tile_rows, zeros
+from farfield.geometry.devices import (
+    DeviceArray,
+    as_float64,
+    in_threads,
+    namespace,
+    smallest_columns,
+    tile_rows,
+    zeros,
+)
 from farfield.geometry.radial import row_squares
 
-_MATRIX_ENTRIES = 1 << 25  # of the distance matrix, held at once
+_MATRIX_ENTRIES = 1 << 24  # of the distance matrix, held at once by each thread
 _SPARE = 16  # candidates kept beyond k, so that rounding rarely decides who is in
+
+Neighbours = tuple[DeviceArray, DeviceArray]
+"""Distances and indices, each of shape (queries, k), the nearest first."""
 
 
 def nearest_neighbours(
-    queries: DeviceArray, reference: DeviceArray, k: int
-) -> tuple[DeviceArray, DeviceArray]:
-    """The Euclidean distances and indices of each query's `k` nearest reference rows, the nearest first.
-
-    Matrix products choose candidates, and float64 differences measure them. In NumPy the products are
-    float32, and a query is searched again in float64 unless the rounding bound proves that no other row could
-    be nearer. Tensors are searched on their device in float64, since torch may round float32 further.
-    """
+    queries: DeviceArray, reference: DeviceArray, k: int, *, threads: int = 1
+) -> Neighbours:
+    """The Euclidean distances and indices of each query's `k` nearest reference rows, the nearest first."""
     if not 1 <= k <= len(reference):
         raise InputError(f"Cannot find {k} neighbours among {len(reference)} rows.")
-    xp = namespace(reference)
-    distances, indices, sure = _search(queries, reference, k, xp.float32 if xp is np else xp.float64)
-    if xp is np and not sure.all():
-        distances[~sure], indices[~sure], _ = _search(queries[~sure], reference, k, xp.float64)
+    distances, indices, sure = _Search(reference).nearest(queries, k, threads)
+    if isinstance(reference, np.ndarray) and not sure.all():
+        again = _Search(reference, float64=True).nearest(queries[~sure], k, threads)
+        distances[~sure], indices[~sure], _ = again
     return distances, indices
 
 
-def nearest_in_blocks(
-    queries: DeviceArray, blocks: Iterable[DeviceArray], k: int
-) -> tuple[DeviceArray, DeviceArray]:
+def nearest_in_blocks(queries: DeviceArray, blocks: Iterable[DeviceArray], k: int) -> Neighbours:
     """`nearest_neighbours` among consecutive blocks of rows, with one block in memory at a time."""
     xp = namespace(queries)
     distances = zeros((len(queries), 0), like=queries)
     indices = xp.astype(distances, xp.int64)
     seen = 0
     for block in blocks:
-        block_distances, block_indices = nearest_neighbours(queries, block, min(k, len(block)))
-        distances, indices = _nearest_first(
-            xp.concat([distances, block_distances], axis=1),
-            xp.concat([indices, block_indices + seen], axis=1),
-            k,
-        )
+        if distances.shape[1] < k:
+            block_distances, block_indices = nearest_neighbours(queries, block, min(k, len(block)))
+            distances, indices = _merged((distances, indices), (block_distances, block_indices + seen), k)
+        else:
+            search = _Search(block)
+            for span in search.tiles(len(queries)):
+                block_distances, block_indices = search.within(queries[span], distances[span, -1], k)
+                so_far = distances[span], indices[span]
+                distances[span], indices[span] = _merged(so_far, (block_distances, block_indices + seen), k)
         seen += len(block)
     return distances, indices
 
 
-def _nearest_first(distances: DeviceArray, indices: DeviceArray, k: int) -> tuple[DeviceArray, DeviceArray]:
+def _merged(first: Neighbours, second: Neighbours, k: int) -> Neighbours:
+    xp = namespace(first[0])
+    return _nearest_first(
+        xp.concat([first[0], second[0]], axis=1), xp.concat([first[1], second[1]], axis=1), k
+    )
+
+
+def _nearest_first(distances: DeviceArray, indices: DeviceArray, k: int) -> Neighbours:
     xp = namespace(distances)
     best = xp.argsort(distances, axis=1, stable=True)[:, :k]
     return xp.take_along_axis(distances, best, axis=1), xp.take_along_axis(indices, best, axis=1)
 
 
-def _search(
-    queries: DeviceArray, reference: DeviceArray, k: int, dtype: object
-) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
-    """Distances, indices, and whether rounding in `dtype` cannot have hidden a nearer row."""
-    xp = namespace(reference)
-    count, width = reference.shape
-    centre = xp.sum(reference, axis=0, dtype=xp.float64) / count
-    centred = xp.empty(reference.shape, dtype=dtype, device=reference.device)
-    for span in spans(count, tile_rows(width, like=reference)):
-        centred[span] = reference[span] - centre
-    half_squares = xp.astype(row_squares(centred) / 2, dtype)
-    kept = min(k + _SPARE, count)
-    distances = zeros((len(queries), k), like=reference)
-    indices = xp.astype(distances, xp.int64)
-    sure = xp.ones(len(queries), dtype=xp.bool, device=reference.device)
-    for span in spans(len(queries), tile_rows(count, like=reference, least=max(1, _MATRIX_ENTRIES // count))):
-        tile = xp.astype(queries[span] - centre, dtype)
-        halves = tile @ centred.T
-        xp.subtract(half_squares, halves, out=halves)  # half of |x - q|^2 - |q|^2
-        candidates = smallest_columns(halves, kept)
-        nearest, indices[span] = _nearest_first(_measure(queries[span], reference, candidates), candidates, k)
-        distances[span] = xp.sqrt(nearest)
-        if kept < count:
-            squares = row_squares(tile)
-            first_left_out = 2 * xp.max(xp.take_along_axis(halves, candidates, axis=1), axis=1) + squares
-            # A row that belongs among the k nearest is no longer than |q| plus the k-th distance.
-            reach = 2 * xp.sqrt(squares) + distances[span, -1]
-            rounding = (width + 4) * float(xp.finfo(dtype).eps) / 2 * reach**2
-            sure[span] = first_left_out - rounding >= nearest[:, -1]
-    return distances, indices, sure
+class _Search:
+    """Reference rows, centred and rounded for the products."""
 
+    def __init__(self, reference: DeviceArray, *, float64: bool = False) -> None:
+        xp = namespace(reference)
+        self._reference = reference
+        self._dtype = xp.float32 if xp is np and not float64 else xp.float64
+        self._centre = xp.sum(reference, axis=0, dtype=xp.float64) / len(reference)
+        self._centred = xp.empty(reference.shape, dtype=self._dtype, device=reference.device)
+        for span in spans(len(reference), tile_rows(reference.shape[1], like=reference)):
+            self._centred[span] = reference[span] - self._centre
+        self._half_squares = xp.astype(row_squares(self._centred) / 2, self._dtype)
 
-def _measure(queries: DeviceArray, reference: DeviceArray, candidates: DeviceArray) -> DeviceArray:
-    """Each query's squared distances to its candidates, from differences in float64."""
-    xp = namespace(reference)
-    squares = zeros(candidates.shape, like=reference)
-    for span in spans(len(queries), tile_rows(2 * candidates.shape[1] * reference.shape[1], like=reference)):
-        differences = xp.astype(reference[candidates[span]], xp.float64, copy=False)
-        differences -= xp.astype(queries[span, None], xp.float64)
-        squares[span] = xp.linalg.vecdot(differences, differences)
-    return squares
+    def tiles(self, queries: int) -> Iterable[slice]:
+        count = len(self._reference)
+        return spans(queries, tile_rows(count, like=self._reference, least=max(1, _MATRIX_ENTRIES // count)))
+
+    def nearest(
+        self, queries: DeviceArray, k: int, threads: int
+    ) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
+        """Distances, indices, and whether rounding cannot have hidden a nearer row."""
+        xp = namespace(queries)
+        kept = min(k + _SPARE, len(self._reference))
+        distances = zeros((len(queries), k), like=queries)
+        indices = xp.astype(distances, xp.int64)
+        sure = xp.ones(len(queries), dtype=xp.bool, device=queries.device)
+
+        def search(span: slice) -> None:
+            halves, squares = self._halves(queries[span])
+            candidates = smallest_columns(halves, kept)
+            distances[span], indices[span] = _nearest_first(
+                self._measure(queries[span], candidates), candidates, k
+            )
+            if kept < len(self._reference):
+                last_kept = xp.max(xp.take_along_axis(halves, candidates, axis=1), axis=1)
+                sure[span] = last_kept >= self._threshold(squares, distances[span, -1])
+
+        in_threads(search, self.tiles(len(queries)), threads if xp is np else 1)
+        return distances, indices, sure
+
+    def within(self, queries: DeviceArray, radii: DeviceArray, k: int) -> Neighbours:
+        """Candidates for each query's `k` nearest within its radius, unordered and padded by infinity."""
+        xp = namespace(queries)
+        halves, squares = self._halves(queries)
+        may_be_within = ~(halves > xp.astype(self._threshold(squares, radii), self._dtype)[:, None])
+        if int(xp.count_nonzero(may_be_within)) > 2 * (k + _SPARE) * len(queries):
+            return nearest_neighbours(queries, self._reference, min(k, len(self._reference)))
+        (pairs,) = xp.nonzero(may_be_within.reshape(-1))
+        query, column = pairs // halves.shape[1], pairs % halves.shape[1]
+        counts = xp.bincount(query, minlength=len(queries))
+        slot = xp.arange(len(pairs), device=pairs.device) - (xp.cumsum(counts, 0) - counts)[query]
+        distances = zeros((len(queries), int(counts.max())), like=queries)
+        indices = xp.astype(distances, xp.int64)
+        distances += xp.inf
+        indices[query, slot] = column
+        for span in spans(len(pairs), tile_rows(4 * queries.shape[1], like=queries)):
+            distances[query[span], slot[span]] = self._measure(queries[query[span]], column[span, None])[:, 0]
+        return distances, indices
+
+    def _halves(self, queries: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
+        """Half of |x - q|^2 - |q|^2 for each query q and row x, and each |q|^2."""
+        xp = namespace(queries)
+        centred = xp.astype(queries - self._centre, self._dtype)
+        halves = centred @ self._centred.T
+        xp.subtract(self._half_squares, halves, out=halves)
+        return halves, row_squares(centred)
+
+    def _threshold(self, squares: DeviceArray, radii: DeviceArray) -> DeviceArray:
+        """What `_halves` cannot exceed for a row within the radius, which is no longer than |q| plus it."""
+        xp = namespace(squares)
+        unit = (self._reference.shape[1] + 6) * float(xp.finfo(self._dtype).eps) / 2
+        return (radii**2 - squares + unit * (2 * xp.sqrt(squares) + radii) ** 2) / 2
+
+    def _measure(self, queries: DeviceArray, candidates: DeviceArray) -> DeviceArray:
+        """Each query's distances to its candidates, from differences in float64."""
+        xp = namespace(queries)
+        squares = zeros(candidates.shape, like=queries)
+        for span in spans(len(queries), tile_rows(2 * candidates.shape[1] * queries.shape[1], like=queries)):
+            differences = as_float64(self._reference[candidates[span]])
+            differences -= as_float64(queries[span, None])
+            squares[span] = xp.linalg.vecdot(differences, differences)
+        return xp.sqrt(squares)

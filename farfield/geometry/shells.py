@@ -9,21 +9,22 @@ matrices, weighted by w at the nodes. The shares are chosen to be exact at beta 
 embeddings are thin (LayerNorm's hyperplane, and the sphere). Elsewhere a row's weight is off by at most
 |beta (beta - 1)| h^2 / 3 for nodes h apart. The class sums use the square root of the same weight, so
 the result is exact for rows rescaled by a hair, and subtracting the means stays safe.
+
+All sums are taken about a fixed pivot c, near the mean of v. With u = v - c and a = |phi(z)| in units of its
+typical value, a row is a u + (a - 1) c + c. Both varying terms are small, so nothing large is subtracted.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from farfield._utils.arrays import Array, spans
-from farfield.geometry.arithmetic import Arithmetic
-from farfield.geometry.moments import Moments
+from farfield.geometry.devices import Device, DeviceArray, as_float64, namespace, send, tile_rows, zeros
+from farfield.geometry.products import Packing
 
 _WEIGHT_ERROR = 4e-5
 _NODE_COST = 80  # a node's matrix costs as much to write and mix as this many rows of a Gram product
-_TILE_ROWS = 2048
-_BATCH_BYTES = 80 << 20
+_PIVOT_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -54,116 +55,108 @@ def lay_grid(norms: Array, codes: Array, betas: Array) -> Grid | None:
     return Grid(spacing, cell, share.clip(0, 1))
 
 
-class ShellSums:
-    """Sums about a fixed pivot c, near the mean of v, from which each beta's moments follow.
+@dataclass(frozen=True)
+class Origin:
+    """What the sums are relative to: the `pivot` c, and the typical log-norm."""
 
-    With u = v - c and a = |phi(z)| in units of its typical value, a row is a u + (a - 1) c + c. Both
-    varying terms are small, so nothing large is ever subtracted.
+    pivot: DeviceArray
+    log_norm: float
+
+    @classmethod
+    def of(cls, rows: DeviceArray, norms: DeviceArray) -> "Origin":
+        """An origin among these rows, none of which is zero."""
+        xp = namespace(rows)
+        every = max(1, len(rows) // _PIVOT_ROWS)
+        pivot = xp.mean(rows[::every] / norms[::every, None], axis=0)
+        return cls(pivot, float(xp.log(xp.sort(norms)[len(norms) // 2])))
+
+
+class ShellBlock:
+    """A block of rows on its grid. `weights` (nodes, betas) holds w, less the mean error of interpolating it.
+
+    Row i lies `share[i]` of the way from node `node[i]` to the next.
     """
 
     def __init__(
-        self, betas: Array, classes: int, first: Array, norms: Array, arithmetic: Arithmetic
+        self, rows: DeviceArray, norms: DeviceArray, grid: Grid, origin: Origin, betas: Array
     ) -> None:
-        width = first.shape[1]
-        self._betas, self._arithmetic = betas, arithmetic
-        self._typical = float(np.median(np.log(norms)))
-        every = max(1, len(first) // _TILE_ROWS)
-        self._pivot = (first[::every] / norms[::every, None]).mean(0)
-        self._counts = np.zeros(classes, np.int64)
-        self._sums = np.zeros((classes, len(betas), width))  # of a u, by class
-        self._excess = np.zeros((classes, len(betas)))  # of a - 1, by class
-        self._cross = np.zeros((len(betas), width))  # of a (a - 1) u
-        self._square = np.zeros(len(betas))  # of (a - 1)^2
-        self._grams = arithmetic.symmetric_zeros(len(betas), width)  # of a^2 u u'
+        self.rows = rows
+        self._inverse_norms = 1 / norms
+        self._pivot = origin.pivot
+        cells = np.union1d(grid.cell, grid.cell + 1)
+        bias = betas * (betas - 1) * grid.spacing**2 / 3
+        weights = np.exp(np.outer(cells * grid.spacing - origin.log_norm, 2 * (1 - betas))) / (1 + bias)
+        node = np.searchsorted(cells, grid.cell)
+        self.rows_above = np.bincount(node, minlength=len(cells))  # of each node, in NumPy
+        self.weights = send(weights, like=rows)
+        self.node = send(node, like=rows)
+        self.share = send(grid.share, like=rows)
 
-    def add(self, rows: Array, codes: Array, norms: Array, grid: Grid) -> None:
-        below, above = self._weights(grid.cell, grid), self._weights(grid.cell + 1, grid)
-        lengths = np.sqrt(below + grid.share[:, None] * (above - below))  # a, of shape (rows, betas)
-        self._counts += np.bincount(codes, minlength=len(self._counts))
-        self._square += np.square(lengths - 1).sum(0)
-        self._add_class_sums(rows, codes, norms, lengths)
-        self._add_grams(rows, norms, grid)
-
-    def moments(self, index: int) -> Moments:
-        """The moments at `betas[index]`."""
-        pivot, present = self._pivot, np.maximum(self._counts, 1)[:, None]
-        offsets = (self._sums[:, index] + np.outer(self._excess[:, index], pivot)) / present
-        cross = np.outer(self._cross[index] + self._square[index] / 2 * pivot, pivot)
-        weighted = offsets * np.sqrt(self._counts)[:, None]
-        scatter = (
-            self._arithmetic.unpack(self._grams[index], len(pivot)) + cross + cross.T - weighted.T @ weighted
-        )
-        unit = np.exp((1 - self._betas[index]) * self._typical)
-        offsets += pivot
-        offsets *= unit * (self._counts > 0)[:, None]
-        return Moments(self._counts, offsets, scatter * unit**2)
-
-    def _weights(self, nodes: Array, grid: Grid) -> Array:
-        """w at each node and beta, less the mean error of interpolating it."""
-        bias = self._betas * (self._betas - 1) * grid.spacing**2 / 3
-        weights: Array = np.exp(np.outer(nodes * grid.spacing - self._typical, 2 * (1 - self._betas))) / (
-            1 + bias
-        )
-        return weights
-
-    def _centred(self, rows: Array, norms: Array, chosen: Array) -> Array:
+    def centred(self, chosen: DeviceArray) -> DeviceArray:
         """u for the chosen rows."""
-        centred: Array = rows[chosen].astype(np.float64, copy=False)
-        centred *= 1 / norms[chosen][..., None]
+        centred = as_float64(self.rows[chosen])
+        centred *= self._inverse_norms[chosen][..., None]
         centred -= self._pivot
         return centred
 
-    def _add_class_sums(self, rows: Array, codes: Array, norms: Array, lengths: Array) -> None:
-        for classes, chosen, real in _class_tiles(codes):
-            centred = self._centred(rows, norms, chosen)  # (classes, tile, d)
-            weights = lengths[chosen] * real[..., None]  # (classes, tile, betas)
-            excess = weights - real[..., None]
-            self._sums[classes] += weights.mT @ centred
-            self._excess[classes] += excess.sum(1)
-            self._cross += (weights * excess).reshape(chosen.size, -1).T @ centred.reshape(chosen.size, -1)
-
-    def _add_grams(self, rows: Array, norms: Array, grid: Grid) -> None:
-        order = np.argsort(grid.cell, kind="stable")
-        cells = grid.cell[order]
-        pieces = [
-            (node, order[start : min(start + _TILE_ROWS, stop)])
-            for node in np.union1d(cells, cells + 1)
-            for first, stop in [np.searchsorted(cells, [node - 1, node + 1])]
-            for start in range(first, stop, _TILE_ROWS)
-        ]
-        width, arithmetic = rows.shape[1], self._arithmetic
-        batch = min(len(pieces), max(4, _BATCH_BYTES // (4 * width**2)))
-        grams = arithmetic.symmetric_zeros(batch, width)
-        for span in spans(len(pieces), batch):
-            for slot, (node, chosen) in enumerate(pieces[span]):
-                share = np.where(grid.cell[chosen] == node, 1 - grid.share[chosen], grid.share[chosen])
-                centred = self._centred(rows, norms, chosen)
-                centred *= np.sqrt(share)[:, None]
-                arithmetic.gram(arithmetic.put(centred), grams[slot])
-            weights = self._weights(np.array([node for node, _ in pieces[span]]), grid)
-            arithmetic.add_product(self._grams, arithmetic.put(weights.T.copy()), grams[: len(weights)])
+    def lengths(self, chosen: DeviceArray, betas: slice) -> DeviceArray:
+        """a for the chosen rows, with a last axis for those betas."""
+        node = self.node[chosen]
+        below, above = self.weights[node, betas], self.weights[node + 1, betas]
+        return namespace(below).sqrt(below + self.share[chosen][..., None] * (above - below))
 
 
-def _class_tiles(codes: Array) -> Iterator[tuple[Array, Array, Array]]:
-    """Rows grouped by class in padded rectangles, so that one batched product sums many classes.
+class ShellGrams:
+    """The sums of a^2 u u' and of a^2 u at every beta.
 
-    Yields distinct classes (C,), row indices (C, T) and a mask (C, T) that is False on padding.
+    There is one copy of the sums. Threads take a node each, and then a part of the entries each.
     """
-    order = np.argsort(codes, kind="stable")
-    classes, starts, left = np.unique(codes[order], return_index=True, return_counts=True)
-    while len(classes):
-        by_size = np.argsort(-left, kind="stable")  # neighbours of like size need little padding
-        classes, starts, left = classes[by_size], starts[by_size], left[by_size]
-        first = 0
-        while first < len(classes):
-            steps = np.arange(min(left[first], _TILE_ROWS))
-            group = slice(first, first + min(64, max(1, 512 // len(steps))))
-            real = steps < left[group, None]
-            yield classes[group], order[starts[group, None] + steps * real], real
-            first = group.stop
-        unfinished = left > _TILE_ROWS
-        classes, starts, left = (
-            classes[unfinished],
-            starts[unfinished] + _TILE_ROWS,
-            left[unfinished] - _TILE_ROWS,
-        )
+
+    def __init__(self, betas: int, origin: Origin, device: Device) -> None:
+        width = len(origin.pivot)
+        self._device = device
+        self._packing = Packing(width)
+        self._sums = zeros((betas, self._packing.size + width), like=origin.pivot)
+
+    def add(self, block: ShellBlock) -> None:
+        xp = namespace(block.rows)
+        order = xp.argsort(block.node, stable=True)
+        pieces = _node_pieces(block.rows_above, tile_rows(self._packing.width, like=order, least=2048))
+        betas, entries = self._sums.shape
+        batch = min(len(pieces), max(2 * self._device.threads, self._device.memory // (5 * 8 * entries)))
+        grams = xp.empty((batch, entries), dtype=xp.float64, device=order.device)
+
+        def write_gram(task: tuple[tuple[int, slice], DeviceArray]) -> None:
+            (node, span), gram = task
+            chosen = order[span]
+            share = block.share[chosen]
+            roots = xp.sqrt(xp.where(block.node[chosen] == node, 1 - share, share))
+            scaled = block.centred(chosen)
+            scaled *= roots[:, None]
+            self._packing.write_gram(scaled, gram)
+            gram[self._packing.size :] = roots @ scaled
+
+        def mix(task: tuple[DeviceArray, slice]) -> None:
+            weights, part = task
+            self._sums[:, part] += weights.T @ grams[: len(weights), part]
+
+        parts = list(spans(entries, tile_rows(2 * betas, like=order)))
+        for span in spans(len(pieces), batch):
+            self._device.map(write_gram, zip(pieces[span], grams, strict=False))
+            weights = block.weights[send(np.array([node for node, _ in pieces[span]]), like=order)]
+            self._device.map(mix, [(weights, part) for part in parts])
+
+    def at(self, index: int) -> tuple[DeviceArray, DeviceArray]:
+        """Both sums at one beta: (d, d) and (d,)."""
+        return self._packing.unpack(self._sums[index]), self._sums[index, self._packing.size :]
+
+
+def _node_pieces(rows_above: Array, most_rows: int) -> list[tuple[int, slice]]:
+    """Each node with the rows on both sides of it, as positions in order of node, cut into pieces."""
+    stops = np.cumsum(rows_above).tolist()
+    starts = [0, 0, *stops]
+    return [
+        (node, slice(start, min(start + most_rows, stop)))
+        for node, stop in enumerate(stops)
+        for start in range(starts[node], stop, most_rows)
+    ]

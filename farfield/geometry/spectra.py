@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from farfield._utils.arrays import Array
+from farfield.geometry.devices import DeviceArray, fetch, namespace
 from farfield.geometry.moments import Moments
 
 CUT = 1e-8
@@ -32,16 +33,23 @@ def rank_of(descending: Array, most: int, mean: Array, cut: float = CUT) -> int:
 
 def spectra(moments: Moments) -> dict[str, Array]:
     """The eigenvalues of `C`, `Sw` and `Sb` that lie above the cut, the largest first."""
-    within, between, mean = moments.within(), moments.between(), moments.mean()
-    found = {}
-    for name, matrix, most in (
-        ("C", within + between, moments.rows - 1),
-        ("Sw", within, moments.rows - moments.classes),
-        ("Sb", between, moments.classes - 1),
-    ):
-        values = np.linalg.eigvalsh(matrix)[::-1]
-        found[name] = values[: rank_of(values, most, mean)].copy()
-    return found
+    mean = fetch(moments.mean())
+    within = _kept_eigenvalues(moments.within(), moments.rows - moments.classes, mean)
+    if moments.classes == 1:
+        return {"C": within.copy(), "Sw": within, "Sb": np.empty(0)}
+    root = moments.between_root()
+    between = root.T @ root
+    smaller = root @ root.T if len(root) < moments.width else between  # with the same nonzero eigenvalues
+    return {
+        "C": _kept_eigenvalues(moments.within() + between, moments.rows - 1, mean),
+        "Sw": within,
+        "Sb": _kept_eigenvalues(smaller, moments.classes - 1, mean),
+    }
+
+
+def _kept_eigenvalues(matrix: DeviceArray, most: int, mean: Array) -> Array:
+    values = fetch(namespace(matrix).linalg.eigvalsh(matrix))[::-1]
+    return values[: rank_of(values, most, mean)].copy()
 
 
 def spectrum_metrics(eigenvalues: ArrayLike) -> dict[str, float]:

@@ -1,62 +1,132 @@
 """The moments at every beta of a grid, from one pass over the rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from farfield._utils.arrays import Array, spans
-from farfield.geometry.arithmetic import NUMPY, Arithmetic
+from farfield._utils.arrays import Array, even_spans, spans
+from farfield.geometry.class_sums import ClassSums
+from farfield.geometry.devices import NUMPY, Device, DeviceArray, Result, fetch, namespace, tile_rows
 from farfield.geometry.moments import Moments
+from farfield.geometry.products import Packing
 from farfield.geometry.radial import radial_scales, row_norms
-from farfield.geometry.shells import ShellSums, lay_grid
+from farfield.geometry.shells import Origin, ShellBlock, ShellGrams, lay_grid
+
+LabelledBlocks = Callable[[], Iterable[tuple[DeviceArray, Array]]]
+"""Gives blocks of rows with their class codes, and the same ones on each call."""
 
 _DIRECT_BYTES = 64 << 20
 
 
-def bytes_per_beta(classes: int, width: int) -> int:
-    """The memory that each beta of a `MomentSweep` may take."""
-    return 8 * width * (classes + width)
-
-
 class MomentSweep:
-    """Accumulates blocks of rows. Each block takes the shell method or direct products, whichever suits
-    it."""
+    """Accumulates blocks of rows, each by the shell method or by direct products, whichever suits it.
 
-    def __init__(self, betas: Sequence[float], classes: int, arithmetic: Arithmetic = NUMPY) -> None:
-        self._betas, self._classes, self._arithmetic = np.array(betas, float), classes, arithmetic
+    With many classes, the means at every beta may not fit in memory. Then choose a few betas with
+    `next_pass`, add all blocks, and repeat. The Gram products are made only in the first pass.
+    """
+
+    def __init__(self, betas: Sequence[float], classes: int, device: Device = NUMPY) -> None:
+        self._betas = np.array(betas, float)
+        self._classes = classes
+        self._device = device
+        self._origin: Origin | None = None
+        self._grams: ShellGrams | None = None
+        self.next_pass(slice(0, len(betas)))
+
+    def next_pass(self, chosen: slice) -> None:
+        self._chosen = chosen
+        self._adds_grams = self._grams is None
+        self._class_sums: ClassSums | None = None
         self._direct: dict[int, Moments] = {}
-        self._shells: ShellSums | None = None
         self.zero_rows = 0
 
-    def add(self, rows: Array, codes: Array) -> None:
+    def add(self, rows: DeviceArray, codes: Array) -> None:
         """Add rows of shape (n, d), whose classes are `codes`."""
-        norms = row_norms(rows)
-        if zeros := int(np.count_nonzero(norms == 0)):
-            self.zero_rows += zeros
-            self._add_directly(rows[norms == 0], codes[norms == 0], np.zeros(zeros))
-            rows, codes, norms = rows[norms > 0], codes[norms > 0], norms[norms > 0]
-        grid = lay_grid(norms, codes, self._betas) if len(rows) else None
+        rows = self._device.put(rows)
+        codes = codes.astype(np.int64, copy=False)
+        norms = threaded_norms(rows, self._device)
+        is_zero = fetch(norms == 0)
+        if is_zero.any():
+            self.zero_rows += int(is_zero.sum())
+            self._add_directly(rows[norms == 0], codes[is_zero], norms[norms == 0])
+            rows, codes, norms = rows[norms > 0], codes[~is_zero], norms[norms > 0]
+        grid = lay_grid(fetch(norms), codes, self._betas) if len(rows) else None
         if grid is None:
             self._add_directly(rows, codes, norms)
             return
-        if self._shells is None:
-            self._shells = ShellSums(self._betas, self._classes, rows, norms, self._arithmetic)
-        self._shells.add(rows, codes, norms, grid)
+        if self._origin is None or self._grams is None:
+            self._origin = Origin.of(rows, norms)
+            self._grams = ShellGrams(len(self._betas), self._origin, self._device)
+        if self._class_sums is None:
+            self._class_sums = ClassSums(self._chosen, self._classes, self._origin, self._device)
+        block = ShellBlock(rows, norms, grid, self._origin, self._betas)
+        self._class_sums.add(block, codes)
+        if self._adds_grams:
+            self._grams.add(block)
+
+    def take(self, index: int) -> Moments:
+        """The moments at `betas[index]`. Each can be taken once."""
+        direct = self._direct.pop(index, None)
+        if self._class_sums is None or self._grams is None:
+            assert direct is not None, "no rows were added"
+            return direct
+        moments = self._class_sums.take_moments(index, self._betas[index], self._grams)
+        return moments if direct is None else moments.merge(direct)
 
     def results(self) -> Iterator[Moments]:
-        """The moments at each beta in turn."""
-        for index in range(len(self._betas)):
-            if self._shells is None:
-                yield self._direct[index]
-            elif self._direct:
-                yield self._direct[index].merge(self._shells.moments(index))
-            else:
-                yield self._shells.moments(index)
+        """Take the moments at each chosen beta in turn."""
+        return map(self.take, range(self._chosen.start, self._chosen.stop))
 
-    def _add_directly(self, rows: Array, codes: Array, norms: Array) -> None:
+    def _add_directly(self, rows: DeviceArray, codes: Array, norms: DeviceArray) -> None:
+        sent_codes = self._device.put(codes)
         # Merging costs as much as one row for each class, so a span holds many more rows than classes.
-        for span in spans(len(rows), max(_DIRECT_BYTES // (8 * rows.shape[1]), self._classes)):
-            for index, beta in enumerate(self._betas):
-                mapped = rows[span] * radial_scales(norms[span], beta)[:, None]
-                block = Moments.of_block(mapped, codes[span], self._classes, self._arithmetic)
+        least = max(_DIRECT_BYTES // (8 * rows.shape[1]), self._classes)
+
+        def add_at(index: int) -> None:
+            for span in spans(len(rows), tile_rows(rows.shape[1], like=rows, least=least)):
+                mapped = rows[span] * radial_scales(norms[span], self._betas[index])[:, None]
+                block = Moments.of_block(mapped, sent_codes[span], self._classes, self._device)
                 self._direct[index] = self._direct[index].merge(block) if index in self._direct else block
+
+        self._device.map(add_at, range(self._chosen.start, self._chosen.stop))
+
+
+def threaded_norms(rows: DeviceArray, device: Device) -> DeviceArray:
+    """`row_norms`, with all of the device's threads."""
+    parts = [rows[span] for span in device.shares(len(rows), len(rows))]
+    return namespace(rows).concat(device.map(row_norms, parts))
+
+
+def map_moments(
+    function: Callable[[int, Moments], Result],
+    blocks: LabelledBlocks,
+    betas: Sequence[float],
+    shape: tuple[int, int],
+    device: Device = NUMPY,
+) -> tuple[list[Result], int]:
+    """Call `function(index, moments)` for each beta, within the device's memory.
+
+    `shape` holds the number of classes and the width. Returns the results, and the number of zero rows.
+    """
+    classes, width = shape
+    memory = device.memory
+    results: list[Result] = []
+    zero_rows = 0
+    for group in even_spans(len(betas), memory // (8 * Packing(width).size)):
+        sweep = MomentSweep(betas[group], classes, device)
+        for chosen in even_spans(group.stop - group.start, memory // (8 * classes * width)):
+            sweep.next_pass(chosen)
+            for rows, codes in blocks():
+                sweep.add(rows, codes)
+                del rows  # before the next block is read
+            results += _finish(function, sweep, chosen, group.start, device)
+            zero_rows = sweep.zero_rows
+    return results, zero_rows
+
+
+def _finish(
+    function: Callable[[int, Moments], Result], sweep: MomentSweep, chosen: slice, first: int, device: Device
+) -> list[Result]:
+    return device.map(
+        lambda index: function(first + index, sweep.take(index)), range(chosen.start, chosen.stop)
+    )

@@ -35,12 +35,17 @@ def unkeyed() -> Any:
     return field(metadata={"keyed": False})
 
 
+def unread() -> Any:
+    """A parent that enters the key but that the step does not read, so it need not be stored."""
+    return field(metadata={"read": False})
+
+
 def inline() -> Any:
     """A mapping whose items are each a setting."""
     return field(metadata={"inline": True})
 
 
-@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(unkeyed, inline))
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(unkeyed, unread, inline))
 class Step(Generic[Out]):
     """One kind of stored result. Subclasses become frozen, keyword-only dataclasses.
 
@@ -56,6 +61,8 @@ class Step(Generic[Out]):
 
     exclusive: ClassVar[str | None] = None
     """Steps with the same value here take turns, since each fills all the workers or their memory."""
+    fills_a_machine: ClassVar[bool] = False
+    """It uses all the cores of one machine, so its batches take turns except on a remote cluster."""
     expands_graph: ClassVar[bool] = False
     """Its output enters later keys, so the graph grows once it has run."""
     crosses_models: ClassVar[bool] = False
@@ -113,29 +120,34 @@ class Step(Generic[Out]):
             value = getattr(self, item.name)
             if item.metadata.get("inline"):
                 settings |= value
-            elif item.metadata.get("keyed", True) and (item.default is MISSING or value != item.default):
+            elif _is_keyed(item) and (item.default is MISSING or value != item.default):
                 settings[item.name] = value
-        parents = {role: ref.key for role, ref, keyed in self._refs() if keyed}
+        parents = {role: ref.key for role, ref, item in self._refs() if _is_keyed(item)}
         return Recipe(self.name, self.version, settings, parents)
 
     @functools.cached_property
     def inputs(self) -> list[str]:
         """The keys of all that it reads from the store: its parents first, and then the unkeyed."""
-        return [ref.key for _, ref, _ in sorted(self._refs(), key=lambda item: not item[2])]
+        refs = sorted(self._refs(), key=lambda entry: not _is_keyed(entry[2]))
+        return [ref.key for _, ref, item in refs if item.metadata.get("read", True)]
 
     @property
     def ref(self) -> Ref[Out]:
         return Ref(self.recipe.key, self.output)
 
-    def _refs(self) -> Iterator[tuple[str, Ref[Output], bool]]:
+    def _refs(self) -> Iterator[tuple[str, Ref[Output], "dataclasses.Field[Any]"]]:
         for item in _fields(type(self), parents=True):
-            value, keyed = getattr(self, item.name), item.metadata.get("keyed", True)
+            value = getattr(self, item.name)
             if isinstance(value, Mapping):
                 for part, ref in value.items():
                     words = part if isinstance(part, tuple) else (part,)
-                    yield " ".join(map(str, (item.name, *words))), ref, keyed
+                    yield " ".join(map(str, (item.name, *words))), ref, item
             elif value is not None:
-                yield item.name, value, keyed
+                yield item.name, value, item
+
+
+def _is_keyed(item: "dataclasses.Field[Any]") -> bool:
+    return bool(item.metadata.get("keyed", True))
 
 
 def _fields(step: Any, *, parents: bool) -> list["dataclasses.Field[Any]"]:

@@ -1,33 +1,32 @@
 """The first half of the beta sweep: train rows to moments, and moments to fitted Gaussians."""
 
-import functools
+import dataclasses
 import logging
-import uuid
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from farfield._utils.arrays import Array, spans
+from farfield._utils.arrays import Array, squared_norms
 from farfield._utils.names import PLAIN, TRAIN, beta_name
 from farfield._utils.progress import tracking
 from farfield.errors import pluralise
-from farfield.steps.base import Job, Ref, RunContext, Step, unkeyed
+from farfield.geometry.devices import Device, fetch
+from farfield.steps.analysis import LabelledRows, run_on_device
+from farfield.steps.base import Job, Ref, RunContext, Step, unkeyed, unread
 from farfield.steps.datasets import RowIndex
 from farfield.steps.outputs import Output, array
 from farfield.steps.rows import Embedding, ModelGraph
-from farfield.storage import scratch
 
 if TYPE_CHECKING:
     from farfield.detectors.gaussians import Gaussians
     from farfield.geometry.moments import Moments
 
-SUMS_BYTES = 600 << 20  # for each worker. Betas that do not fit are taken in groups, with a read for each
-BLOCK_BYTES = 256 << 20  # mixing shells into betas costs the same for any block, so blocks are large
-PART_ROWS = 20_000  # fewer are not worth a second worker
 
-Item = TypeVar("Item")
+_ROUNDED_FROM = 1 << 20  # entries of the centres
+_ROUNDED_UP_TO = 128  # a centre's length. Rounding then moves a distance by under 2e-5 * max(distance, 1)
+
 log = logging.getLogger(__name__)
 
 
@@ -36,31 +35,74 @@ class StoredMoments(Output):
     means: Array = array("class", "feature")
     scatter: Array = array("feature", "other_feature")
 
-    @property
-    def moments(self) -> "Moments":
+    @classmethod
+    def of(cls, moments: "Moments") -> Self:
+        return cls(counts=fetch(moments.counts), means=fetch(moments.means), scatter=fetch(moments.scatter))
+
+    def on(self, device: Device) -> "Moments":
         from farfield.geometry.moments import Moments
 
-        return Moments(self.counts, self.means, self.scatter)
+        return Moments(device.put(self.counts), device.put(self.means), device.put(self.scatter))
 
 
 class StoredFit(Output):
-    """The fields of `Gaussians`."""
+    """`Gaussians`, in two arrays.
+
+    Of the d + 2 rows of `factors`, the first d hold `total_factor` with both axes reversed, on and above
+    their diagonal. `within_factor` fills the rest of rows 1 to d, and the last row is the mean. `centres` is
+    float32 where it is large and the tolerance allows. Release 0.1.0 stored three arrays for `factors`.
+    """
 
     beta: float
     within_rank: int
     total_rank: int
     shrinkage: float
-    mean: Array = array("feature")
-    within_factor: Array = array("feature", "whitened")
-    total_factor: Array = array("feature", "whitened")
+    factors: Array | None = array("row", "whitened", default=None)
     centres: Array = array("class", "whitened")
+
+    @classmethod
+    def of(cls, gaussians: "Gaussians") -> Self:
+        fit = gaussians.moved(fetch)
+        factors = np.zeros((len(fit.mean) + 2, len(fit.mean)))
+        factors[:-2] = fit.total_factor[::-1, ::-1]
+        factors[1:-1] += fit.within_factor
+        factors[-1] = fit.mean
+        rounds = fit.centres.size >= _ROUNDED_FROM and squared_norms(fit.centres).max() <= _ROUNDED_UP_TO**2
+        return cls(
+            beta=fit.beta,
+            within_rank=fit.within_rank,
+            total_rank=fit.total_rank,
+            shrinkage=fit.shrinkage,
+            factors=factors,
+            centres=fit.centres.astype(np.float32) if rounds else fit.centres,
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of classes and the width, without reading the arrays."""
+        return self.artifact.array("centres").shape
 
     @property
     def gaussians(self) -> "Gaussians":
+        """The fit, all in float64."""
+        return dataclasses.replace(
+            self.compact_gaussians, centres=self.centres.astype(np.float64, copy=False)
+        )
+
+    @property
+    def compact_gaussians(self) -> "Gaussians":
+        """The fit, with its centres as they are stored."""
         from farfield.detectors.gaussians import Gaussians
 
-        arrays = self.mean, self.within_factor, self.total_factor, self.centres
-        return Gaussians(self.beta, *arrays, self.within_rank, self.total_rank, self.shrinkage)
+        if self.factors is None:
+            names = ("mean", "within_factor", "total_factor")
+            mean, within, total = (self.artifact.array(name)[:] for name in names)
+        else:
+            mean = self.factors[-1].copy()
+            within = np.tril(self.factors[1:-1])
+            total = np.tril(self.factors[:-2][::-1, ::-1])
+        ranks = self.within_rank, self.total_rank
+        return Gaussians(self.beta, mean, within, total, self.centres, *ranks, self.shrinkage)
 
 
 def load_whitening(whitening: Ref[StoredFit] | None, ctx: RunContext) -> "Gaussians | None":
@@ -68,9 +110,12 @@ def load_whitening(whitening: Ref[StoredFit] | None, ctx: RunContext) -> "Gaussi
 
 
 class SumMoments(Step[StoredMoments], name="moments"):
-    """Sum the class means and the scatter of the train rows, after the radial map at one beta."""
+    """Sum the class means and the scatter of the train rows, after the radial map at one beta.
 
-    exclusive = "moments"
+    Only those at beta = 0 are stored, for the geometry and the directions. They come `after` the fit, whose
+    pass over the rows leaves them behind, so this step has work only if they have gone missing since.
+    """
+
     per_beta = True
 
     beta: float
@@ -78,86 +123,30 @@ class SumMoments(Step[StoredMoments], name="moments"):
     rows: Ref[Embedding]
     whitening: Ref[StoredFit] | None
     index: Ref[RowIndex] = unkeyed()
+    after: Ref[StoredFit] | None = unkeyed()
+
+    @classmethod
+    def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
+        for job in jobs:
+            if not ctx.store.has(job.key):
+                run_on_device(_sum_moments, job.step, ctx)
 
     def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
         return model, self.whitening
 
-    @classmethod
-    def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
-        """Each worker sums its own part of the rows for all betas at once, and the parts are then merged."""
-        from farfield.geometry.sweep import bytes_per_beta
-
-        steps = [job.step for job in jobs]
-        rows = ctx.load(steps[0].rows).values
-        classes = max(1, len(ctx.load(steps[0].index).classes))
-        most = max(1, SUMS_BYTES // bytes_per_beta(classes, rows.shape[1]))
-        groups = even_groups(steps, -(-len(steps) // most))
-        count = int(np.clip(len(rows) // PART_ROWS, 1, ctx.workers.count))
-        if len(groups) >= 2 * count:  # there are enough tasks already, and whole ones need no merging
-            count = 1
-        parts = list(spans(len(rows), -(-rows.layout.blocks // count) * rows.layout.chunk_rows))
-        attempt = uuid.uuid4().hex
-        names = [f"{attempt}-{number}" if len(parts) > 1 else None for number in range(len(parts))]
-        calls = [
-            (group, part, name, ctx) for group in groups for part, name in zip(parts, names, strict=True)
-        ]
-        zero_rows = 0
-        try:
-            with tracking(jobs[0].title, len(rows) * len(groups), "rows") as advance:
-                for number, zeros in ctx.workers.map(_sum_part, calls, gpu=bool(ctx.compute.sweep_device)):
-                    advance(calls[number][1].stop - calls[number][1].start)
-                    zero_rows += zeros
-            if len(parts) > 1:
-                list(ctx.workers.map(_merge_parts, [(step, names, ctx) for step in steps]))
-        finally:
-            if len(parts) > 1:
-                scratch.discard(ctx.store, attempt)
-        warn_of_zero_rows(jobs[0], zero_rows // len(groups))
+    def labelled_rows(self, ctx: RunContext, device: Device) -> LabelledRows:
+        whitening = load_whitening(self.whitening, ctx)
+        return LabelledRows.open(ctx.load(self.rows), ctx.load(self.index), whitening, device)
 
 
-def even_groups(items: Sequence[Item], count: int) -> list[Sequence[Item]]:
-    return [items[start::count] for start in range(min(count, len(items)))]
-
-
-def warn_of_zero_rows(job: Job[Step[Output]], count: int) -> None:
-    if count:
-        rows = pluralise(count, "zero row")
-        log.warning("%s has %s in %s, which the radial map leaves at zero.", job.model, rows, job.dataset)
-
-
-def _sum_part(steps: Sequence[SumMoments], part: slice, name: str | None, ctx: RunContext) -> int:
-    """Sum some rows, and count those that are zero. With a `name`, the sums are left to be merged."""
-    from farfield.geometry.arithmetic import arithmetic_on
-    from farfield.geometry.sweep import MomentSweep
-
-    first = steps[0]
-    codes, classes = ctx.load(first.index).class_codes()
-    sweep = MomentSweep([step.beta for step in steps], classes, arithmetic_on(ctx.compute.sweep_device))
-    for span, block in ctx.load(first.rows).blocks(load_whitening(first.whitening, ctx), part, BLOCK_BYTES):
-        sweep.add(block, codes[span])
-        del block  # before the next is read
-    for step, moments in zip(steps, sweep.results(), strict=True):
-        if name:
-            scratch.leave(ctx.store, f"{name}-{step.recipe.key}", vars(moments))
-        else:
-            _save_moments(step, moments, ctx)
-    return sweep.zero_rows
-
-
-def _merge_parts(step: SumMoments, names: Sequence[str | None], ctx: RunContext) -> None:
-    from farfield.geometry.moments import Moments
-
-    parts = (Moments(**scratch.fetch(ctx.store, f"{name}-{step.recipe.key}")) for name in names)
-    _save_moments(step, functools.reduce(Moments.merge, parts), ctx)
-
-
-def _save_moments(step: SumMoments, moments: "Moments", ctx: RunContext) -> None:
-    ctx.save(step, StoredMoments(counts=moments.counts, means=moments.means, scatter=moments.scatter))
+def _sum_moments(step: SumMoments, ctx: RunContext, device: Device) -> None:
+    ctx.save(step, StoredMoments.of(step.labelled_rows(ctx, device).moments(step.beta)))
 
 
 class Fit(Step[StoredFit], name="fit"):
-    """Fit the class and marginal Gaussians at one beta."""
+    """Fit the class and marginal Gaussians at one beta. One pass over the rows serves all betas."""
 
+    fills_a_machine = True
     per_beta = True
 
     beta: float
@@ -165,34 +154,31 @@ class Fit(Step[StoredFit], name="fit"):
     cut: str | float
     labels: str
     rows: Ref[Embedding]
-    moments: Ref[StoredMoments]
+    moments: Ref[StoredMoments] = unread()
     whitening: Ref[StoredFit] | None
     index: Ref[RowIndex] = unkeyed()
+
+    @property
+    def summing(self) -> SumMoments:
+        """The step whose output is `moments`."""
+        return SumMoments(
+            beta=self.beta,
+            labels=self.labels,
+            rows=self.rows,
+            whitening=self.whitening,
+            index=self.index,
+            after=self.ref,
+        )
 
     def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
         return model, self.whitening
 
-    def run(self, ctx: RunContext) -> StoredFit:
-        from farfield.detectors.gaussians import fit_gaussians, relative_cut, shrinkage_intensity
-
-        def train_blocks() -> Iterator[tuple[Array, Array]]:
-            codes, _ = ctx.load(self.index).class_codes()
-            blocks = ctx.load(self.rows).blocks(load_whitening(self.whitening, ctx))
-            return ((block, codes[span]) for span, block in blocks)
-
-        moments = ctx.load(self.moments).moments
-        intensity = shrinkage_intensity(self.shrinkage, moments, self.beta, train_blocks)
-        return StoredFit(
-            **vars(fit_gaussians(moments, self.beta, intensity, relative_cut(self.cut, moments.width)))
-        )
-
     @classmethod
     def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
-        intensities = []
         with tracking(jobs[0].title, len(jobs), "betas") as advance:
-            for _, intensity in ctx.workers.map(_fit, [(job.step, ctx) for job in jobs]):
-                advance(1)
-                intensities.append(intensity)
+            intensities, zero_rows = run_on_device(_fit, [job.step for job in jobs], ctx)
+            advance(len(jobs))
+        warn_of_zero_rows(jobs[0], zero_rows)
         if (shrunk := list(filter(None, intensities))) and jobs[0].step.shrinkage == "auto":
             log.info(
                 "%s has few train rows for its width (N - K < 4d), so Ledoit-Wolf shrinkage applies, at "
@@ -201,14 +187,35 @@ class Fit(Step[StoredFit], name="fit"):
             )
 
 
-def _fit(step: Fit, ctx: RunContext) -> float:
-    ctx.save(step, fit := step.run(ctx))
-    return fit.shrinkage
+def _fit(steps: Sequence[Fit], ctx: RunContext, device: Device) -> tuple[list[float], int]:
+    """Fit and save each beta. Returns their shrinkage intensities, and the number of zero rows."""
+    from farfield.detectors.gaussians import fit_gaussians, relative_cut, shrinkage_intensity
+    from farfield.geometry.sweep import map_moments
+
+    train = steps[0].summing.labelled_rows(ctx, device)
+    width = train.rows.embeddings[0].width
+
+    def fit_at(index: int, moments: "Moments") -> float:
+        step = steps[index]
+        if step.beta == 0 and not ctx.store.has(step.moments.key):
+            ctx.save(step.summing, StoredMoments.of(moments))
+        intensity = shrinkage_intensity(step.shrinkage, moments, step.beta, train)
+        stored = StoredFit.of(fit_gaussians(moments, step.beta, intensity, relative_cut(step.cut, width)))
+        ctx.save(step, stored)
+        return intensity
+
+    return map_moments(fit_at, train, [step.beta for step in steps], (train.classes, width), device)
+
+
+def warn_of_zero_rows(job: Job[Step[Output]], count: int) -> None:
+    if count:
+        rows = pluralise(count, "zero row")
+        log.warning("%s has %s in %s, which the radial map leaves at zero.", job.model, rows, job.dataset)
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """The moments and the fit at one beta."""
+    """The fit at one beta, and its moments, which are stored only at beta = 0."""
 
     moments: Ref[StoredMoments]
     fit: Ref[StoredFit]
@@ -228,8 +235,8 @@ def add_fits(model: ModelGraph) -> Fits:
 
     def add(beta: float, part: str, whitening: Ref[StoredFit] | None) -> Fitted:
         labels, rows, index = train.labels.digest, train.rows, train.index
-        moments = model.add(
-            SumMoments(beta=beta, labels=labels, rows=rows, whitening=whitening, index=index), TRAIN, part
+        summing = SumMoments(
+            beta=beta, labels=labels, rows=rows, whitening=whitening, index=index, after=None
         )
         fit = Fit(
             beta=beta,
@@ -237,11 +244,14 @@ def add_fits(model: ModelGraph) -> Fits:
             cut=study.cut,
             labels=labels,
             rows=rows,
-            moments=moments,
+            moments=summing.ref,
             whitening=whitening,
             index=index,
         )
-        return Fitted(moments, model.add(fit, TRAIN, part))
+        model.add(fit, TRAIN, part)
+        if beta == 0:
+            model.add(fit.summing, TRAIN, part)
+        return Fitted(summing.ref, fit.ref)
 
     plain = add(0.0, PLAIN if study.whiten_first else beta_name(0), None)
     whitening = plain.fit if study.whiten_first else None

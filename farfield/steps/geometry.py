@@ -1,13 +1,15 @@
 """The geometry of each set, and the analysis by direction."""
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield._utils.names import TRAIN, VAL, VARIANTS, beta_name
-from farfield.steps.base import Ref, RunContext, Step, unkeyed
+from farfield.geometry.devices import Device, DeviceArray
+from farfield.steps.analysis import DeviceRows, LabelledRows, run_on_device
+from farfield.steps.base import Job, Ref, RunContext, Step, unkeyed
 from farfield.steps.datasets import RowIndex
 from farfield.steps.fits import Fits, StoredFit, StoredMoments, load_whitening
 from farfield.steps.outputs import Output, array, table
@@ -16,6 +18,7 @@ from farfield.steps.rows import Embedding, ModelGraph
 if TYPE_CHECKING:
     import pandas as pd
 
+    from farfield.detectors.directions import Directions
     from farfield.geometry.moments import Moments
 
 
@@ -27,66 +30,68 @@ class GeometryTables(Output):
 
 
 class Geometry(Step[GeometryTables], name="geometry"):
-    """Compute a set's spectra and their metrics. An OOD set has no `labels`, and so has `C` alone.
-
-    Train reuses the sweep's `moments`, and alone gets the neighbour metrics.
-    """
+    """Compute a set's spectra and their metrics. An OOD set has no `labels`, and so has `C` alone."""
 
     labels: str | None
     rows: Ref[Embedding]
-    moments: Ref[StoredMoments] | None
     index: Ref[RowIndex] | None = unkeyed()
 
-    def run(self, ctx: RunContext) -> GeometryTables:
-        import pandas as pd
+    @classmethod
+    def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
+        for job in jobs:
+            run_on_device(_describe, job.step, ctx)
 
+    def measure(self, ctx: RunContext, device: Device) -> tuple["Moments", dict[str, float]]:
+        """The set's moments, and its neighbour metrics if it gets any."""
+        return LabelledRows.open(ctx.load(self.rows), ctx.load(self.index), None, device).moments(0), {}
+
+
+class TrainGeometry(Geometry):
+    """The train set reuses the sweep's `moments`, and alone gets the neighbour metrics."""
+
+    version = 2  # rows that differ by rounding count once
+    fills_a_machine = True
+
+    moments: Ref[StoredMoments]
+
+    def measure(self, ctx: RunContext, device: Device) -> tuple["Moments", dict[str, float]]:
         from farfield.geometry.dimension import dimension_metrics, sample_rows
-        from farfield.geometry.spectra import spectra
-        from farfield.geometry.summary import tabulate
 
-        embedding, dimensions = ctx.load(self.rows), {}
-        if self.moments:
-            moments = ctx.load(self.moments).moments
-            sample = sample_rows(embedding.rows)
-            dimensions = dimension_metrics(
-                embedding.values.take(sample), sampled=len(sample) < embedding.rows
-            )
-        else:
-            moments = _sum_moments(embedding, ctx.load(self.index))
-        by_matrix = spectra(moments) if self.index else {"C": spectra(moments)["C"]}
-        eigenvalues = [
-            (matrix, rank, value)
-            for matrix, values in by_matrix.items()
-            for rank, value in enumerate(values, 1)
-        ]
-        return GeometryTables(
-            small=moments.is_small,
-            geometry=tabulate(by_matrix, dimensions),
-            spectra=pd.DataFrame(eigenvalues, columns=["matrix", "rank", "eigenvalue"]),
-        )
+        embedding = ctx.load(self.rows)
+        sample = sample_rows(embedding.rows)
+        rows = embedding.values.take(sample)
+        dimensions = dimension_metrics(rows, sampled=len(sample) < embedding.rows, device=device)
+        return ctx.load(self.moments).on(device), dimensions
 
 
-def _sum_moments(embedding: Embedding, index: RowIndex | None) -> "Moments":
-    from farfield.geometry.sweep import MomentSweep
+def _describe(step: Geometry, ctx: RunContext, device: Device) -> None:
+    import pandas as pd
 
-    codes, classes = index.class_codes() if index else (np.zeros(embedding.rows, int), 1)
-    sweep = MomentSweep([0.0], classes)
-    for span, block in embedding.blocks():
-        sweep.add(block, codes[span])
-    (moments,) = sweep.results()
-    return moments
+    from farfield.geometry.spectra import spectra
+    from farfield.geometry.summary import tabulate
+
+    moments, dimensions = step.measure(ctx, device)
+    by_matrix = spectra(moments) if step.index else {"C": spectra(moments)["C"]}
+    eigenvalues = [
+        (matrix, rank, value) for matrix, values in by_matrix.items() for rank, value in enumerate(values, 1)
+    ]
+    tables = GeometryTables(
+        small=moments.is_small,
+        geometry=tabulate(by_matrix, dimensions),
+        spectra=pd.DataFrame(eigenvalues, columns=["matrix", "rank", "eigenvalue"]),
+    )
+    ctx.save(step, tables)
 
 
 def add_geometry(model: ModelGraph, fitted: Fits) -> None:
-    for name, embedded in model.with_role("train", "val", "ood").items():
-        labelled = embedded.info.role != "ood"
-        step = Geometry(
-            labels=embedded.labels.digest if labelled else None,
-            rows=embedded.rows,
-            moments=fitted.plain.moments if name == TRAIN else None,
-            index=embedded.index if labelled else None,
-        )
-        model.add(step, name)
+    train, val = model.train, model.val
+    moments = fitted.plain.moments
+    model.add(
+        TrainGeometry(labels=train.labels.digest, rows=train.rows, moments=moments, index=train.index), TRAIN
+    )
+    model.add(Geometry(labels=val.labels.digest, rows=val.rows, index=val.index), VAL)
+    for name, embedded in model.with_role("ood").items():
+        model.add(Geometry(labels=None, rows=embedded.rows, index=None), name)
 
 
 class DirectionScores(Output):
@@ -99,27 +104,56 @@ class DirectionScores(Output):
 class ScoreDirections(Step[DirectionScores], name="directions"):
     """Split a set's distances at beta = 0 by eigen-direction, and score it by the first and last few."""
 
+    fills_a_machine = True
+
     rows: Ref[Embedding]
     fit: Ref[StoredFit]
     moments: Ref[StoredMoments] = unkeyed()
     whitening: Ref[StoredFit] | None = unkeyed()
     cut: str | float = unkeyed()
 
-    def run(self, ctx: RunContext) -> DirectionScores:
-        from farfield.detectors.directions import ORDERS, Directions
-        from farfield.detectors.gaussians import relative_cut
+    def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
+        return model
 
-        embedding, moments = ctx.load(self.rows), ctx.load(self.moments).moments
-        basis = Directions(moments, ctx.load(self.fit).shrinkage, cut=relative_cut(self.cut, moments.width))
-        terms = np.zeros((len(VARIANTS), basis.rank))
-        scores = np.empty((len(basis.sizes), len(ORDERS), len(VARIANTS), embedding.rows), np.float32)
-        for span, block in embedding.blocks(load_whitening(self.whitening, ctx)):
-            contributions = basis.analyse(block)
-            terms += contributions.terms
-            scores[..., span] = contributions.scores.transpose(2, 1, 3, 0).clip(-3e38, 3e38)
-        return DirectionScores(
-            sizes=basis.sizes.tolist(), classes=moments.classes, term=terms / embedding.rows, score=scores
+    @classmethod
+    def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
+        run_on_device(_score_directions, [job.step for job in jobs], ctx)
+
+
+def _score_directions(steps: Sequence[ScoreDirections], ctx: RunContext, device: Device) -> None:
+    """Do one model's sets, which share the eigenbases."""
+    from farfield.detectors.directions import Directions
+    from farfield.detectors.gaussians import relative_cut
+
+    first = steps[0]
+    moments = ctx.load(first.moments).on(device)
+    basis = Directions(moments, ctx.load(first.fit).shrinkage, cut=relative_cut(first.cut, moments.width))
+    whitening = load_whitening(first.whitening, ctx)
+    for step in steps:
+        rows = DeviceRows([ctx.load(step.rows)], device, device.memory // 8, whitening)
+        term, score = _analyse_directions(basis, rows)
+        ctx.save(
+            step, DirectionScores(sizes=basis.sizes.tolist(), classes=moments.classes, term=term, score=score)
         )
+
+
+def _analyse_directions(basis: "Directions", rows: DeviceRows) -> tuple[Array, Array]:
+    """The mean of each direction's terms, and the scores."""
+    from farfield.detectors.directions import ORDERS
+
+    terms = np.zeros((len(VARIANTS), basis.rank))
+    scores = np.empty((len(basis.sizes), len(ORDERS), len(VARIANTS), len(rows)), np.float32)
+
+    def analyse(part: tuple[DeviceArray, Array]) -> Array:
+        values, out = part
+        contributions = basis.analyse(values)
+        out[...] = contributions.scores.transpose(2, 1, 3, 0).clip(-3e38, 3e38)
+        return contributions.terms
+
+    for span, block in rows:
+        parts = [(block[part], scores[..., span][..., part]) for part in rows.device.shares(len(block), 4096)]
+        terms += sum(rows.device.map(analyse, parts))
+    return terms / len(rows), scores
 
 
 class AblationTables(Output):

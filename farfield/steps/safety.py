@@ -52,7 +52,7 @@ class Accuracy(Step[Predictions], name="accuracy"):
         return model, (dataset or "").partition("/")[0]  # a hundred corruptions need not be a hundred tasks
 
     def run(self, ctx: RunContext) -> Predictions:
-        from farfield.detectors.scoring import Scorer
+        from farfield.detectors.sweep_scoring import SAMPLE_ROWS, SweepScorer
         from farfield.evaluation.calibration import reliability_curve, smooth_ece
 
         classes, embedding = ctx.load(self.train_index).classes, ctx.load(self.rows)
@@ -63,10 +63,10 @@ class Accuracy(Step[Predictions], name="accuracy"):
         by_nearest = None
         if self.fit:
             fit = ctx.load(self.fit).gaussians
-            scorer = Scorer(dataclasses.replace(fit, centres=fit.centres[allowed]), float32=True)
-            correct = (
-                allowed[np.concatenate([scorer(block).nearest for _, block in embedding.blocks()])] == truth
-            )
+            fit = dataclasses.replace(fit, centres=fit.centres[allowed])
+            scorer = SweepScorer([fit], embedding.values[:SAMPLE_ROWS], embedding.rows)
+            nearest = np.concatenate([scorer(block)[0].nearest for _, block in embedding.blocks()])
+            correct = allowed[nearest] == truth
             by_nearest = float(correct.mean())
         if (head := ctx.load(self.head)) is None:
             accuracy = float(correct.mean())

@@ -1,20 +1,19 @@
 """The second half of the beta sweep: scoring each set by `md`, `rmd` and `mmd`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from farfield._utils.arrays import Array
+from farfield._utils.arrays import Array, even_spans
 from farfield._utils.names import VARIANTS
 from farfield._utils.progress import tracking
-from farfield.steps import fits
-from farfield.steps.base import Job, Ref, RunContext, Step, unkeyed
-from farfield.steps.fits import Fits, StoredFit
+from farfield.geometry.devices import Device, fetch, in_threads
+from farfield.steps.analysis import DeviceRows, run_on_device
+from farfield.steps.base import Job, Ref, RunContext, Step, label, unkeyed
+from farfield.steps.fits import Fits, StoredFit, load_whitening, warn_of_zero_rows
 from farfield.steps.outputs import Output, array
 from farfield.steps.rows import Embedding, ModelGraph
-
-_FLOAT32_FROM = 2 * 10**9  # multiplications for one beta, below which float32 saves nothing worth having
 
 
 class Scored(NamedTuple):
@@ -54,49 +53,70 @@ class SweepScores(Scores):
 class Score(Step[SweepScores], name="score"):
     """Score a set against the Gaussians of one beta."""
 
+    fills_a_machine = True
     per_beta = True
 
     fit: Ref[StoredFit]
     rows: Ref[Embedding]
     whitening: Ref[StoredFit] | None = unkeyed()
 
+    def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
+        return model
+
     @classmethod
     def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
-        """Each task reads the rows once for a few betas."""
-        from farfield.geometry.sweep import bytes_per_beta
+        """Sets that lack the same betas are scored together, so that each fit is read and prepared once."""
+        by_set: dict[Ref[Embedding], list[Job[Self]]] = {}
+        for job in jobs:
+            by_set.setdefault(job.step.rows, []).append(job)
+        together: dict[Hashable, list[list[Job[Self]]]] = {}
+        for of_set in by_set.values():
+            together.setdefault(tuple(job.step.fit for job in of_set), []).append(of_set)
+        with tracking(label(cls.name, jobs[0].model, None), len(by_set), "sets") as advance:
+            for sets in together.values():
+                zero_rows = run_on_device(_score, [[job.step for job in of_set] for of_set in sets], ctx)
+                for of_set, count in zip(sets, zero_rows, strict=True):
+                    warn_of_zero_rows(of_set[0], count)
+                advance(len(sets))
 
-        steps = [job.step for job in jobs]
-        classes, width = ctx.load(steps[0].fit).centres.shape
-        most = max(1, fits.SUMS_BYTES // (6 * bytes_per_beta(classes, width)))
-        groups = fits.even_groups(steps, max(2 * ctx.workers.count, -(-len(steps) // most)))
-        calls, zero_rows = [(group, ctx) for group in groups], 0
-        with tracking(jobs[0].title, len(jobs), "betas") as advance:
-            for number, zeros in ctx.workers.map(_score, calls, gpu=bool(ctx.compute.sweep_device)):
-                advance(len(groups[number]))
-                zero_rows += zeros
-        fits.warn_of_zero_rows(jobs[0], zero_rows // len(groups))
+
+def _score(sets: Sequence[Sequence[Score]], ctx: RunContext, device: Device) -> list[int]:
+    """Score sets at the same betas, as many at once as fit in memory. Returns each set's zero rows."""
+    from farfield.detectors.sweep_scoring import scoring_bytes
+
+    first = sets[0][0]
+    embeddings = [ctx.load(steps[0].rows) for steps in sets]
+    rows = DeviceRows(embeddings, device, device.memory // 4, load_whitening(first.whitening, ctx))
+    classes, width = ctx.load(first.fit).shape
+    bytes_per_beta = scoring_bytes(classes, width) + 8 * len(VARIANTS) * len(rows)
+    for betas in even_spans(len(sets[0]), device.memory // bytes_per_beta):
+        is_zero = _score_betas([steps[betas] for steps in sets], rows, ctx)
+    return [int(is_zero[span].sum()) for span in rows.spans()]
 
 
-def _score(steps: Sequence[Score], ctx: RunContext) -> int:
-    """Score one set at several betas, and count its rows that are zero."""
-    from farfield.detectors.scoring import Scorer
-    from farfield.geometry.arithmetic import arithmetic_on
-    from farfield.geometry.radial import row_norms
+def _score_betas(sets: Sequence[Sequence[Score]], rows: DeviceRows, ctx: RunContext) -> Array:
+    """Score and save, and return which rows are zero."""
+    from farfield.detectors.sweep_scoring import SAMPLE_ROWS, SweepScorer
 
-    embedding = ctx.load(steps[0].rows)
-    gaussians = [ctx.load(step.fit).gaussians for step in steps]
-    classes, width = gaussians[0].centres.shape
-    float32 = embedding.rows * width * (width + classes) >= _FLOAT32_FROM
-    scorers = [Scorer(fit, arithmetic_on(ctx.compute.sweep_device), float32=float32) for fit in gaussians]
-    scores, zeros = np.empty((len(steps), len(VARIANTS), embedding.rows)), 0
-    for span, block in embedding.blocks(fits.load_whitening(steps[0].whitening, ctx)):
-        norms = row_norms(block)
-        zeros += int(np.count_nonzero(norms == 0))
-        for index, scorer in enumerate(scorers):
-            scores[index, :, span] = scorer(block, norms).scores()
-    for step, fit, values in zip(steps, gaussians, scores, strict=True):
-        ctx.save(step, SweepScores(detectors=VARIANTS, beta=fit.beta, classes=classes, score=values))
-    return zeros
+    threads = rows.device.threads
+    fits = in_threads(lambda step: ctx.load(step.fit).compact_gaussians, sets[0], threads)
+    scorer = SweepScorer(fits, rows.sample(SAMPLE_ROWS), len(rows), rows.device)
+    scores = np.empty((len(fits), len(VARIANTS), len(rows)))
+    is_zero = np.empty(len(rows), bool)
+    for span, block in rows:
+        is_zero[span] = ~fetch(block.any(1))
+        for at_beta, distances in zip(scores, scorer(block), strict=True):
+            at_beta[:, span] = distances.scores()
+        del block  # before the next is read
+
+    classes = len(fits[0].centres)
+    outputs = [
+        (step, SweepScores(detectors=VARIANTS, beta=fit.beta, classes=classes, score=at_beta[:, span]))
+        for steps, span in zip(sets, rows.spans(), strict=True)
+        for step, fit, at_beta in zip(steps, fits, scores, strict=True)
+    ]
+    in_threads(lambda output: ctx.save(*output), outputs, threads)
+    return is_zero
 
 
 def add_scores(model: ModelGraph, fitted: Fits) -> dict[str, dict[str, Ref[SweepScores]]]:

@@ -26,7 +26,7 @@ class Compute:
 
     def __post_init__(self) -> None:
         require_known("device", self.device, ("auto", "cpu", "cuda", "mps"))
-        require_known("sweep device", self.sweep_device or "cpu", ("cpu", "cuda"))
+        require_known("sweep device", self.sweep_device or "cpu", ("numpy", "cpu", "cuda"))
         if self.workers is not None and (self.workers < 1 or self.scheduler):
             raise InputError(
                 "`workers` is the size of the local cluster: at least 1, and not with a scheduler."

@@ -16,7 +16,12 @@ from compatibility.record_release import interface
 from farfield.storage.verify import verify
 from support import ROOT, Study, python
 
-RECOMPUTED = {"resolve": "networks are now checked, and so each stored one is loaded once more"}
+RECOMPUTED = {
+    "resolve": "networks are now checked, and so each stored one is loaded once more",
+    "geometry": "of train alone: rows that differ by rounding had lowered its intrinsic dimension",
+    "selection": "it reads the geometry of train",
+    "correlation": "it reads the geometry of train",
+}
 """The stored steps that the current code computes again, each with its reason."""
 
 STUDIES = ["sources", "options"]
@@ -41,8 +46,14 @@ def test_an_upgrade_keeps_every_key_and_embeds_and_trains_nothing(folder, expect
     assert record["images_embedded"] == 0
     assert not {"train", "embed"} & {item["step"] for item in record["computed"]}
     keys = {entry.slot: entry.key for entry in study.results()._view.catalog.entries}
-    changed = {slot[0] for *slot, key in expected["studies"][name]["keys"] if keys.get(tuple(slot)) != key}
-    assert changed <= set(RECOMPUTED)
+    changed = [
+        (step, dataset)
+        for step, model, dataset, part, key in expected["studies"][name]["keys"]
+        if keys.get((step, model, dataset, part)) != key
+        and (step != "moments" or part in ("0", "plain"))  # those at other betas are no longer kept
+    ]
+    assert {step for step, _ in changed} <= set(RECOMPUTED)
+    assert {dataset for step, dataset in changed if step == "geometry"} == {"train"}
     assert not verify(study.store).damage
 
 

@@ -10,14 +10,12 @@ from sklearn.metrics import roc_auc_score
 import reference
 from farfield.detectors import Mahalanobis
 from farfield.detectors.gaussians import fit_gaussians
-from farfield.detectors.scoring import Scorer
+from farfield.detectors.sweep_scoring import SweepScorer
 from farfield.errors import InputError
-from farfield.geometry import Moments, shells
-from farfield.geometry.arithmetic import arithmetic_on
-from farfield.geometry.sweep import MomentSweep
-from farfield.steps import fits as sweep_step
-from farfield.steps.workers import InProcess
-from support import Study, complete
+from farfield.geometry import Moments, devices, shells
+from farfield.geometry.devices import Device
+from farfield.geometry.sweep import MomentSweep, map_moments
+from support import Study
 
 GRID = np.arange(-2, 3.01, 0.25)
 VARIANTS = ("md", "rmd", "mmd")
@@ -29,14 +27,21 @@ def estimated(train, labels, queries, beta, **settings):
     )
 
 
-def swept(train, labels, block, workers, device=None):
-    sweeps = [MomentSweep(GRID, labels.max() + 1, arithmetic_on(device)) for _ in range(workers)]
+def swept(train, labels, block, parts):
+    """The moments at each beta, merged from several sweeps that take the blocks in turn."""
+    sweeps = [MomentSweep(GRID, labels.max() + 1) for _ in range(parts)]
     for number, start in enumerate(range(0, len(train), block)):
-        sweeps[number % workers].add(train[start : start + block], labels[start : start + block])
-    used = sweeps[: -(-len(train) // block)]
-    return [
-        functools.reduce(Moments.merge, parts) for parts in zip(*(s.results() for s in used), strict=True)
-    ], used
+        sweeps[number % parts].add(train[start : start + block], labels[start : start + block])
+    results = [sweep.results() for sweep in sweeps[: -(-len(train) // block)]]
+    return [functools.reduce(Moments.merge, moments) for moments in zip(*results, strict=True)]
+
+
+def assert_within_tolerance(moments, indices, train, labels, queries):
+    fits = [fit_gaussians(moments[index], GRID[index]) for index in indices]
+    in_float32_if_safe = SweepScorer(fits, queries, rows=10**9)
+    for fit, distances in zip(fits, in_float32_if_safe(queries), strict=True):
+        expected = reference.scores(train, labels, queries, fit.beta)
+        assert reference.worst_error(distances.scores(), expected) < 1e-4
 
 
 @settings(max_examples=30)
@@ -44,61 +49,39 @@ def swept(train, labels, block, workers, device=None):
     kind=st.sampled_from(reference.KINDS),
     seed=st.integers(0, 999),
     block=st.sampled_from([97, 700, 3000]),
-    workers=st.integers(1, 3),
+    parts=st.integers(1, 3),
     by_class=st.booleans(),
     node_cost=st.sampled_from([0, 80]),
 )
-def test_every_fast_path_is_within_tolerance(kind, seed, block, workers, by_class, node_cost):
+def test_every_fast_path_is_within_tolerance(kind, seed, block, parts, by_class, node_cost):
     train, labels, queries = reference.features(kind, 1500, seed=seed)
     order = np.argsort(labels) if by_class else np.random.default_rng(seed).permutation(len(train))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shells, "_NODE_COST", node_cost)  # 0 takes shells even for blocks this small
-        moments, _ = swept(train[order], labels[order], block, workers)
-    for index in (0, 7, 8, 9, 12, 20):
-        found = Scorer(fit_gaussians(moments[index], GRID[index]), float32=True)(queries).scores()
-        assert reference.worst_error(found, reference.scores(train, labels, queries, GRID[index])) < 1e-4
+        moments = swept(train[order], labels[order], block, parts)
+    assert_within_tolerance(moments, (0, 7, 8, 9, 12, 20), train, labels, queries)
 
 
-@pytest.mark.parametrize("device", [None, "cpu"], ids=["numpy", "torch"])
 @pytest.mark.parametrize("kind", ["relu", "layernorm", "far"])
-def test_large_blocks_take_the_shell_method_and_agree(kind, device):
+def test_large_blocks_take_the_shell_method_and_agree(kind):
     train, labels, queries = reference.features(kind, 9000, width=96, classes=40)
-    moments, (sweep,) = swept(train, labels, 9000, 1, device)
-    assert sweep._shells and not sweep._direct
-    for index in (0, 8, 20):
-        found = Scorer(fit_gaussians(moments[index], GRID[index]), arithmetic_on(device), float32=True)(
-            queries
-        ).scores()
-        assert reference.worst_error(found, reference.scores(train, labels, queries, GRID[index])) < 1e-4
+    sweep = MomentSweep(GRID, 40, Device(threads=3))
+    sweep.add(train, labels)
+    assert sweep._grams and not sweep._direct
+    assert_within_tolerance(list(sweep.results()), (0, 8, 20), train, labels, queries)
 
 
-def test_float32_is_used_where_it_is_safe_and_dropped_where_it_is_not():
-    generator = np.random.default_rng(0)
-    rotation = np.linalg.qr(generator.normal(size=(64, 64)))[0]
-    for smallest, stays in ((0.1, True), (1.5e-4, False)):
-        rows = generator.normal(size=(3000, 64)) * np.geomspace(1, smallest, 64) @ rotation
-        scorer = Scorer(fit_gaussians(Moments.of(rows), 0), float32=True)
-        found = scorer(rows[:300]).scores()
-        assert scorer._float32 == stays
-        assert reference.worst_error(found, reference.scores(rows, np.zeros(3000), rows[:300], 0)) < 1e-4
-
-
-@pytest.mark.parametrize(("workers", "sums_bytes"), [(1, 1 << 30), (3, 1 << 30), (2, 20_000)])
-def test_the_pipeline_agrees_whatever_the_workers_and_beta_groups(tmp_path, monkeypatch, workers, sums_bytes):
-    monkeypatch.setattr(sweep_step, "PART_ROWS", 1000)
-    monkeypatch.setattr(sweep_step, "SUMS_BYTES", sums_bytes)
-    train, labels, queries = reference.features("layernorm", 7000)
-    np.savez(tmp_path / "t.npz", embedding=train, label=labels)
-    np.savez(tmp_path / "v.npz", embedding=queries)
-    betas = [-2, -1, -0.5, 0, 0.5, 1, 2, 3]
-    study = Study(tmp_path / "s.yaml").edit(
-        models=[{"name": "m", "embeddings": {"train": "t.npz", "val": "v.npz"}}], betas=betas
-    )
-    complete(study.scan(), InProcess(workers))
-    for beta in betas:
-        found = study.results().scores("m", "val").sel(beta=beta).values
-        assert reference.worst_error(found, reference.scores(train, labels, queries, beta)) < 1e-4
-    assert not study.store.backend.list(".scratch")
+@pytest.mark.parametrize("memory", [1, 20_000, 1 << 30])
+def test_betas_that_do_not_fit_in_memory_go_in_passes(monkeypatch, memory):
+    """At 20,000 bytes, the Gram matrices of 4 betas fit, and the class sums of 2."""
+    monkeypatch.setattr(devices, "_HOST_BYTES", memory)
+    monkeypatch.setattr(shells, "_NODE_COST", 0)
+    train, labels, queries = reference.features("layernorm", 3000, classes=50)
+    train[77] = 0
+    blocks = [(train[part], labels[part]) for part in (slice(0, 5), slice(5, 1500), slice(1500, None))]
+    moments, zero_rows = map_moments(lambda *pair: pair, lambda: blocks, GRID, (50, 24))
+    assert ([index for index, _ in moments], zero_rows) == (list(range(21)), 1)
+    assert_within_tolerance([item for _, item in moments], (0, 3, 8, 14, 20), train, labels, queries)
 
 
 def awkward(case):

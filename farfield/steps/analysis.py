@@ -1,0 +1,151 @@
+"""Running an analysis on a GPU or on all of one machine's cores, and feeding it the stored rows.
+
+Each analysis is one task, whose threads share one copy of its sums or fits. So neither its work nor the bytes
+that it reads and writes depend on the number of workers.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self, TypeVar
+
+import numpy as np
+
+from farfield._utils.arrays import Array, even_spans
+from farfield._utils.children import usable_cores
+from farfield.geometry.devices import Device, DeviceArray, in_threads, namespace
+from farfield.steps.base import RunContext
+from farfield.steps.datasets import RowIndex
+from farfield.steps.rows import Embedding
+
+if TYPE_CHECKING:
+    from farfield.detectors.gaussians import Gaussians
+    from farfield.geometry.moments import Moments
+
+Work = TypeVar("Work")
+Result = TypeVar("Result")
+
+_MOST_THREADS = 16
+
+
+def run_on_device(
+    function: Callable[[Work, RunContext, Device], Result], work: Work, ctx: RunContext
+) -> Result:
+    """Call the function on a worker, with the run's device for analyses."""
+    most_threads = min(_MOST_THREADS, ctx.workers.count) if ctx.compute.scheduler else _MOST_THREADS
+    on_gpu = ctx.compute.sweep_device == "cuda"
+    return ctx.workers.call(_analyse, function, work, ctx, most_threads, gpu=on_gpu)
+
+
+def _analyse(
+    function: Callable[[Work, RunContext, Device], Result], work: Work, ctx: RunContext, most_threads: int
+) -> Result:
+    from threadpoolctl import threadpool_limits
+
+    device = sweep_device(ctx, min(usable_cores(), most_threads))
+    try:
+        with threadpool_limits(1, "blas"):  # each of our threads makes products of its own
+            return function(work, ctx, device)
+    finally:
+        device.release_memory()
+
+
+def sweep_device(ctx: RunContext, threads: int = 1) -> Device:
+    """The device that `--sweep-device` means."""
+    return Device(None if ctx.compute.sweep_device == "numpy" else ctx.compute.sweep_device, threads)
+
+
+@dataclass
+class DeviceRows:
+    """The rows of some embeddings, end to end, in blocks of at most about `block_bytes` on a device.
+
+    Rows that fit in one block are read and sent once, however often they are asked for.
+    """
+
+    embeddings: Sequence[Embedding]
+    device: Device
+    block_bytes: int
+    whitening: "Gaussians | None" = None
+    _only_block: DeviceArray | None = None
+
+    def __len__(self) -> int:
+        return sum(embedding.rows for embedding in self.embeddings)
+
+    def __iter__(self) -> Iterator[tuple[slice, DeviceArray]]:
+        """Yield row numbers and rows."""
+        chunks = [
+            (embedding, embedding.values.layout.rows_of(chunk))
+            for embedding in self.embeddings
+            for chunk in range(embedding.values.layout.blocks)
+        ]
+        starts = np.cumsum([0, *(span.stop - span.start for _, span in chunks)]).tolist()
+        row_bytes = self.embeddings[0].width * (20 if self.whitening else 4)  # with both float64 copies
+        groups = even_spans(len(chunks), self.block_bytes * len(chunks) // (row_bytes * len(self)))
+        if len(groups) == 1:
+            if self._only_block is None:
+                self._only_block = self._read(chunks)
+            yield slice(0, len(self)), self._only_block
+            return
+        for group in groups:
+            yield slice(starts[group.start], starts[group.stop]), self._read(chunks[group])
+
+    def spans(self) -> list[slice]:
+        """The row numbers of each embedding."""
+        stops = np.cumsum([embedding.rows for embedding in self.embeddings]).tolist()
+        return list(map(slice, [0, *stops], stops))
+
+    def sample(self, count: int) -> Array:
+        """About this many rows in NumPy, from each embedding's middle chunk, in proportion to its size."""
+        parts = []
+        for embedding in self.embeddings:
+            if wanted := round(count * embedding.rows / len(self)) or int(not parts):
+                layout = embedding.values.layout
+                chunk = embedding.values[layout.rows_of((layout.blocks - 1) // 2)]
+                parts.append(chunk[:: max(1, len(chunk) // wanted)][:wanted].copy())
+        rows = np.concatenate(parts)
+        return self.whitening.whiten(rows) if self.whitening else rows
+
+    def _read(self, chunks: Sequence[tuple[Embedding, slice]]) -> DeviceArray:
+        starts = np.cumsum([0, *(span.stop - span.start for _, span in chunks)])
+        block = np.empty((starts[-1], self.embeddings[0].width), np.float32)
+
+        def read_chunk(index: int) -> None:
+            embedding, span = chunks[index]
+            block[starts[index] : starts[index + 1]] = embedding.values[span]
+
+        in_threads(read_chunk, range(len(chunks)), self.device.threads)
+        rows = self.device.put(block)
+        if self.whitening is None:
+            return rows
+        parts = [rows[span] for span in even_spans(len(rows), 4096)]
+        return namespace(rows).concat(self.device.map(self.whitening.moved(self.device.put).whiten, parts))
+
+
+@dataclass(frozen=True)
+class LabelledRows:
+    """A set's rows with their class codes. Calling it gives the blocks."""
+
+    rows: DeviceRows
+    codes: Array
+    classes: int
+
+    @classmethod
+    def open(
+        cls, embedding: Embedding, index: RowIndex | None, whitening: "Gaussians | None", device: Device
+    ) -> Self:
+        """Without an index there is one class."""
+        codes, classes = index.class_codes() if index else (np.zeros(embedding.rows, int), 1)
+        # Mixing shells into betas costs the same for any block, so blocks are large.
+        return cls(DeviceRows([embedding], device, device.memory // 2, whitening), codes, classes)
+
+    def __call__(self) -> Iterator[tuple[DeviceArray, Array]]:
+        for span, block in self.rows:
+            yield block, self.codes[span]
+            del block  # before the next is read
+
+    def moments(self, beta: float) -> "Moments":
+        from farfield.geometry.sweep import MomentSweep
+
+        sweep = MomentSweep([beta], self.classes, self.rows.device)
+        for block, codes in self():
+            sweep.add(block, codes)
+        return sweep.take(0)
