@@ -1,4 +1,4 @@
-"""What a careful person would write in NumPy, and pytorch-ood, each for one beta with all rows in memory."""
+"""What a careful person would write in NumPy or torch, and pytorch-ood, each with all rows in memory."""
 
 import time
 
@@ -58,6 +58,39 @@ def numpy_score(fit, rows, beta):
         md, mmd = np.vecdot(whitened, whitened) - 2 * closeness.max(1), np.vecdot(marginal, marginal)
         scores[:, span] = -md, mmd - md, -mmd
     return scores
+
+
+def torch_sweep(train_file, labels_file, query_files, betas, device):
+    """The whole sweep in plain float64 torch, from `.npy` files to scores of shape (3, betas, rows).
+
+    All rows are sent once and stay on the device.
+    """
+    import torch
+
+    rows, labels = (torch.from_numpy(np.load(file)).to(device) for file in (train_file, labels_file))
+    queries = torch.from_numpy(np.concatenate([np.load(file) for file in query_files])).to(device).double()
+    rows = rows.double()
+    norms, query_norms = rows.norm(dim=1, keepdim=True), queries.norm(dim=1, keepdim=True)
+    counts = torch.bincount(labels).double()[:, None]
+    scores = []
+    for beta in betas:
+        block = rows * norms ** -float(beta)
+        second = block.T @ block
+        sums = block.new_zeros(len(counts), block.shape[1]).index_add_(0, labels, block)
+        means, mean = sums / counts, sums.sum(0) / len(rows)
+        roots = []
+        for matrix in (second - means.T @ sums, second - len(rows) * torch.outer(mean, mean)):
+            values, vectors = torch.linalg.eigh(matrix / len(rows))
+            kept = values > 1e-8 * values[-1]
+            roots.append(vectors[:, kept] / values[kept].sqrt())
+        centres = (means - mean) @ roots[0]
+        block = queries * query_norms ** -float(beta) - mean
+        whitened = block @ roots[0]
+        closeness = whitened @ centres.T - centres.square().sum(1) / 2
+        md = whitened.square().sum(1) - 2 * closeness.amax(1)
+        mmd = (block @ roots[1]).square().sum(1)
+        scores.append(torch.stack([-md, mmd - md, -mmd]))
+    return torch.stack(scores, 1).cpu().numpy()
 
 
 def worst_error(found, expected) -> float:

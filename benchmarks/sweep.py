@@ -53,28 +53,48 @@ def peak_memory():
     stop.set()
 
 
-def run_farfield(study, workers, phases):
-    """An ordinary run on Dask that does one phase at a time. Returns each one's seconds."""
-    seconds, compute = {}, Compute(workers=workers)
+def bytes_written():
+    """What this process and its children have written to disk so far. Only Linux counts it."""
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(member.io_counters().write_bytes for member in family if hasattr(member, "io_counters"))
+
+
+def run_phases(study, compute, phases, warm_up=None):
+    """Run on Dask, one phase at a time. Yields each one's name, seconds and bytes written."""
     with (
         open_run(study) as state,
         open_context(state, compute, verbose=False) as (ctx, lease),
         in_threads(ctx) as engine,
     ):
+        if warm_up:
+            warm_up(ctx)
         for name, steps in phases.items():
-            began = time.perf_counter()
+            began, written = time.perf_counter(), bytes_written()
             while todo := [job for job in state.plan(fresh=True).todo if isinstance(job.step, steps)]:
                 state.compute(next_stage(todo), engine, lease)
-            seconds[name] = time.perf_counter() - began
+            state.raise_failures()
+            yield name, time.perf_counter() - began, bytes_written() - written
         state.publish(lease)
-    return seconds
 
 
-def compare(files, results, seconds, with_pytorch_ood):
+def study_of(files, folder):
+    return {"store": f"{folder}/store", "shrinkage": "none", "models": [{"name": "m", "embeddings": files}]}
+
+
+def scored_sets(files):
+    return {"val": files["val"], **files["ood"]}
+
+
+def stored_scores(study, files, betas):
+    """Shape (3, betas, rows), for all scored sets end to end."""
+    results = farfield.open_store(study)
+    return np.concatenate([results.scores("m", name).sel(beta=list(betas)) for name in scored_sets(files)], 2)
+
+
+def compare(files, study, seconds, with_pytorch_ood):
     rows, labels = np.load(files["train"]["path"]), np.load(files["train"]["labels"])
-    sets = {"val": files["val"], **files["ood"]}
-    queries = np.concatenate([np.load(file["path"]) for file in sets.values()])
-    stored = np.concatenate([results.scores("m", name).sel(beta=list(CHECKED_BETAS)) for name in sets], 2)
+    queries = np.concatenate([np.load(file["path"]) for file in scored_sets(files).values()])
+    stored = stored_scores(study, files, CHECKED_BETAS)
     fits, scorings, error = [], [], 0.0
     for index, beta in enumerate(CHECKED_BETAS):
         fit, fitting = baselines.timed(baselines.numpy_fit, rows, labels, beta)
@@ -121,25 +141,22 @@ def main():
     workload = dataclasses.replace(SIZES[options.size], spread=options.spread)
     with tempfile.TemporaryDirectory(dir=options.data) as scratch:
         files = workload.write((options.data or Path(scratch)) / f"{options.size}-{options.spread}")
-        study = {
-            "store": f"{scratch}/store",
-            "shrinkage": "none",
-            "models": [{"name": "m", "embeddings": files}],
-        }
-        began = time.perf_counter()
+        study = study_of(files, scratch)
+        print(f"{workload}, with {options.workers} workers on {usable_cores()} cores", flush=True)
+        began, seconds = time.perf_counter(), {}
         phases = {name: steps for name, steps in PHASES.items() if name not in options.skip}
         with peak_memory() as peak:
-            seconds = run_farfield(study, options.workers, phases)
-        print(f"{workload}, on {options.workers} of {usable_cores()} cores")
+            compute = Compute(workers=options.workers, sweep_device="numpy")
+            for name, took, written in run_phases(study, compute, phases):
+                seconds[name] = took
+                print(f"{name}: {took:.1f} s, {written / 1e6:,.0f} MB written", flush=True)
         print(
-            ", ".join(f"{name} {value:.1f} s" for name, value in seconds.items())
-            + f"; {time.perf_counter() - began:.0f} s with start-up"
-        )
-        print(
-            f"the sweep: {seconds['fit'] + seconds['score']:.1f} s. Peak memory: {peak[0]:.2f} GB", flush=True
+            f"the sweep: {seconds['fit'] + seconds['score']:.1f} s. All with start-up: "
+            f"{time.perf_counter() - began:.0f} s. Peak memory: {peak[0]:.2f} GB",
+            flush=True,
         )
         if "baselines" not in options.skip:
-            compare(files, farfield.open_store(study), seconds, "pytorch-ood" not in options.skip)
+            compare(files, study, seconds, "pytorch-ood" not in options.skip)
 
 
 if __name__ == "__main__":

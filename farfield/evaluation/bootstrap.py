@@ -96,7 +96,7 @@ def _weighted_sums(id_draws: Resampled, positions: Array, weights: Array) -> Arr
     dtype = np.int32 if largest < 2**31 else np.int64
     sums = np.zeros(REPLICATES, np.int64)
     for span in spans(len(positions), _TILE_ROWS):
-        products = id_draws.below.take(positions[span], axis=0).astype(dtype, copy=False)
+        products: Array = id_draws.below.take(positions[span], axis=0).astype(dtype, copy=False)
         products *= weights[span]
         sums += products.sum(0, dtype=dtype)
     return sums

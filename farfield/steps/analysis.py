@@ -95,7 +95,7 @@ class DeviceRows:
 
     def sample(self, count: int) -> Array:
         """About this many rows in NumPy, from each embedding's middle chunk, in proportion to its size."""
-        parts = []
+        parts: list[Array] = []
         for embedding in self.embeddings:
             if wanted := round(count * embedding.rows / len(self)) or int(not parts):
                 layout = embedding.values.layout
