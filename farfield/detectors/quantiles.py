@@ -6,14 +6,18 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from farfield._utils.arrays import Array
+from farfield.geometry.devices import (
+    DeviceArray,
+    fetch,
+    namespace,
+)
 
 _BINS = 1 << 16
 # The bins by ascending value. The upper half has the sign bit set, and there more means lower.
 _ASCENDING = np.r_[_BINS - 1 : _BINS // 2 - 1 : -1, : _BINS // 2]
 
 
-def quantile_in_blocks(blocks: Callable[[], Iterable[Array]], share: float) -> float:
+def quantile_in_blocks(blocks: Callable[[], Iterable[DeviceArray]], share: float) -> float:
     """`np.quantile` of all entries of all blocks.
 
     The first pass counts values by the leading 16 bits of their float32 form. The second counts each distinct
@@ -21,7 +25,7 @@ def quantile_in_blocks(blocks: Callable[[], Iterable[Array]], share: float) -> f
     """
     counts = np.zeros(_BINS, np.int64)
     for block in blocks():
-        counts += np.bincount(_bins(block).ravel(), minlength=_BINS)
+        counts += fetch(namespace(block).bincount(_bins(block).reshape(-1), minlength=_BINS))
     cumulative = counts[_ASCENDING].cumsum()
     position = share * (cumulative[-1] - 1)
     ranks = np.array([math.floor(position), math.ceil(position)])
@@ -30,7 +34,7 @@ def quantile_in_blocks(blocks: Callable[[], Iterable[Array]], share: float) -> f
     tally = Counter[float]()
     for block in blocks():
         bins = _bins(block)
-        wanted = block[(bins == _ASCENDING[first]) | (bins == _ASCENDING[last])]
+        wanted = fetch(block[(bins == int(_ASCENDING[first])) | (bins == int(_ASCENDING[last]))])
         distinct, repeats = np.unique(wanted, return_counts=True)
         tally.update(dict(zip(distinct.tolist(), repeats.tolist(), strict=True)))
     values = sorted(tally)
@@ -39,5 +43,6 @@ def quantile_in_blocks(blocks: Callable[[], Iterable[Array]], share: float) -> f
     return float(values[lower] + (position - ranks[0]) * (values[upper] - values[lower]))
 
 
-def _bins(block: Array) -> Array:
-    return np.ascontiguousarray(block, np.float32).view(np.uint32) >> 16
+def _bins(block: DeviceArray) -> DeviceArray:
+    xp = namespace(block)
+    return (xp.astype(block, xp.float32, copy=False).view(xp.int32) >> 16) & (_BINS - 1)

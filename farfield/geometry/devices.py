@@ -121,9 +121,9 @@ def as_float64(array: DeviceArray) -> DeviceArray:
     return xp.astype(array, xp.float64, copy=False)
 
 
-def tile_rows(columns: int, *, like: DeviceArray, least: int = 1) -> int:
+def tile_rows(columns: int, *, like: DeviceArray, least: int = 1, host_entries: int = _CACHE_ENTRIES) -> int:
     """How many rows of a temporary to compute at once: few enough for a cache, or enough to fill a GPU."""
-    entries = _GPU_TILE_ENTRIES if is_torch_array(like) else _CACHE_ENTRIES
+    entries = _GPU_TILE_ENTRIES if is_torch_array(like) else host_entries
     return max(least, entries // max(columns, 1))
 
 

@@ -90,7 +90,7 @@ class _Search:
 
     def tiles(self, queries: int) -> Iterable[slice]:
         count = len(self._reference)
-        return spans(queries, tile_rows(count, like=self._reference, least=max(1, _MATRIX_ENTRIES // count)))
+        return spans(queries, tile_rows(count, like=self._reference, host_entries=_MATRIX_ENTRIES))
 
     def nearest(
         self, queries: DeviceArray, k: int, threads: int

@@ -4,6 +4,7 @@ Each analysis is one task, whose threads share one copy of its sums or fits. So 
 that it reads and writes depend on the number of workers.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -32,8 +33,7 @@ def run_on_device(
 ) -> Result:
     """Call the function on a worker, with the run's device for analyses."""
     most_threads = min(_MOST_THREADS, ctx.workers.count) if ctx.compute.scheduler else _MOST_THREADS
-    on_gpu = ctx.compute.sweep_device == "cuda"
-    return ctx.workers.call(_analyse, function, work, ctx, most_threads, gpu=on_gpu)
+    return ctx.workers.call(_analyse, function, work, ctx, most_threads, gpu=ctx.compute.analyses_on_gpu)
 
 
 def _analyse(
@@ -41,17 +41,19 @@ def _analyse(
 ) -> Result:
     from threadpoolctl import threadpool_limits
 
-    device = sweep_device(ctx, min(usable_cores(), most_threads))
+    # Each of our threads makes products of its own, so BLAS gets one.
+    with sweep_device(ctx, min(usable_cores(), most_threads)) as device, threadpool_limits(1, "blas"):
+        return function(work, ctx, device)
+
+
+@contextlib.contextmanager
+def sweep_device(ctx: RunContext, threads: int = 1) -> Iterator[Device]:
+    """Yield the run's device for analyses, and hand back its memory afterwards."""
+    device = Device(None if ctx.compute.sweep_device == "numpy" else ctx.compute.sweep_device, threads)
     try:
-        with threadpool_limits(1, "blas"):  # each of our threads makes products of its own
-            return function(work, ctx, device)
+        yield device
     finally:
         device.release_memory()
-
-
-def sweep_device(ctx: RunContext, threads: int = 1) -> Device:
-    """The device that `--sweep-device` means."""
-    return Device(None if ctx.compute.sweep_device == "numpy" else ctx.compute.sweep_device, threads)
 
 
 @dataclass

@@ -1,25 +1,28 @@
 """Fitting and scoring the built-in rivals."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from farfield._utils.arrays import Array, require_finite
+from farfield._utils.arrays import Array, even_spans, require_finite
 from farfield._utils.hashing import JsonObject
 from farfield._utils.names import TRAIN
 from farfield._utils.progress import tracking
 from farfield.detectors.registry import RIVALS
+from farfield.geometry.devices import NUMPY, Device, DeviceArray, as_float64, tile_rows
+from farfield.steps.analysis import DeviceRows, sweep_device
 from farfield.steps.base import Job, Ref, RunContext, Step, label, unkeyed
 from farfield.steps.datasets import RowIndex
 from farfield.steps.heads import StoredHead
 from farfield.steps.outputs import Output, array, arrays, setting
-from farfield.steps.rows import Embedding, ModelGraph
+from farfield.steps.rows import BLOCK_BYTES, Embedding, ModelGraph
 from farfield.steps.scores import Scored, Scores, ScoresBySet
 from farfield.study.schema import DetectorEntry
 
 if TYPE_CHECKING:
     from farfield.detectors.rivals import Rival
+    from farfield.detectors.rivals.base import Blocks
 
 RIVAL_PART = "rival"  # where the sweep has a beta
 
@@ -46,17 +49,24 @@ class FitRival(Step[RivalState], name="rival_fit"):
     def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
         return model, part
 
-    def run(self, ctx: RunContext) -> RivalState:
-        from farfield.detectors.rivals import NotApplicableError
+    @classmethod
+    def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
+        list(ctx.workers.map(_fit_rival, [(job.step, ctx) for job in jobs], gpu=ctx.compute.analyses_on_gpu))
 
-        head = ctx.load(self.head)
-        rival = _unfitted(self.detector, self.arguments, head)
-        rows, (codes, _) = ctx.load(self.rows), ctx.load(self.index).class_codes()
-        logits_from = head if rival.needs.train_logits else None
+
+def _fit_rival(step: FitRival, ctx: RunContext) -> None:
+    from farfield.detectors.rivals import NotApplicableError
+
+    head = ctx.load(step.head)
+    rival = _unfitted(step.detector, step.arguments, head)
+    codes, _ = ctx.load(step.index).class_codes()
+    with sweep_device(ctx) as device:
+        blocks = device_blocks(ctx.load(step.rows), head if rival.needs.train_logits else None, device)
         try:
-            return RivalState(state=rival.learn(lambda: blocks_with_logits(rows, logits_from), codes))
+            state = RivalState(state=rival.learn(blocks, codes))
         except NotApplicableError as error:
-            return RivalState(skipped=str(error))
+            state = RivalState(skipped=str(error))
+    ctx.save(step, state)
 
 
 def _unfitted(detector: str, arguments: JsonObject, head: StoredHead | None) -> "Rival":
@@ -65,14 +75,41 @@ def _unfitted(detector: str, arguments: JsonObject, head: StoredHead | None) -> 
     return make_rival(detector, arguments, head.linear if head else None)
 
 
-def blocks_with_logits(embedding: Embedding, head: StoredHead | None) -> Iterator[tuple[Array, Array | None]]:
+def device_blocks(embedding: Embedding, head: StoredHead | None, device: Device) -> "Blocks":
+    """A function that gives an embedding's rows on a device, a tile at a time, with any logits."""
     from farfield.detectors.rivals import NotApplicableError
 
-    if head is None:
-        return ((block, None) for _, block in embedding.blocks())
-    if not head.linear and embedding.logits is None:
-        raise NotApplicableError("it needs the logits of the train set too.")
-    return ((block, logits) for _, block, logits in head.blocks(embedding))
+    rows = DeviceRows([embedding], device, device.memory if device.name else BLOCK_BYTES)
+    linear = (
+        [device.put(values.astype(np.float64)) for values in head.linear] if head and head.linear else None
+    )
+    columns = embedding.width + (4 * len(head.classes) if head else 0)
+
+    def logits_of(tile: DeviceArray, span: slice) -> DeviceArray | None:
+        if head is None:
+            return None
+        if linear:
+            return as_float64(tile) @ linear[0].T + linear[1]
+        if embedding.logits is None:
+            raise NotApplicableError("it needs the logits of the train set too.")
+        return as_float64(device.put(embedding.logits[span][:, head.columns]))
+
+    def blocks() -> Iterator[tuple[DeviceArray, DeviceArray | None]]:
+        for span, block in rows:
+            chunk = embedding.values.layout.chunk_rows
+            most = tile_rows(columns, like=block, least=chunk, host_entries=BLOCK_BYTES // 4)
+            for part in even_spans(len(block), most):
+                yield (
+                    block[part],
+                    logits_of(block[part], slice(span.start + part.start, span.start + part.stop)),
+                )
+
+    return blocks
+
+
+def blocks_with_logits(embedding: Embedding, head: StoredHead | None) -> Iterable[tuple[Array, Array | None]]:
+    """`device_blocks`, once, in NumPy."""
+    return device_blocks(embedding, head, NUMPY)()
 
 
 class RivalScores(Scores):
@@ -111,25 +148,30 @@ class ScoreBuiltIn(ScoreRival):
         by_set: dict[Ref[Embedding], list[Job[Self]]] = {}
         for job in jobs:
             by_set.setdefault(job.step.rows, []).append(job)
+        # A GPU takes all sets in one task, so that the train rows are sent once.
+        on_gpu = ctx.compute.analyses_on_gpu
+        tasks = [list(by_set.values())] if on_gpu else [[of_set] for of_set in by_set.values()]
         with tracking(label(cls.name, jobs[0].model, None), len(by_set), "sets") as advance:
-            for _ in ctx.workers.map(_score_built_in, [(group, ctx) for group in by_set.values()]):
-                advance(1)
+            for number, _ in ctx.workers.map(_score_built_in, [(sets, ctx) for sets in tasks], gpu=on_gpu):
+                advance(len(tasks[number]))
 
 
-def _score_built_in(jobs: Sequence[Job[ScoreBuiltIn]], ctx: RunContext) -> None:
-    """Score one set by detectors that share a head, so that its logits are computed once."""
-    first = jobs[0].step
+def _score_built_in(sets: Sequence[Sequence[Job[ScoreBuiltIn]]], ctx: RunContext) -> None:
+    """Score sets by detectors that share a head, so that each set's logits are computed once."""
+    first = sets[0][0].step
     head, fit, train = ctx.load(first.head), ctx.load(first.fit), ctx.load(first.train)
     state, bank = (fit and fit.state) or {}, train.values if train else None
-    rivals = [_unfitted(job.step.detector, job.step.arguments, head).restore(state, bank) for job in jobs]
-    if all(rival.needs.head for rival in rivals):
+    steps = {job.part: job.step for jobs in sets for job in jobs}
+    rivals = {name: _unfitted(step.detector, step.arguments, head) for name, step in steps.items()}
+    if all(rival.needs.head for rival in rivals.values()):
         head = None  # they compute the logits themselves
-    parts = [
-        [rival.score_samples(*block) for rival in rivals]
-        for block in blocks_with_logits(ctx.load(first.rows), head)
-    ]
-    for job, scores in zip(jobs, zip(*parts, strict=True), strict=True):
-        save_scores(job, np.concatenate(scores), ctx)
+    with sweep_device(ctx) as device:
+        scorers = {name: rival.restore(state, bank).scorer_on(device) for name, rival in rivals.items()}
+        for jobs in sets:
+            blocks = device_blocks(ctx.load(jobs[0].step.rows), head, device)
+            parts = [[scorers[job.part](rows, logits) for job in jobs] for rows, logits in blocks()]
+            for job, scores in zip(jobs, zip(*parts, strict=True), strict=True):
+                save_scores(job, np.concatenate(scores), ctx)
 
 
 def save_scores(job: Job[ScoreRival], scores: Array, ctx: RunContext) -> None:

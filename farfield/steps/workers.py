@@ -32,6 +32,10 @@ class Compute:
                 "`workers` is the size of the local cluster: at least 1, and not with a scheduler."
             )
 
+    @property
+    def analyses_on_gpu(self) -> bool:
+        return self.sweep_device == "cuda"
+
 
 class Workers:
     """Runs functions. Its `count` says how many can run at once."""

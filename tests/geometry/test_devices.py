@@ -9,6 +9,8 @@ from scipy.spatial.distance import cdist
 import reference
 from farfield.detectors import Directions
 from farfield.detectors.gaussians import fit_gaussians, shrinkage_intensity
+from farfield.detectors.registry import RIVALS
+from farfield.detectors.rivals import make_rival
 from farfield.detectors.sweep_scoring import SweepScorer
 from farfield.geometry import Moments, dimension_metrics, spectra
 from farfield.geometry.devices import Device, fetch
@@ -91,3 +93,18 @@ def test_neighbours_and_dimension():
     np.testing.assert_allclose(np.take_along_axis(cdist(queries, rows), indices, 1), distances, rtol=1e-12)
     with_copies = np.r_[rows, np.nextafter(rows[:20], np.float32(0))]
     assert dimension_metrics(with_copies, device=TORCH) == pytest.approx(dimension_metrics(rows))
+
+
+@pytest.mark.parametrize("name", RIVALS)
+def test_rivals(name, traffic):
+    train, labels, queries = reference.features("relu", 2000)
+    centres = Moments.of(train, labels).means
+    head = centres, -np.square(centres).sum(1) / 2
+    expected = make_rival(name, {}, head).fit(train, labels).score_samples(queries)
+
+    rival = make_rival(name, {}, head)
+    blocks = [(TORCH.put(part), TORCH.put(part @ head[0].T + head[1])) for part in np.split(train, 2)]
+    scorer = rival.restore(rival.learn(lambda: blocks, labels), train).scorer_on(TORCH)
+    sent, before = TORCH.put(queries), traffic.sent
+    np.testing.assert_allclose(scorer(sent, None), expected, rtol=1e-8, atol=1e-10)
+    assert traffic.sent == before

@@ -64,15 +64,17 @@ def test_scores_agree_whatever_the_threads_and_memory(tmp_path, monkeypatch, cor
         assert reference.worst_error(stored[:, index], reference.scores(train, labels, queries, beta)) < 1e-4
 
 
-@pytest.mark.parametrize("whiten_first", [False, True])
-def test_a_whole_run_on_a_device_gives_numpys_tables(tmp_path, whiten_first):
-    on_host, *_ = write_study(tmp_path / "host", 900, betas=[0, 1.5], whiten_first=whiten_first)
+@pytest.mark.parametrize(
+    "fields", [{"whiten_first": True}, {"linear_probe": True, "detectors": ["knn", "vim", "energy"]}], ids=str
+)
+def test_a_whole_run_on_a_device_gives_numpys_tables(tmp_path, fields):
+    on_host, *_ = write_study(tmp_path / "host", 900, betas=[0, 1.5], **fields)
     on_device = Study(shutil.copytree(on_host.folder, tmp_path / "device") / "study.yaml")
     on_host.run()
     with strict_torch() as traffic:
         farfield.run(on_device.file, engine="local", workers=1, sweep_device="cpu", quiet=True)
     assert traffic.sent > 900 * 24 * 4
-    by_direction = [] if whiten_first else ["ablation", "separation"]  # whitened rows have no preferred axes
+    by_direction = [] if "whiten_first" in fields else ["ablation", "separation"]  # white rows have no axes
     for table in ("metrics", "geometry", "spectra", *by_direction):
         tables = [getattr(study.results(), table)() for study in (on_device, on_host)]
         pd.testing.assert_frame_equal(*tables, rtol=1e-6, obj=table)

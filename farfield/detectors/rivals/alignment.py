@@ -4,10 +4,27 @@ from numbers import Real
 
 import numpy as np
 
-from farfield._utils.arrays import Array, squared_norms
-from farfield.detectors.rivals.base import Blocks, LinearHead, NotApplicableError, Rival, ratio, train_mean
+from farfield._utils.arrays import Array
+from farfield.detectors.rivals.base import (
+    Blocks,
+    LinearHead,
+    NotApplicableError,
+    Rival,
+    ratio,
+    top_logit,
+    train_mean,
+)
 from farfield.errors import InputError, abbreviate
-from farfield.geometry.radial import row_norms
+from farfield.geometry.devices import (
+    DeviceArray,
+    as_float64,
+    fetch,
+    namespace,
+    send,
+    sum_by_class,
+    zeros,
+)
+from farfield.geometry.radial import row_norms, row_squares
 
 
 class FDBD(Rival):
@@ -21,22 +38,23 @@ class FDBD(Rival):
             raise NotApplicableError("fDBD needs a head with at least two classes.")
         return {"mean": train_mean(blocks)}
 
-    def _score(self, rows: Array, logits: Array) -> Array:
-        predicted, which = np.unique(logits.argmax(1), return_inverse=True)
-        margins = logits.max(1, keepdims=True) - logits
+    def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
+        xp = namespace(rows)
+        predicted, which = xp.unique_inverse(logits.argmax(1))
+        margins = top_logit(logits)[:, None] - logits
         to_boundaries = ratio(margins, self._weight_distances(predicted)[which]).sum(1)
-        to_mean = np.maximum(row_norms(rows - self.state_["mean"]), 1e-12)
-        return np.asarray(to_boundaries / (logits.shape[1] - 1) / to_mean)
+        to_mean = xp.clip(row_norms(rows - self.state_["mean"]), 1e-12, None)
+        return to_boundaries / (logits.shape[1] - 1) / to_mean
 
-    def _weight_distances(self, classes: Array) -> Array:
+    def _weight_distances(self, classes: DeviceArray) -> DeviceArray:
         """|w_c - w_k| for these classes c and all k. All pairs of 21,000 classes would take 3.5 GB."""
         weight, _ = self._linear_head()
         weight = weight - weight.mean(0)
-        squares = squared_norms(weight)
+        squares = row_squares(weight)
         sums = squares[classes, None] + squares
         distances = sums - 2 * weight[classes] @ weight.T
         distances[distances <= 1e-13 * sums] = 0  # equal weights, between which there is no boundary
-        return np.asarray(np.sqrt(distances))
+        return namespace(distances).sqrt(distances)
 
 
 class NCI(Rival):
@@ -52,11 +70,13 @@ class NCI(Rival):
             raise InputError(f"NCI's alpha must be a number of at least 0, not {self.alpha!r}.")
         return {"mean": train_mean(blocks)}
 
-    def _score(self, rows: Array, logits: Array) -> Array:
+    def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
         weight, _ = self._linear_head()
         centred = rows - self.state_["mean"]
-        projection = ratio(np.vecdot(weight[logits.argmax(1)], centred), row_norms(centred))
-        return np.asarray(projection + self.alpha * np.abs(rows).sum(1))
+        projection = ratio(
+            namespace(rows).linalg.vecdot(weight[logits.argmax(1)], centred), row_norms(centred)
+        )
+        return projection + self.alpha * abs(rows).sum(1)
 
 
 class SHE(Rival):
@@ -78,21 +98,22 @@ class SHE(Rival):
                 f"SHE needs train rows of each of the {classes} classes that have a logit, but the labels "
                 f"name {codes.max() + 1}."
             )
-        sums = np.zeros((classes, rows.shape[1]))
+        sums = zeros((classes, rows.shape[1]), like=rows)
         counts = np.zeros(classes, np.int64)
         start = 0
         for rows, logits in blocks():
             labels = codes[start : start + len(rows)]
-            correct = logits.argmax(1) == labels
-            np.add.at(sums, labels[correct], rows[correct].astype(np.float64))
-            counts += np.bincount(labels[correct], minlength=classes)
+            predicted = logits.argmax(1)
+            correct = predicted == send(labels, like=rows)
+            sums += sum_by_class(as_float64(rows[correct]), predicted[correct], classes)
+            counts += np.bincount(labels[fetch(correct)], minlength=classes)
             start += len(rows)
         if not counts.all():
             raise NotApplicableError(
                 "SHE needs a correctly classified train row in each class, and has none in class "
                 f"{abbreviate(np.flatnonzero(counts == 0).tolist())} (counted from 0)."
             )
-        return {"patterns": sums / counts[:, None]}
+        return {"patterns": fetch(sums) / counts[:, None]}
 
-    def _score(self, rows: Array, logits: Array) -> Array:
-        return np.asarray(np.vecdot(rows, self.state_["patterns"][logits.argmax(1)]))
+    def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
+        return namespace(rows).linalg.vecdot(rows, self.state_["patterns"][logits.argmax(1)])

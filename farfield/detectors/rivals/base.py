@@ -1,24 +1,37 @@
 """What all rivals share: fitting and scoring in blocks of rows, so that the logits never fill the memory."""
 
+import copy
+import math
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import logsumexp
 
 from farfield._utils.arrays import Array, require_finite, spans
 from farfield.detectors.mahalanobis import RowsEstimator
 from farfield.detectors.registry import RIVALS, Needs
 from farfield.errors import InputError
+from farfield.geometry.devices import (
+    Device,
+    DeviceArray,
+    as_array,
+    as_float64,
+    fetch,
+    namespace,
+    tile_rows,
+)
 from farfield.geometry.moments import class_codes
 
 LinearHead = tuple[Array, Array]
 """A weight of shape (K, d) and a bias of shape (K,)."""
 
-Blocks = Callable[[], Iterable[tuple[Array, Any]]]
-"""Gives the train rows block by block, as often as it is called, with their logits if those are needed."""
+Blocks = Callable[[], Iterable[tuple[DeviceArray, DeviceArray]]]
+"""Gives the train rows block by block, as often as it is called, with their logits if those are needed.
+
+They may lie on any one device.
+"""
 
 
 class NotApplicableError(InputError):
@@ -56,11 +69,28 @@ class Rival(RowsEstimator):
     def score_samples(self, X: ArrayLike, logits: ArrayLike | None = None) -> Array:
         """One score for each row. Higher means more in-distribution."""
         rows = self._rows(X, fitting=False)
-        blocks = self._blocks(rows, self._checked_logits(rows, logits), with_logits=self.needs.logits)
-        return np.concatenate([self._score(block.astype(np.float64), logits) for block, logits in blocks])
+        return self._score_checked(rows, self._checked_logits(rows, logits))
+
+    def scorer_on(self, device: Device) -> Callable[[DeviceArray, DeviceArray | None], Array]:
+        """`score_samples` for rows and logits that lie on a device, and are known to be sound.
+
+        The head and the state are sent once, and so is a bank that fits there.
+        """
+        moved = copy.copy(self)
+        moved.state_ = {name: device.put(values) for name, values in self.state_.items()}
+        if self.head is not None:
+            weight, bias = self._linear_head()
+            moved.head = device.put(weight), device.put(bias)
+        if self.bank_ is not None and device.name and 4 * math.prod(self.bank_.shape) <= device.memory:
+            moved.bank_ = device.put(self.bank_[:])
+        return moved._score_checked
+
+    def _score_checked(self, rows: DeviceArray, given: DeviceArray | None) -> Array:
+        blocks = self._blocks(rows, None if self.needs.head else given, with_logits=self.needs.logits)
+        return np.concatenate([fetch(self._score(as_float64(block), logits)) for block, logits in blocks])
 
     def learn(self, blocks: Blocks, codes: Array | None = None) -> dict[str, Array]:
-        """The state, from train rows that need not fit in memory. `codes` are their classes, from 0."""
+        """The state in NumPy, from train rows that need not fit in memory. `codes` are their classes."""
         return {}
 
     def restore(self, state: dict[str, Array], bank: Any = None) -> Self:
@@ -69,13 +99,13 @@ class Rival(RowsEstimator):
         self.bank_ = bank if self.needs.searches_train else None
         return self
 
-    def _score(self, rows: Array, logits: Any) -> Array:
+    def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
         raise NotImplementedError
 
     def _linear_head(self) -> LinearHead:
         if self.head is None:
             raise NotApplicableError(f"{type(self).__name__} needs a linear head: its weight and its bias.")
-        return np.asarray(self.head[0], np.float64), np.asarray(self.head[1], np.float64)
+        return as_float64(as_array(self.head[0])), as_float64(as_array(self.head[1]))
 
     def _checked_logits(self, rows: Array, logits: ArrayLike | None) -> Array | None:
         """The caller's logits if they are to be used, or None if the head gives them or none are needed."""
@@ -96,30 +126,51 @@ class Rival(RowsEstimator):
         require_finite(given, "logits")
         return given
 
-    def _blocks(self, rows: Array, given: Array | None, *, with_logits: bool) -> Iterator[tuple[Array, Any]]:
+    def _blocks(
+        self, rows: DeviceArray, given: DeviceArray | None, *, with_logits: bool
+    ) -> Iterator[tuple[DeviceArray, DeviceArray]]:
         def parts(classes: int) -> Iterator[slice]:
-            return spans(len(rows), max(64, self.block_entries // max(rows.shape[1], classes)))
+            columns = max(rows.shape[1], classes)
+            return spans(len(rows), tile_rows(columns, like=rows, least=64, host_entries=self.block_entries))
 
         if not with_logits:
             return ((rows[span], None) for span in parts(0))
         if given is not None:
-            return ((rows[span], given[span].astype(np.float64)) for span in parts(given.shape[1]))
+            return ((rows[span], as_float64(given[span])) for span in parts(given.shape[1]))
         weight, bias = self._linear_head()
-        return ((rows[span], rows[span] @ weight.T + bias) for span in parts(len(weight)))
+        return ((rows[span], as_float64(rows[span]) @ weight.T + bias) for span in parts(len(weight)))
 
 
-def energy(logits: Array) -> Array:
-    return np.asarray(logsumexp(logits, axis=1))
+def top_logit(logits: DeviceArray) -> DeviceArray:
+    return namespace(logits).max(logits, axis=1)
+
+
+def energy(logits: DeviceArray) -> DeviceArray:
+    """logsumexp of each row."""
+    xp = namespace(logits)
+    top = top_logit(logits)
+    return top + xp.log(xp.sum(xp.exp(logits - top[:, None]), axis=1))
+
+
+def softmax(logits: DeviceArray) -> DeviceArray:
+    xp = namespace(logits)
+    powers = xp.exp(logits - top_logit(logits)[:, None])
+    return powers / xp.sum(powers, axis=1, keepdims=True)
 
 
 def train_mean(blocks: Blocks) -> Array:
-    sums, counts = zip(*((rows.sum(0, dtype=np.float64), len(rows)) for rows, _ in blocks()), strict=True)
-    return np.asarray(np.sum(sums, 0) / sum(counts))
+    total: Any = 0
+    count = 0
+    for rows, _ in blocks():
+        xp = namespace(rows)
+        total = total + xp.sum(rows, axis=0, dtype=xp.float64)
+        count += len(rows)
+    return fetch(total / count)
 
 
-def ratio(numerator: Array, denominator: Array) -> Array:
+def ratio(numerator: DeviceArray, denominator: DeviceArray) -> DeviceArray:
     """The quotient, or 0 where the denominator is not positive."""
-    return np.asarray(np.divide(numerator, denominator, out=np.zeros(numerator.shape), where=denominator > 0))
+    return numerator / namespace(denominator).where(denominator > 0, denominator, math.inf)
 
 
 def require_count(name: str, value: object) -> None:

@@ -1,10 +1,7 @@
 """Rivals that see only the logits."""
 
-import numpy as np
-from scipy.special import softmax
-
-from farfield._utils.arrays import Array
-from farfield.detectors.rivals.base import LinearHead, Rival, energy, require_count
+from farfield.detectors.rivals.base import LinearHead, Rival, energy, require_count, softmax, top_logit
+from farfield.geometry.devices import DeviceArray, namespace
 
 
 class MaxSoftmax(Rival):
@@ -13,8 +10,8 @@ class MaxSoftmax(Rival):
     def __init__(self, head: LinearHead | None = None) -> None:
         self.head = head
 
-    def _score(self, rows: Array, logits: Array) -> Array:
-        return np.asarray(softmax(logits, axis=1).max(1))
+    def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
+        return namespace(logits).max(softmax(logits), axis=1)
 
 
 class MaxLogit(Rival):
@@ -23,8 +20,8 @@ class MaxLogit(Rival):
     def __init__(self, head: LinearHead | None = None) -> None:
         self.head = head
 
-    def _score(self, rows: Array, logits: Array) -> Array:
-        return np.asarray(logits.max(1))
+    def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
+        return top_logit(logits)
 
 
 class Energy(Rival):
@@ -33,7 +30,7 @@ class Energy(Rival):
     def __init__(self, head: LinearHead | None = None) -> None:
         self.head = head
 
-    def _score(self, rows: Array, logits: Array) -> Array:
+    def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
         return energy(logits)
 
 
@@ -45,9 +42,9 @@ class GEN(Rival):
         self.gamma = gamma
         self.top = top
 
-    def _score(self, rows: Array, logits: Array) -> Array:
+    def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
         require_count("top", self.top)
-        ascending = np.sort(softmax(logits, axis=1), axis=1)
+        ascending = namespace(logits).sort(softmax(logits), axis=1, stable=False)
         rest = 1 - ascending
         rest[:, -1] = ascending[:, :-1].sum(1)  # 1 - p would round to 0 for a confident row
-        return np.asarray(-((ascending * rest)[:, -self.top :] ** self.gamma).sum(1))
+        return -((ascending * rest)[:, -self.top :] ** self.gamma).sum(1)

@@ -8,6 +8,15 @@ import numpy as np
 
 from farfield._utils.arrays import Array, spans
 from farfield.detectors.rivals.base import Blocks, LinearHead, Rival, energy, require_count, require_share
+from farfield.geometry.devices import (
+    DeviceArray,
+    fetch,
+    namespace,
+    send,
+    smallest_columns,
+    tile_rows,
+    zeros,
+)
 from farfield.geometry.neighbours import nearest_in_blocks
 from farfield.geometry.radial import radial_map
 
@@ -15,8 +24,11 @@ _BANK_BYTES = 64 << 20
 _QUERY_ENTRIES = 1 << 23  # large, since each block of queries reads the whole bank
 
 
-def _bank_spans(bank: Any) -> Iterator[slice]:
-    return spans(len(bank), max(1, _BANK_BYTES // (8 * bank.shape[1])))
+def _bank_blocks(bank: Any, *, like: DeviceArray) -> Iterator[tuple[slice, DeviceArray]]:
+    """Row numbers and rows of the bank, on the device that holds `like`."""
+    width = bank.shape[1]
+    for span in spans(len(bank), tile_rows(width, like=like, host_entries=_BANK_BYTES // 8)):
+        yield span, send(bank[span], like=like)
 
 
 class KNN(Rival):
@@ -27,11 +39,11 @@ class KNN(Rival):
     def __init__(self, *, k: int = 50) -> None:
         self.k = k
 
-    def _score(self, rows: Array, logits: None) -> Array:
+    def _score(self, rows: DeviceArray, logits: None) -> DeviceArray:
         require_count("k", self.k)
-        scores = np.empty(len(rows))
-        for few in spans(len(rows), max(1, self.block_entries // self.k)):
-            bank = (radial_map(self.bank_[span], 1) for span in _bank_spans(self.bank_))
+        scores = zeros((len(rows),), like=rows)
+        for few in spans(len(rows), tile_rows(self.k, like=rows, host_entries=self.block_entries)):
+            bank = (radial_map(block, 1) for _, block in _bank_blocks(self.bank_, like=rows))
             distances, _ = nearest_in_blocks(radial_map(rows[few], 1), bank, self.k)
             scores[few] = -distances[:, -1]
         return scores
@@ -53,23 +65,26 @@ class NNGuide(Rival):
 
     def learn(self, blocks: Blocks, codes: Array | None = None) -> dict[str, Array]:
         require_share("NNGuide's sample", self.sample)
-        energies = np.concatenate([energy(logits) for _, logits in blocks()])
+        energies = np.concatenate([fetch(energy(logits)) for _, logits in blocks()])
         if self.sample == 1:
             return {"energies": energies}
         order = np.random.default_rng(0).permutation(len(energies))
         return {"energies": energies, "searched": np.sort(order[: math.ceil(self.sample * len(order))])}
 
-    def _score(self, rows: Array, logits: Array) -> Array:
+    def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
         require_count("k", self.k)
+        xp = namespace(rows)
         energies = self.state_["energies"]
-        searched = np.zeros(len(energies), bool)
+        searched = xp.zeros(len(energies), dtype=xp.bool, device=rows.device)
         searched[self.state_.get("searched", slice(None))] = True
         k = min(self.k, int(searched.sum()))
         units = radial_map(rows, 1)
-        best = np.full((len(rows), k), -np.inf)
-        for span in _bank_spans(self.bank_):
-            guides = radial_map(self.bank_[span][searched[span]], 1)
-            guides *= energies[span][searched[span], None]
-            for few in spans(len(rows), max(1, (1 << 22) // (k + len(guides)))):
-                best[few] = np.partition(np.hstack([best[few], units[few] @ guides.T]), -k, axis=1)[:, -k:]
-        return np.asarray(energy(logits) * best.mean(1))
+        lowest = zeros((len(rows), k), like=rows) + math.inf  # of the negated products
+        for span, block in _bank_blocks(self.bank_, like=rows):
+            guides = radial_map(block[searched[span]], 1)
+            guides *= -energies[span][searched[span]][:, None]
+            columns = k + len(guides)
+            for few in spans(len(rows), tile_rows(columns, like=rows, host_entries=1 << 22)):
+                products = xp.concat([lowest[few], units[few] @ guides.T], axis=1)
+                lowest[few] = xp.take_along_axis(products, smallest_columns(products, k), axis=1)
+        return -energy(logits) * xp.mean(lowest, axis=1)

@@ -8,15 +8,20 @@ from farfield._utils.arrays import Array
 from farfield.detectors.quantiles import quantile_in_blocks
 from farfield.detectors.rivals.base import Blocks, LinearHead, NotApplicableError, Rival, energy, ratio
 from farfield.errors import InputError
+from farfield.geometry.devices import (
+    DeviceArray,
+    namespace,
+    smallest_columns,
+)
 
 
 class _Shaping(Rival):
     percentile: float
 
-    def _shape(self, rows: Array) -> Array:
+    def _shape(self, rows: DeviceArray) -> DeviceArray:
         raise NotImplementedError
 
-    def _score(self, rows: Array, logits: Array) -> Array:
+    def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
         weight, bias = self._linear_head()
         return energy(self._shape(rows) @ weight.T + bias)
 
@@ -42,8 +47,8 @@ class ReAct(_Shaping):
         ceiling = quantile_in_blocks(lambda: (rows for rows, _ in blocks()), self._share())
         return {"ceiling": np.array([ceiling])}
 
-    def _shape(self, rows: Array) -> Array:
-        return np.asarray(np.minimum(rows, self.state_["ceiling"]))
+    def _shape(self, rows: DeviceArray) -> DeviceArray:
+        return namespace(rows).minimum(rows, self.state_["ceiling"])
 
 
 class _Sharpening(_Shaping):
@@ -55,13 +60,15 @@ class _Sharpening(_Shaping):
             )
         return {}
 
-    def _prune(self, rows: Array) -> tuple[Array, Array]:
+    def _prune(self, rows: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
         """The rows with only their top values left, and exp(sum before / sum after) as a column."""
         width = rows.shape[1]
         dropped = min(round(width * self._share()), width - 1)
-        pruned = rows.copy()
-        np.put_along_axis(pruned, np.argpartition(rows, dropped, axis=1)[:, :dropped], 0, axis=1)
-        return pruned, np.exp(ratio(rows.sum(1), pruned.sum(1)))[:, None]
+        xp = namespace(rows)
+        top = xp.arange(len(rows), device=rows.device)[:, None], smallest_columns(-rows, width - dropped)
+        pruned = xp.zeros_like(rows)
+        pruned[top] = rows[top]
+        return pruned, xp.exp(ratio(rows.sum(1), pruned.sum(1)))[:, None]
 
 
 class ASH(_Sharpening):
@@ -71,9 +78,9 @@ class ASH(_Sharpening):
         self.head = head
         self.percentile = percentile
 
-    def _shape(self, rows: Array) -> Array:
+    def _shape(self, rows: DeviceArray) -> DeviceArray:
         pruned, factor = self._prune(rows)
-        return np.asarray(pruned * factor)
+        return pruned * factor
 
 
 class SCALE(_Sharpening):
@@ -83,6 +90,6 @@ class SCALE(_Sharpening):
         self.head = head
         self.percentile = percentile
 
-    def _shape(self, rows: Array) -> Array:
+    def _shape(self, rows: DeviceArray) -> DeviceArray:
         _, factor = self._prune(rows)
-        return np.asarray(rows * factor)
+        return rows * factor

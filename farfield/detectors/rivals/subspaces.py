@@ -12,10 +12,31 @@ from farfield.detectors.rivals.base import (
     ratio,
     require_count,
     require_share,
+    top_logit,
     train_mean,
 )
 from farfield.errors import InputError
+from farfield.geometry.devices import (
+    DeviceArray,
+    fetch,
+    namespace,
+    send,
+)
 from farfield.geometry.radial import row_norms
+
+
+def _sums_about(origin: Array, blocks: Blocks) -> tuple[DeviceArray, int, float]:
+    """The sum of (z - origin)(z - origin)', the number of rows, and the sum of any top logits."""
+    products: DeviceArray = 0
+    count = 0
+    top_logits = 0.0
+    for rows, logits in blocks():
+        moved = rows - send(origin, like=rows)
+        products += moved.T @ moved
+        count += len(rows)
+        if logits is not None:
+            top_logits += float(top_logit(logits).sum())
+    return products, count, top_logits
 
 
 class ViM(Rival):
@@ -32,28 +53,22 @@ class ViM(Rival):
         weight, bias = self._linear_head()
         width = weight.shape[1]
         origin = -np.linalg.pinv(weight) @ bias
-        second_moment = np.zeros((width, width))
-        count = 0
-        top_logits = 0.0
-        for rows, logits in blocks():
-            moved = rows - origin
-            second_moment += moved.T @ moved
-            count += len(rows)
-            top_logits += logits.max(1).sum()
+        second_moment, count, top_logits = _sums_about(origin, blocks)
         # A subspace that held all of a small train set would leave no residual to scale by.
         usual = min(1000 if width >= 1500 else 512 if width >= 768 else width // 2, count // 2)
         kept = usual if self.dimensions is None else self.dimensions
         if not 0 <= kept < width:
             raise InputError(f"ViM's dimensions must be fewer than the width, {width}, not {kept}.")
-        residual = np.linalg.eigh(second_moment)[1][:, : width - kept]
-        lengths = sum(row_norms((rows - origin) @ residual).sum() for rows, _ in blocks())
+        residual = namespace(second_moment).linalg.eigh(second_moment)[1][:, : width - kept]
+        sent_origin = send(origin, like=residual)
+        lengths = sum(float(row_norms((rows - sent_origin) @ residual).sum()) for rows, _ in blocks())
         if not lengths:
             raise NotApplicableError("ViM needs train rows that leave its principal subspace.")
-        return {"origin": origin, "residual": residual, "alpha": np.array([top_logits / lengths])}
+        return {"origin": origin, "residual": fetch(residual), "alpha": np.array([top_logits / lengths])}
 
-    def _score(self, rows: Array, logits: Array) -> Array:
+    def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
         distance = row_norms((rows - self.state_["origin"]) @ self.state_["residual"])
-        return np.asarray(energy(logits) - self.state_["alpha"] * distance)
+        return energy(logits) - self.state_["alpha"] * distance
 
 
 class NECO(Rival):
@@ -72,18 +87,14 @@ class NECO(Rival):
     def learn(self, blocks: Blocks, codes: Array | None = None) -> dict[str, Array]:
         require_share("NECO's variance", self.variance)
         mean = train_mean(blocks)
-        scatter = np.zeros((len(mean), len(mean)))
-        count = 0
-        for rows, _ in blocks():
-            centred = rows - mean
-            scatter += centred.T @ centred
-            count += len(rows)
-        deviation = np.sqrt(scatter.diagonal() / count)
+        scatter, count, _ = _sums_about(mean, blocks)
+        deviation = np.sqrt(fetch(scatter.diagonal()) / count)
         constant = deviation <= 1e-12 * np.abs(mean)
         if constant.all():
             raise NotApplicableError("NECO needs train rows that differ.")
         deviation[constant] = 1  # as in scikit-learn's StandardScaler
-        values, vectors = np.linalg.eigh(scatter / np.outer(deviation, deviation))
+        scales = send(deviation, like=scatter)
+        values, vectors = map(fetch, namespace(scatter).linalg.eigh(scatter / scales / scales[:, None]))
         principal = vectors[:, ::-1][:, : self._dimensions(values[::-1].clip(0))]
         return {"mean": mean, "deviation": deviation, "principal": np.ascontiguousarray(principal)}
 
@@ -97,7 +108,7 @@ class NECO(Rival):
             )
         return self.dimensions
 
-    def _score(self, rows: Array, logits: Array) -> Array:
+    def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
         standard = (rows - self.state_["mean"]) / self.state_["deviation"]
         share = ratio(row_norms(standard @ self.state_["principal"]), row_norms(standard))
-        return np.asarray(share * logits.max(1))
+        return share * top_logit(logits)
