@@ -26,7 +26,8 @@ WorkerCount = Annotated[
 ]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda|mps", help="Where networks run.")]
 SweepDevice = Annotated[
-    str | None, Option(metavar="cuda|cpu", help="Run the sweep's products through torch.")
+    str | None,
+    Option(metavar="cuda|numpy|cpu", help="Where the analysis runs. By default, on a GPU with fast float64."),
 ]
 Compile = Annotated[bool, Option("--compile", help="Run the networks under torch.compile.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

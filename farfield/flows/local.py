@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from farfield.flows.resources import with_sweep_device
 from farfield.flows.scheduler import MOST_AT_ONCE, PASSING_FAULTS, RETRY_DELAYS, Batch, Engine
 from farfield.flows.state import Run
 from farfield.steps.base import RunContext
@@ -17,7 +18,7 @@ _FEW_IMAGES = 1_000
 def run_locally(state: Run, compute: Compute, *, verbose: bool = False) -> None:
     """Complete a run: in this process if it is small or has one worker, and otherwise on Dask."""
     if not compute.scheduler and (compute.workers == 1 or (compute.workers is None and _is_small(state))):
-        ctx = RunContext(state.inputs.store, compute=compute)
+        ctx = with_sweep_device(state, RunContext(state.inputs.store, compute=compute))
         with state.leased() as lease:
             state.complete(in_this_thread(ctx), ctx, lease)
         return

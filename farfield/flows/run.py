@@ -38,7 +38,8 @@ def run(
     scheduler
         The address of a `dask.distributed` scheduler. The default is a local cluster of `workers` processes.
     device, sweep_device
-        Where networks run (`auto`, `cpu`, `cuda`, `mps`), and a torch device for the sweep's products.
+        Where networks run (`auto`, `cpu`, `cuda`, `mps`), and where the analysis does (`cuda`, `numpy`, or
+        `cpu` for torch on the CPU). By default that is a GPU with fast float64, or else NumPy.
     compile
         Run the networks under `torch.compile`, which pays for itself on large sets. It changes no key.
     quiet, verbose

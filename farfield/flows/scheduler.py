@@ -96,11 +96,15 @@ def schedule(
             yield started, missing, error
 
 
-def _order(jobs: Sequence[AnyJob]) -> "graphlib.TopologicalSorter[Batch]":
+def group_into_batches(jobs: Sequence[AnyJob]) -> list[Batch]:
     groups: dict[tuple[type, Hashable], list[AnyJob]] = {}
     for job in jobs:
         groups.setdefault((type(job.step), job.step.batch(job.model, job.dataset, job.part)), []).append(job)
-    batches = [Batch(group) for group in groups.values()]
+    return [Batch(group) for group in groups.values()]
+
+
+def _order(jobs: Sequence[AnyJob]) -> "graphlib.TopologicalSorter[Batch]":
+    batches = group_into_batches(jobs)
     maker = {job.key: batch for batch in batches for job in batch.jobs}
     order = graphlib.TopologicalSorter[Batch](dict.fromkeys(batches, ()))
     for batch in batches:

@@ -24,6 +24,8 @@ DeviceArray = Any
 _CACHE_ENTRIES = 1 << 18
 _GPU_TILE_ENTRIES = 1 << 26
 _HOST_BYTES = 1 << 30
+_FAST_NVIDIA = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}  # P100, V100, A100, H100, B200 and their kin
+_FAST_AMD = ("gfx906", "gfx908", "gfx90a", "gfx94", "gfx95")  # Instinct
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,20 @@ class Device:
 
 
 NUMPY = Device()
+
+
+def has_fast_float64() -> bool:
+    """Whether this process has a GPU that multiplies float64 at about half its float32 rate, or faster.
+
+    Most others do so at a 32nd or a 64th, which is no faster than the cores beside them.
+    """
+    import torch
+
+    if not torch.cuda.is_available():
+        return False
+    if torch.version.hip:
+        return str(torch.cuda.get_device_properties(0).gcnArchName).startswith(_FAST_AMD)
+    return torch.cuda.get_device_capability(0) in _FAST_NVIDIA
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:

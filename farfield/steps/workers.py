@@ -14,7 +14,8 @@ Arguments = TypeVarTuple("Arguments")
 class Compute:
     """The options of a run that say where to compute. None of them changes a key.
 
-    `device` runs the networks. `sweep_device` is a torch device for the sweep's products, or None for NumPy.
+    `device` runs the networks. `sweep_device` runs the analysis: `numpy`, or a torch device. A run turns
+    None into `cuda` if its workers have a suitable GPU, and otherwise None means NumPy.
     """
 
     scheduler: str | None = None

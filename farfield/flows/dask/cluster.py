@@ -17,6 +17,7 @@ from farfield.errors import ClusterLostError, FarfieldError, InputError, Transie
 from farfield.flows.dask.accelerators import find_gpus
 from farfield.flows.dask.local_cluster import local_cluster
 from farfield.flows.dask.preflight import check_cluster
+from farfield.flows.resources import has_large_sweep, usable_workers, with_sweep_device
 from farfield.flows.state import Run
 from farfield.steps.base import RunContext
 from farfield.steps.workers import Arguments, Compute, Result, Workers
@@ -104,7 +105,7 @@ def open_context(state: Run, compute: Compute, *, verbose: bool) -> Iterator[tup
         state.leased(remote=bool(compute.scheduler)) as lease,
         open_workers(state, compute, lease, verbose=verbose) as workers,
     ):
-        yield RunContext(state.inputs.store, workers, compute, workers.stop), lease
+        yield with_sweep_device(state, RunContext(state.inputs.store, workers, compute, workers.stop)), lease
 
 
 @contextlib.contextmanager
@@ -126,7 +127,7 @@ def open_workers(state: Run, compute: Compute, lease: Lease, *, verbose: bool) -
                 raise InputError("CUDA was asked for, but torch finds no GPU here. Try --device auto.")
             loaders = {module for job in state.plan().todo for module in job.step.imports()}
             address, gpus, watch = stack.enter_context(
-                local_cluster(compute, found, loaders, verbose=verbose)
+                local_cluster(compute, found, loaders, usable_workers(state, len(found)), verbose=verbose)
             )
             client = stack.enter_context(_connect(address))
         yield DaskWorkers(client, gpus, watch)
@@ -135,7 +136,8 @@ def open_workers(state: Run, compute: Compute, lease: Lease, *, verbose: bool) -
 def _wants_gpu(state: Run, compute: Compute) -> bool:
     """Whether a GPU would have work. Finding one takes as long as importing torch."""
     asked = "cuda" in (compute.device, compute.sweep_device)
-    return asked or (compute.device != "cpu" and state.plan().runs_networks)
+    sweeps = compute.sweep_device is None and has_large_sweep(state)
+    return asked or (compute.device != "cpu" and (state.plan().runs_networks or sweeps))
 
 
 def _patience(client: Client) -> float:

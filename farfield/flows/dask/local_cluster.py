@@ -24,10 +24,12 @@ _MOST_DEATHS = 30
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
-def worker_environments(compute: Compute, gpus: Sequence[dict[str, str]], cores: int) -> list[dict[str, str]]:
-    """One worker for each GPU, and then CPU workers. They share the cores evenly."""
+def worker_environments(
+    compute: Compute, gpus: Sequence[dict[str, str]], cores: int, usable: int = _MOST_WORKERS
+) -> list[dict[str, str]]:
+    """One worker for each GPU, and then CPU workers, up to `usable`. They share the cores evenly."""
     count = compute.workers or max(
-        len(gpus), min(cores, _MOST_WORKERS, max(1, MEMORY_LIMIT // _WORKER_BYTES))
+        len(gpus), min(cores, usable, _MOST_WORKERS, max(1, MEMORY_LIMIT // _WORKER_BYTES))
     )
     gpus = gpus[:count]
     # A GPU's worker decodes images while the others mostly wait, so it may use more threads.
@@ -45,14 +47,19 @@ def worker_environments(compute: Compute, gpus: Sequence[dict[str, str]], cores:
 
 @contextlib.contextmanager
 def local_cluster(
-    compute: Compute, gpus: Sequence[dict[str, str]], modules: Collection[str], *, verbose: bool
+    compute: Compute,
+    gpus: Sequence[dict[str, str]],
+    modules: Collection[str],
+    usable: int = _MOST_WORKERS,
+    *,
+    verbose: bool,
 ) -> Iterator[tuple[str, int, Callable[[], int]]]:
     """Yield the scheduler's address, the number of GPUs, and a function that replaces and counts workers.
 
     The workers that run networks (the GPUs', or else all) import `modules` as they start, which would
     otherwise hold up each one's first task.
     """
-    environments = worker_environments(compute, gpus, children.usable_cores())
+    environments = worker_environments(compute, gpus, children.usable_cores(), usable)
     has_gpu = [number < len(gpus) for number in range(len(environments))]
     lock, processes, deaths = threading.Lock(), dict[int, "subprocess.Popen[bytes]"](), 0
     with (
