@@ -11,7 +11,7 @@ import farfield
 from farfield.cli import app
 from farfield.errors import StoreError, TransientError
 from farfield.flows import local
-from farfield.flows.scheduler import schedule
+from farfield.flows.scheduler import Batch, schedule
 from farfield.steps.base import Job, Ref, Step
 from farfield.steps.fits import Fit
 from farfield.steps.outputs import Output
@@ -66,6 +66,14 @@ def test_exclusive_steps_take_turns():
 
     assert len(scheduled([job(str(number), kind=Heavy) for number in range(6)], work)[0]) == 6
     assert max(most) == 1
+
+
+def test_steps_that_fill_a_machine_take_turns_except_on_a_remote_cluster():
+    class Threaded(Link):
+        fills_a_machine = True
+
+    batch = Batch([job("a", kind=Threaded)])
+    assert (batch.turn(remote=False), batch.turn(remote=True)) == ("link", None)
 
 
 def test_a_broken_store_ends_the_run():

@@ -107,7 +107,7 @@ def test_a_new_beta_embeds_nothing_and_rescores_no_old_beta(study):
     study.edit(betas=[0.3000001])
     assert study.causes() == {"new beta"}
     assert {line.parts for line in study.plan() if line.step in ("moments", "fit", "score")} == {("0.3",)}
-    assert steps(study.run()) == {*FITTING, "score", "metrics", "bootstrap", "id_only", "selection", "recommend"}
+    assert steps(study.run()) == {"fit", "score", "metrics", "bootstrap", "id_only", "selection", "recommend"}
 
 
 def test_a_changed_image_is_noticed_even_with_its_size_and_time_restored(study):

@@ -94,7 +94,7 @@ def test_failures_retries_names_and_artifacts(tmp_path, api):
 
     found = wait_for(tasks)
     assert (found["rival_score m0"]["run_count"], found["import m1 / train"]["run_count"]) == (2, 1)
-    assert found["score m0 / near"]["state_type"] == "COMPLETED"
+    assert found["score m0"]["state_type"] == "COMPLETED"
     (table,) = ask(api, "artifacts", artifacts={"key": {"any_": ["farfield-shown-here"]}})
     assert json.loads(table["data"])[0]["model"] == "m0"
 
