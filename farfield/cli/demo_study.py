@@ -20,8 +20,15 @@ _MODELS = (
 def write_demo(folder: Path) -> Path:
     """Write the images and the study, unless the study is there already, and return the study's path."""
     study, data = folder / "study.yaml", folder / "data"
-    if study.exists():
-        return study
+    if not study.exists():
+        write_images(data)
+        ood = {name: str(data / name) for name in ("other-digits", "china", "flower")}
+        write_study(study, str(data / "train"), str(data / "val"), ood, _MODELS)
+    return study
+
+
+def write_images(data: Path) -> None:
+    """Write `train` and `val` of the known digits, and the OOD sets `other-digits`, `china` and `flower`."""
 
     def save(image: Image.Image, name: str) -> None:
         (data / name).parent.mkdir(parents=True, exist_ok=True)
@@ -43,6 +50,3 @@ def write_demo(folder: Path) -> Path:
                 Image.fromarray(photograph[top : top + _PATCH, left : left + _PATCH]),
                 f"{name}/{number:03d}.png",
             )
-    ood = {name: str(data / name) for name in ("other-digits", "china", "flower")}
-    write_study(study, str(data / "train"), str(data / "val"), ood, _MODELS)
-    return study
