@@ -1,34 +1,26 @@
-"""Every model and detector in one ranked table."""
+"""The report's leaderboard: every model and detector in one ranked table."""
 
 import pandas as pd
 
-from farfield.detectors.selectors import best_rows
 from farfield.query import Results
-from farfield.query.detection import on_shared_sets
+
+_NAMES = ["model", "detector", "setting"]
 
 
 def leaderboard(results: Results) -> pd.DataFrame:
-    """Each (model, detector) at its one beta of lowest mean FPR, with the mean FPR in each group of OOD
-    sets."""
-    metrics, metric, candidate = (
-        on_shared_sets(results.metrics()),
-        results.metric,
-        ["model", "detector", "beta"],
-    )
-    means = metrics.groupby(candidate, as_index=False, dropna=False, sort=False)[[metric, "auroc"]].mean()
-    board = best_rows(means, candidate[:2], metric)
-    if metrics["group"].notna().any():
-        for group, rows in metrics.fillna({"group": metrics["dataset"]}).groupby("group", sort=False):
-            by_group = rows.groupby(candidate, as_index=False, dropna=False)[[metric]].mean()
-            board = board.merge(by_group.rename(columns={metric: f"{metric}, {group}"}), how="left")
-    at_one = means.loc[means["beta"] == 1, ["model", "detector", metric]].rename(
-        columns={metric: f"{metric} at beta 1"}
-    )
-    board = board.merge(at_one, how="left").sort_values(
-        [metric, "auroc"], ascending=[True, False], ignore_index=True
-    )
-    board = board[[*(name for name in board if name != "auroc"), "auroc"]]
-    figures = {
-        name: board[name].map("{:.3f}".format, na_action="ignore") for name in board.columns[len(candidate) :]
-    }
-    return board.assign(**figures)
+    """The settings that have not seen the OOD sets, by their mean FPR, with each group's figures."""
+    board, metric = results.leaderboard(), results.metric
+    if not len(board):
+        return pd.DataFrame()
+    board = board[~board["oracle"]].set_index(_NAMES)
+    groups = list(board.groupby("group", sort=False))
+    columns = {f"{name}, {group}": rows[name] for name in (metric, "auroc") for group, rows in groups}
+    table = pd.DataFrame(columns)
+    shared = [
+        rows for _, rows in groups if set(rows.index.unique("model")) == set(board.index.unique("model"))
+    ]
+    if shared:
+        totals = sum(rows[metric] * rows["sets"] for rows in shared) / sum(rows["sets"] for rows in shared)
+        table.insert(0, f"{metric}, all sets", totals)
+    table = table.sort_values(table.columns[0], kind="stable")
+    return table.map("{:.3f}".format, na_action="ignore").reset_index()

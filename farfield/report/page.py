@@ -1,4 +1,4 @@
-"""The report: one HTML file with no script and nothing to fetch."""
+"""The report: one HTML file with nothing to fetch."""
 
 import base64
 import inspect
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import pandas as pd
 
 from farfield._utils.hashing import JsonObject
@@ -23,6 +22,7 @@ from farfield.report import detection, geometry, safety  # noqa: F401 (importing
 from farfield.report.drawing import rendered
 from farfield.report.figures import FIGURES
 from farfield.report.leaderboard import leaderboard
+from farfield.report.rendering import write_page
 from farfield.report.thumbnails import worst_cases
 
 
@@ -58,7 +58,7 @@ def write_report(
     advised = results.recommendation() if has_recommendation(results._view) else None
     ranking, provenance = results.ranking(), results.provenance()
     tables = {
-        "leaderboard": leaderboard(results) if len(results.metrics()) else pd.DataFrame(),
+        "leaderboard": leaderboard(results),
         "selectors": selector_table(results),
         "regression": results.regression(),
         "ranking": ranking,
@@ -73,14 +73,9 @@ def write_report(
             provenance["datasets"], "data set", ["role", "group", "rows", "classes", "skipped", "digest"]
         ),
     }
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = pages.get_template("report.html").render(
+    write_page(
+        "report.html",
+        file,
         results=results,
         advised=advised,
         meaning=FPR_MEANINGS[results.metric],
@@ -90,8 +85,6 @@ def write_report(
         worst=list(worst_cases(results, detection.focus(results))) if advised else [],
         provenance=provenance,
     )
-    Path(file).parent.mkdir(parents=True, exist_ok=True)
-    Path(file).write_text(page, encoding="utf-8")
 
 
 def _described(about: dict[str, JsonObject], kind: str, fields: list[str]) -> pd.DataFrame:

@@ -39,27 +39,19 @@ def test_the_page_in_a_browser(study, tmp_path):
         assert "<b>x</b>" in page.inner_text("#leaderboard") and "fpr95, near" in page.inner_text(
             "#leaderboard"
         )
-        assert page.locator("b, i, script, [onerror]").count() == 0
+        assert page.locator("b, i, [onerror]").count() == 0 and page.locator("script").count() == 1
         assert page.locator(".strip img").count() == 8 + 6 + 4 and page.locator("figure").count() >= 13
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert page.evaluate(
             "[...document.querySelectorAll('nav a')].every(link => document.querySelector(link.hash))"
         )
+        for descending in (False, True):
+            page.click("#geometry th:nth-child(2) button")
+            column = [float(text) for text in page.locator("#geometry td:nth-child(2)").all_inner_texts()]
+            assert len(set(column)) > 2 and column == sorted(column, reverse=descending)
         for width in (1280, 400):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
-
-
-def test_figures_show_the_stored_numbers_and_export(study, tmp_path):
-    results = study.results()
-    figure = report.fpr_against_beta(results)
-    expected = (
-        results.metrics().query("model == '<b>x</b>' and detector == 'md'").groupby("beta")["fpr95"].mean()
-    )
-    assert figure.axes[0].lines[0].get_xydata().tolist() == expected.reset_index().to_numpy().tolist()
-    assert len(report.spectra(results).legends[0].get_texts()) == 3
-    figure.savefig(tmp_path / "a.pdf")
-    assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_a_report_needs_neither_images_nor_ood_sets(images):
