@@ -66,3 +66,14 @@ def features(kind, count, width=24, classes=5, seed=0):
         rows = phi(rows + 0.3, 1)
     rows = (rows + {"far": 300, "tight": 1}.get(kind, 0)).astype(np.float32)
     return rows[:count], labels[:count], np.r_[rows[:20], rows[count:]]
+
+
+def plain_fused(train, labels, scale_rows, queries):
+    """The fused score. All but `labels` hold one array for each layer, the last layer first."""
+    total = 0
+    for weight, fitted, held_out, rows in zip((1, 0.5), train, scale_rows, queries, strict=False):
+        usual, distances = -scores(fitted, labels, held_out, 1), -scores(fitted, labels, rows, 1)
+        for variant in (0, 1) if len(set(labels)) > 1 else (0,):
+            median, tail = np.percentile(usual[variant], [50, 95])
+            total = total + weight * (distances[variant] - median) / (tail - median)
+    return -total

@@ -3,6 +3,12 @@
 VARIANTS = ("md", "rmd", "mmd")
 """The Mahalanobis detectors, each of which has a beta."""
 
+FUSED = "fused"
+"""The detector that a model's `fuse` adds."""
+
+LAST_LAYER, INNER_LAYER = "last", "inner"
+"""The parts of its steps."""
+
 SELECTORS = ("standard", "plus_plus", "id_only", "transfer", "regression", "oracle")
 """The ways to choose beta, from those that see nothing to the one that sees the answer."""
 

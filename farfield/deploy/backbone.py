@@ -88,6 +88,11 @@ def pack_weights(backbone: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return source | {"checkpoint": "weights.safetensors"}
 
 
+def features_of(backbone: Mapping[str, Any]) -> list[Feature]:
+    """The embedding, and for `fused` the inner layer."""
+    return [Feature.from_json(backbone[name]) for name in ("feature", "inner_feature") if name in backbone]
+
+
 class ImageEmbedder:
     """Embeds images just as the detector's study did."""
 
@@ -96,15 +101,18 @@ class ImageEmbedder:
         self._pixel_range = backbone.get("pixel_range")
         self._extractor = Extractor(
             network,
-            [Feature(**backbone["feature"])],
+            features_of(backbone),
             choose_device(device),
             backbone["network"]["precision"],
             backbone["network"].get("decoding", "exact"),
         )
 
     def __call__(self, images: Iterable[ImageLike]) -> Array:
-        (rows,) = embed_images(self._extractor, list(map(self._picture, images)))
-        return rows
+        return self.layers(images)[0]
+
+    def layers(self, images: Iterable[ImageLike]) -> list[Array]:
+        """The embeddings, and for `fused` the rows of the inner layer."""
+        return embed_images(self._extractor, list(map(self._picture, images)))
 
     def open(self, image: ImageLike) -> Image.Image:
         return self._picture(image).open(self._extractor.view.least_side)

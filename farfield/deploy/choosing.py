@@ -7,7 +7,7 @@ import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_bytes
-from farfield._utils.names import CALIBRATION, TRAIN, VAL, VARIANTS, beta_name
+from farfield._utils.names import CALIBRATION, FUSED, TRAIN, VAL, VARIANTS, beta_name
 from farfield.detectors.calibrating import Candidate, choose, halves
 from farfield.errors import InputError, pluralise, require_known
 from farfield.features.fingerprints import as_digests, find_rows
@@ -32,7 +32,9 @@ def choose_and_calibrate(
         view.entry(Score, candidate.model, CALIBRATION, beta_name(0)) for candidate in candidates
     )
     tuned = any(view.entry(Tune, item.model, None, item.detector) for item in candidates)
-    splits = (len(candidates) > 1 or tuned) and not has_calibration_set
+    # `fused` too has used the half to choose on, for its scales.
+    fused = view.summary.detectors.get(candidates[0].detector) == FUSED
+    splits = (len(candidates) > 1 or tuned or fused) and not has_calibration_set
 
     @functools.lru_cache(maxsize=256)
     def stored(model: str, dataset: str, rival: str | None, beta: float | None) -> dict[str | None, Array]:
@@ -69,13 +71,12 @@ def choose_and_calibrate(
     scores = scores_of(chosen, dataset)
     rows = halves(len(scores))[1] if splits else np.arange(len(scores))
     _refuse_repeats(view, chosen.model, dataset, rows)
-    source = (
-        "the calibration set"
-        if has_calibration_set
-        else "the half of val that the choice did not see"
-        if splits
-        else "all of val"
-    )
+    if has_calibration_set:
+        source = "the calibration set"
+    elif splits:
+        source = f"the half of val that {'its scales' if fused and len(candidates) == 1 else 'the choice'} did not see"
+    else:
+        source = "all of val"
     return chosen, scores[rows], source
 
 

@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike
 
 from farfield._utils.arrays import Array, as_rows, spans
 from farfield._utils.html import html_view
-from farfield._utils.names import VARIANTS
+from farfield._utils.names import FUSED, VARIANTS
 from farfield._utils.progress import tracking
 from farfield.deploy.folder import read_folder, under
+from farfield.detectors.fusion import Fusion, layer_distances
 from farfield.detectors.gaussians import Gaussians
 from farfield.detectors.scoring import Scorer
 from farfield.errors import InputError, abbreviate
@@ -61,6 +62,9 @@ class Detector:
             if self.card.whitening
             else None
         )
+        self._fits = [self._gaussians]
+        if self.card.inner:
+            self._fits.append(Gaussians(**under("inner", self._arrays), **self.card.inner))
 
     def _repr_html_(self) -> str:
         title, *lines = self.describe().splitlines()
@@ -86,19 +90,35 @@ class Detector:
                 paths = [
                     os.fspath(item) if isinstance(item, str | os.PathLike) else None for item in listed[span]
                 ]
-                verdicts += self._verdicts(self._embedder(listed[span]), None, paths)
+                verdicts += self._verdicts(self._embedder.layers(listed[span]), None, paths)
                 advance(len(paths))
         return verdicts
 
-    def score_embeddings(self, X: ArrayLike, logits: ArrayLike | None = None) -> list[Verdict]:
-        """A verdict for each row (N, d). `logits` are needed only if the study was given logits without
-        a head."""
+    def score_embeddings(
+        self, X: ArrayLike, logits: ArrayLike | None = None, *, inner: ArrayLike | None = None
+    ) -> list[Verdict]:
+        """A verdict for each row (N, d).
+
+        `logits` are needed only if the study was given logits without a head. `fused` needs the rows of
+        its `inner` layer, unless it was fitted on precomputed embeddings.
+        """
         rows = as_rows(X)
         if rows.shape[1] != self.card.width:
             raise InputError(
                 f"This detector takes embeddings of width {self.card.width}, not {rows.shape[1]}."
             )
-        return self._verdicts(rows, logits, [None] * len(rows))
+        if self.card.inner is None:
+            if inner is not None:
+                raise InputError(f"This {self.card.detector} detector has no inner layer. Leave out `inner`.")
+            return self._verdicts([rows], logits, [None] * len(rows))
+        shape = len(rows), len(self._fits[1].mean)
+        if inner is None or np.shape(inner) != shape:
+            layer = self._described_backbone()["inner_feature"]["layer"]
+            raise InputError(
+                f"This fused detector also needs `inner`: the mean of the layer {layer} for each sample, of "
+                f"the shape {shape}. `score` computes both from images."
+            )
+        return self._verdicts([rows, as_rows(inner, "inner")], logits, [None] * len(rows))
 
     def transform(self, image: "ImageLike") -> "Tensor":
         """One image as the tensor that `module()` takes."""
@@ -107,19 +127,21 @@ class Detector:
     def module(self, *, backbone: bool = True) -> "nn.Module":
         """A torch module from preprocessed images, or without the `backbone` from embeddings, to scores.
 
-        It has a `threshold` buffer. The Mahalanobis detectors are differentiable; the rivals are not.
+        It has a `threshold` buffer. The Mahalanobis detectors and `fused` are differentiable; the rivals are
+        not. Without the backbone, `fused` takes the inner layer's rows as a second argument.
         """
-        from farfield.deploy.backbone import load_backbone
-        from farfield.deploy.module import DetectorModule, MahalanobisScore, RivalScore
+        from farfield.deploy.backbone import features_of, load_backbone
+        from farfield.deploy.module import DetectorModule, FusedScore, MahalanobisScore, RivalScore
         from farfield.features.backbones.network import Embedder
-        from farfield.features.backbones.options import Feature
 
         embedder = None
         if backbone:
             described = self._described_backbone()
             embedder = Embedder(
-                load_backbone(described, self._folder, self._checkpoint), [Feature(**described["feature"])]
+                load_backbone(described, self._folder, self._checkpoint), features_of(described)
             )
+        if self.card.kind == FUSED:
+            return DetectorModule(embedder, FusedScore(self._fits, self._fusion), self.card.threshold)
         if self.card.kind in VARIANTS:
             return DetectorModule(
                 embedder,
@@ -128,16 +150,28 @@ class Detector:
             )
         return DetectorModule(embedder, RivalScore(lambda rows: self._rival(rows, None)), self.card.threshold)
 
-    def _verdicts(self, rows: Array, logits: ArrayLike | None, paths: list[str | None]) -> list[Verdict]:
+    def _verdicts(
+        self, layers: list[Array], logits: ArrayLike | None, paths: list[str | None]
+    ) -> list[Verdict]:
+        rows = layers[0]
         distances = Scorer(self._gaussians)(self._whitening.whiten(rows) if self._whitening else rows)
         kind, classes = self.card.kind, dict(enumerate(self.card.classes))
-        scores = distances.scores()[VARIANTS.index(kind)] if kind in VARIANTS else self._rival(rows, logits)
+        if kind in VARIANTS:
+            scores = distances.scores()[VARIANTS.index(kind)]
+        elif kind == FUSED:
+            scores = self._fusion.scores(list(map(layer_distances, self._fits, layers)))
+        else:
+            scores = self._rival(rows, logits)
         columns = scores.tolist(), self.threshold.p_values(scores).tolist(), distances.nearest.tolist()
         # Written so that a NaN, which a network may give for a bizarre input, is rejected.
         return [
             Verdict(path, score, p, not score >= self.threshold.value, classes.get(nearest))
             for path, score, p, nearest in zip(paths, *columns, strict=True)
         ]
+
+    @functools.cached_property
+    def _fusion(self) -> Fusion:
+        return Fusion(**under("fusion", self._arrays))
 
     @functools.cached_property
     def _rival(self) -> Callable[[Array, ArrayLike | None], Array]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from farfield._utils.arrays import Array
-from farfield._utils.names import PLAIN, TRAIN, VAL, beta_name
+from farfield._utils.names import FUSED, INNER_LAYER, LAST_LAYER, PLAIN, TRAIN, VAL, beta_name
 from farfield.deploy.choosing import choose_and_calibrate
 from farfield.deploy.detector import Detector
 from farfield.deploy.folder import Card, is_export, prefixed, write_folder
@@ -24,7 +24,9 @@ from farfield.features.backbones.sources import (
 )
 from farfield.query import Results, open_store
 from farfield.query.recommendation import has_recommendation
+from farfield.query.view import View
 from farfield.steps.fits import Fit, StoredFit
+from farfield.steps.fused import FitLayer, FusedScales
 from farfield.steps.heads import Head
 from farfield.steps.networks import Resolve
 from farfield.steps.rivals import FitRival, ScoreRival
@@ -64,7 +66,15 @@ def export(
     staged = target.with_name(f".{target.name}-{uuid.uuid4().hex[:8]}")
     staged.mkdir(parents=True)
     try:
-        fields, arrays = _fitted(results, chosen)
+        backbone = _backbone(results, chosen.model, staged, weights=weights)
+        if results._view.summary.detectors.get(chosen.detector) == FUSED:
+            fields, arrays = _fused(results._view, chosen.model)
+            if backbone:
+                backbone["inner_feature"] = results._view.load(
+                    Resolve, chosen.model, None, INNER_LAYER
+                ).feature.settings()
+        else:
+            fields, arrays = _fitted(results, chosen)
         card = Card(
             *chosen[:2],
             beta=chosen.beta,
@@ -73,7 +83,7 @@ def export(
             accept=accept,
             threshold=threshold.value,
             calibrated_on=source,
-            backbone=_backbone(results, chosen.model, staged, weights=weights),
+            backbone=backbone,
             origin={"study": results.study, "run": results.run, **results._view.catalog.provenance},
             **fields,
         )
@@ -122,6 +132,19 @@ def _fitted(results: Results, chosen: Candidate) -> tuple[dict[str, Any], dict[s
     for name, fit in fits.items():
         fields[name] = fit and fit.record()
         arrays |= prefixed(name, vars(fit.gaussians)) if fit else {}
+    return fields, arrays
+
+
+def _fused(view: View, model: str) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The card's fields and the arrays of a fused detector."""
+    last = view.load(FitLayer, model, TRAIN, LAST_LAYER)
+    fields: dict[str, Any] = {"kind": FUSED, "arguments": {}, "gaussians": last.scalars, "whitening": None}
+    arrays = prefixed("gaussians", last.matrices) | prefixed(
+        "fusion", vars(view.load(FusedScales, model, VAL).fusion)
+    )
+    if inner := view.find(FitLayer, model, TRAIN, INNER_LAYER):
+        fields["inner"] = inner.scalars
+        arrays |= prefixed("inner", inner.matrices)
     return fields, arrays
 
 

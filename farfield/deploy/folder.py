@@ -11,9 +11,11 @@ import safetensors.numpy
 
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_file, digest_json
+from farfield._utils.names import FUSED
 from farfield.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds `fused`. Other detectors are still written as format 1, which release 0.1.0 reads."""
 _CARD, _ARRAYS = "detector.json", "arrays.safetensors"
 
 
@@ -41,6 +43,8 @@ class Card:
     gaussians: Mapping[str, Any]
     whitening: Mapping[str, Any] | None
     origin: Mapping[str, Any]
+    inner: Mapping[str, Any] | None = None
+    """For `fused`, the scalars of the inner layer's fit. `backbone` then has an `inner_feature`."""
 
 
 def write_folder(folder: Path, card: Card, arrays: Mapping[str, Array]) -> None:
@@ -49,6 +53,9 @@ def write_folder(folder: Path, card: Card, arrays: Mapping[str, Array]) -> None:
     )
     (folder / _ARRAYS).chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
     fields = {"format": FORMAT, **vars(card), "arrays": digest_file(folder / _ARRAYS).hex()}
+    if card.kind != FUSED:
+        fields["format"] = 1
+        del fields["inner"]
     (folder / _CARD).write_text(json.dumps(fields | {"checksum": digest_json(fields)}, indent=2) + "\n")
 
 

@@ -1,12 +1,14 @@
 """An exported detector as a torch module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from farfield._utils.arrays import Array, squared_norms
+from farfield.detectors.fusion import Fusion
 from farfield.detectors.gaussians import Gaussians
+from farfield.errors import InputError
 
 
 class DetectorModule(nn.Module):
@@ -24,8 +26,10 @@ class DetectorModule(nn.Module):
         """Stay in evaluation mode inside a model that trains, or batch norm would drift from the fit."""
         return super().train(False)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        scores: Tensor = self.scorer(self.embedder(inputs)[0] if self.embedder else inputs)
+    def forward(self, inputs: Tensor, *inner: Tensor) -> Tensor:
+        """Without a backbone, `fused` takes the inner layer's rows after the embeddings."""
+        layers = self.embedder(inputs) if self.embedder else (inputs, *inner)
+        scores: Tensor = self.scorer(*layers)
         return scores
 
 
@@ -51,6 +55,11 @@ class MahalanobisScore(nn.Module):
             self.register_buffer(name, torch.tensor(values))
 
     def forward(self, rows: Tensor) -> Tensor:
+        to_class, to_mean = self.distances(rows)
+        return {"md": -to_class, "mmd": -to_mean, "rmd": to_mean - to_class}[self._variant]
+
+    def distances(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """min_k MD_k and MD_0."""
         fit = dict(self.named_buffers())
         rows = rows.to(fit["mean"].dtype)
         if self._whitens:
@@ -59,11 +68,31 @@ class MahalanobisScore(nn.Module):
         centred = rows / torch.where(norms > 0, norms, 1.0) ** self._beta - fit["mean"]
         whitened = centred @ fit["within"]
         nearest = (whitened @ fit["centres"].T - fit["halves"]).argmax(1)
-        to_class, to_mean = (
-            (whitened - fit["centres"][nearest]).square().sum(1),
-            (centred @ fit["total"]).square().sum(1),
-        )
-        return {"md": -to_class, "mmd": -to_mean, "rmd": to_mean - to_class}[self._variant]
+        to_class = (whitened - fit["centres"][nearest]).square().sum(1)
+        return to_class, (centred @ fit["total"]).square().sum(1)
+
+
+class FusedScore(nn.Module):
+    """The formula of `detectors/fusion.py`."""
+
+    medians: Tensor
+    weights: Tensor
+
+    def __init__(self, fits: Sequence[Gaussians], fusion: Fusion) -> None:
+        super().__init__()
+        self._scorers = [MahalanobisScore("md", fit, None) for fit in fits]
+        self.layers = nn.ModuleList(self._scorers)
+        self.register_buffer("medians", torch.tensor(fusion.medians))
+        self.register_buffer("weights", torch.tensor(fusion.weights))
+
+    def forward(self, *layers: Tensor) -> Tensor:
+        if len(layers) != len(self._scorers):
+            raise InputError(f"This module takes the rows of {len(self._scorers)} layers, not {len(layers)}.")
+        distances = []
+        for scorer, rows in zip(self._scorers, layers, strict=True):
+            to_class, to_mean = scorer.distances(rows)
+            distances.append(torch.stack([to_class, to_class - to_mean], 1))
+        return ((self.medians - torch.stack(distances, 1)) * self.weights).sum((1, 2))
 
 
 class RivalScore(nn.Module):

@@ -8,6 +8,7 @@ from farfield.detectors.registry import RIVALS
 
 if TYPE_CHECKING:
     from farfield.detectors.directions import Directions as Directions
+    from farfield.detectors.fused import Fused as Fused
     from farfield.detectors.id_only import id_only_beta as id_only_beta
     from farfield.detectors.mahalanobis import Mahalanobis as Mahalanobis
     from farfield.detectors.regression import BetaRegressor as BetaRegressor
@@ -19,6 +20,7 @@ else:  # not a stub file as in the other packages, so that the registry names th
         __name__,
         submod_attrs={
             "directions": ["Directions"],
+            "fused": ["Fused"],
             "id_only": ["id_only_beta"],
             "mahalanobis": ["Mahalanobis"],
             "regression": ["BetaRegressor"],

@@ -5,6 +5,7 @@ from farfield.steps.datasets import add_indexes
 from farfield.steps.descriptions import describe_model, describe_waiting
 from farfield.steps.embedding import add_embeddings
 from farfield.steps.fits import add_fits
+from farfield.steps.fused import add_fused
 from farfield.steps.geometry import add_ablations, add_geometry
 from farfield.steps.graph import Graph
 from farfield.steps.heads import add_head
@@ -46,7 +47,8 @@ def add_analysis(model: ModelGraph) -> None:
     head = add_head(model)
     entries = add_grid_search(model, head)  # tune, on the tuning sets
     rivals = add_rivals(model, entries, head) | add_plugins(model, entries, head)  # rival_fit -> rival_score
-    for name, rival_scores in rivals.items():
+    fused = add_fused(model)  # resolve -> embed the inner layer -> fused_fit -> fused_scales -> rival_score
+    for name, rival_scores in (rivals | fused).items():
         add_metrics(model, rival_scores, name)
 
     add_accuracy(model, fits, head)

@@ -6,7 +6,7 @@ import platform
 from collections.abc import Mapping
 
 from farfield._utils.hashing import canonical_json, digest_json
-from farfield._utils.names import TRAIN
+from farfield._utils.names import INNER_LAYER, TRAIN
 from farfield.errors import DamagedArtifactError, FarfieldError, pluralise
 from farfield.flows.plan import Plan, make_plan
 from farfield.steps.embedding import Embed
@@ -115,7 +115,7 @@ def summarise(inputs: StudyInputs) -> StudySummary:
             if model.training
         },
         datasets=datasets,
-        detectors={rival.name: rival.detector for rival in study.rivals},
+        detectors={rival.name: rival.detector for rival in study.rivals} | study.fused,
         notes=list(inputs.notes),
         readings=tuple(inputs.readings),
         betas=study.betas,
@@ -147,6 +147,11 @@ def _version(inputs: StudyInputs) -> str:
     }
     networks = {model: identity for model, (_, identity) in inputs.networks.items()}
     features = {model.name: model.feature.settings() for model in inputs.study.models}
+    features |= {
+        f"{model.name} {INNER_LAYER}": model.inner_feature.settings()
+        for model in inputs.study.models
+        if model.fuse
+    }
     rest = inputs.study.model_dump(
         mode="json", include={"detectors", "linear_probe", "sensitivity", "label_space"}
     )

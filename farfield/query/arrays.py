@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from farfield._utils.arrays import Array, as_rows
 from farfield._utils.hashing import DIGEST_BYTES
-from farfield._utils.names import TRAIN, VARIANTS, beta_name
+from farfield._utils.names import FUSED, INNER_LAYER, TRAIN, VAL, VARIANTS, beta_name
 from farfield.errors import InputError, NotComputedError, require_known
 from farfield.geometry.neighbours import nearest_in_blocks
 from farfield.geometry.radial import radial_map
@@ -96,8 +96,19 @@ def scores(view: View, model: str, dataset: str, detector: str | None) -> xr.Dat
         )
         return sweep if detector is None else sweep.sel(detector=detector)
     view.check_names(model, dataset)
-    if view.find(Score, model, dataset, beta_name(0)) and not view.entry(
-        ScoreRival, model, dataset, detector
+    is_fused = view.summary.detectors[detector] == FUSED
+    if (
+        is_fused
+        and not view.entry(ScoreRival, model, VAL, detector)
+        and not view.entry(Resolve, model, None, INNER_LAYER)
+    ):
+        raise NotComputedError(
+            f"There are no fused scores of {model}. Give it `fuse: true`, and run the study."
+        )
+    if (
+        not is_fused
+        and view.find(Score, model, dataset, beta_name(0))
+        and not view.entry(ScoreRival, model, dataset, detector)
     ):
         raise NotComputedError(
             f"{detector} needs logits, and {model} has none for the train classes. `linear_probe: "

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from farfield._utils.names import TRAIN, VAL
+from farfield._utils.names import FUSED, TRAIN, VAL
 from farfield.detectors.recommendation import CANDIDATE, shared_sets
 from farfield.detectors.registry import DEFAULT_RIVALS
 from farfield.errors import NotComputedError, abbreviate, pluralise
@@ -15,7 +15,7 @@ from farfield.query.detection import on_shared_sets
 from farfield.query.recommendation import has_recommendation
 from farfield.query.results import Results
 from farfield.steps.comparison import Selection
-from farfield.steps.rivals import FitRival, ScoreRival
+from farfield.steps.rivals import ScoreRival
 from farfield.steps.safety import Accuracy
 
 _FAR_WORSE = 0.15
@@ -133,12 +133,14 @@ def _large_k(results: Results) -> Iterator[str]:
 
 def _absent_rivals(results: Results) -> Iterator[str]:
     view, absent = results._view, dict[tuple[str, str], list[str]]()
-    for name in view.summary.detectors:
-        for model in results.ranking()["model"] if name not in DEFAULT_RIVALS else ():
+    for name, kind in view.summary.detectors.items():
+        if name in DEFAULT_RIVALS or kind == FUSED:
+            continue
+        for model in results.ranking()["model"]:
             if not view.entry(ScoreRival, model, VAL, name):
                 reason = "it needs logits for the train classes, which `linear_probe: true` provides."
                 absent.setdefault((name, reason), []).append(model)
-            elif (fit := view.find(FitRival, model, TRAIN, name)) and fit.skipped:
-                absent.setdefault((name, fit.skipped), []).append(model)
+            elif (scores := view.find(ScoreRival, model, VAL, name)) and scores.skipped:
+                absent.setdefault((name, scores.skipped), []).append(model)
     for (name, reason), models in absent.items():
         yield f"{name} was left out for {abbreviate(models)}: {reason}"

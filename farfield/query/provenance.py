@@ -7,7 +7,7 @@ from typing import TypedDict
 import pandas as pd
 
 from farfield._utils.hashing import Json, JsonObject
-from farfield._utils.names import TRAIN, beta_name
+from farfield._utils.names import INNER_LAYER, TRAIN, beta_name
 from farfield.query.view import View
 from farfield.steps.datasets import Index
 from farfield.steps.embedding import Embed
@@ -71,8 +71,13 @@ def _of_model(view: View, model: str) -> JsonObject:
     if resolved := view.find(Resolve, model):
         facts |= {"name": resolved.name, "revision": resolved.revision, **resolved.network}
         facts |= {"embedding": resolved.embedding, "logits": resolved.logits, "no_head": resolved.no_head}
+    if inner := view.find(Resolve, model, None, INNER_LAYER):
+        facts["inner_layer"] = inner.feature.layer
     embeddings = {
-        entry.dataset or "": rows for step in (Embed, Import) for entry, rows in view.each(step, model)
+        entry.dataset or "": rows
+        for step in (Embed, Import)
+        for entry, rows in view.each(step, model)
+        if not entry.part
     }
     if embeddings:
         facts["width"] = next(iter(embeddings.values())).width

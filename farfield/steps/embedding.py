@@ -1,12 +1,13 @@
 """Embedding images, block by block. A row that the same extractor has made before is copied."""
 
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
 
 from farfield._utils.hashing import Json, JsonObject, digest_json
-from farfield._utils.names import TRAIN
+from farfield._utils.names import INNER_LAYER, TRAIN
 from farfield.errors import JobsFailedError
 from farfield.features.backbones.options import Feature
 from farfield.features.backbones.sources import TrainedSource
@@ -18,7 +19,7 @@ from farfield.steps.embedding_blocks import RowSources
 from farfield.steps.embedding_groups import NetworkWork, fill
 from farfield.steps.graph import Graph
 from farfield.steps.loaded_networks import NetworkSpec
-from farfield.steps.networks import Backbone, ResolvedNetwork, add_resolve
+from farfield.steps.networks import Backbone, Resolve, ResolvedNetwork, add_resolve
 from farfield.steps.rows import DIGESTS, ROWS, EmbeddedSet, Embedding, LogitSource, ModelGraph
 from farfield.steps.training import add_training
 from farfield.storage.records import Recipe
@@ -85,7 +86,7 @@ def _network_work(jobs: Sequence[Job[Embed]], sources: Mapping[str, RowSources])
     spec = NetworkSpec(
         first.network, first.backbone, first.resolved, tuple(item.feature for item in distinct)
     )
-    return NetworkWork(spec, [job.model or "" for job in jobs], distinct)
+    return NetworkWork(spec, list(dict.fromkeys(job.model or "" for job in jobs)), distinct)
 
 
 def chunk_rows(count: int) -> int:
@@ -138,11 +139,8 @@ def add_embeddings(
     feature = resolved.feature
     sets = {}
     for name, (listing, index) in indexed.sets.items():
-        decoding: dict[str, Json] = {"exif_rotation": listing.exif_rotation, "corruption": listing.corruption}
-        if listing.pixel_range:
-            decoding["pixel_range"] = listing.pixel_range
         embed = Embed(
-            extractor=digest_json([network, feature.settings(), decoding]),
+            extractor=_extractor_digest(network, feature, listing),
             images=listing.content,
             network=network,
             resolved=resolve,
@@ -158,6 +156,43 @@ def add_embeddings(
         LogitSource(resolved.logits, resolved.head_classes, resolve, network) if resolved.logits else None
     )
     return ModelGraph(graph, inputs, model.name, sets, logits, resolved)
+
+
+def add_inner_embeddings(model: ModelGraph, feature: Feature) -> dict[str, Ref[Embedding]] | None:
+    """Add an inner layer's rows of train and of the scored sets. None while they await its `resolve`.
+
+    They come from the forward pass that makes the model's embeddings.
+    """
+    graph = model.graph
+    main = next(job.step for job in graph.jobs_of(Resolve) if job.model == model.name)
+    backbone, identity = main.backbone, main.identity
+    if model.resolved and (commit := model.resolved.revision):  # the hub may have moved on since
+        source = dataclasses.replace(backbone.source, revision=commit)
+        backbone, identity = Backbone(source), {**identity, "revision": commit}
+    resolve = add_resolve(graph, model.name, backbone, identity, feature, INNER_LAYER)
+    if (resolved := graph.finished(resolve)) is None:
+        graph.waiting[model.name] = [resolve]
+        return None
+    wanted = {TRAIN, *model.scored_sets}
+    inner = {}
+    for job in list(graph.jobs_of(Embed)):
+        if job.model == model.name and job.dataset and job.dataset in wanted:
+            embed = dataclasses.replace(
+                job.step,
+                extractor=_extractor_digest(job.step.network, resolved.feature, job.step.listing),
+                resolved=resolve,
+                feature=resolved.feature,
+                correction=None,
+            )
+            inner[job.dataset] = graph.add(embed, model.name, job.dataset, INNER_LAYER)
+    return inner
+
+
+def _extractor_digest(network: str, feature: Feature, listing: Listing) -> str:
+    decoding: dict[str, Json] = {"exif_rotation": listing.exif_rotation, "corruption": listing.corruption}
+    if listing.pixel_range:
+        decoding["pixel_range"] = listing.pixel_range
+    return digest_json([network, feature.settings(), decoding])
 
 
 def _add_backbone(

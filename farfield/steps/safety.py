@@ -194,9 +194,7 @@ def add_sensitivity(model: ModelGraph, head: Ref[StoredHead] | None) -> None:
     """Add the curves if the study asks for them, and the model has a network, a head and val labels."""
     if not (model.inputs.study.sensitivity and head and model.val.labels.names):
         return
-    for embed in [
-        job.step for job in model.graph.jobs_of(Embed) if (job.model, job.dataset) == (model.name, VAL)
-    ]:
+    for embed in [job.step for job in model.graph.jobs_of(Embed) if job.slot[1:] == (model.name, VAL, None)]:
         step = Sensitivity(
             extractor=embed.extractor,
             images=embed.images,

@@ -8,10 +8,10 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator, mod
 from farfield._utils.names import CALIBRATION, TRAIN, VAL
 from farfield._utils.options import Location, Options, base_folder
 from farfield.anchoring.options import Training
-from farfield.features.backbones.options import Feature, Preprocessing
+from farfield.features.backbones.options import INNER, Feature, Preprocessing
 from farfield.features.backbones.sources import NAMED_SOURCES, Source, TimmSource
 from farfield.features.precomputed import EmbeddingFile
-from farfield.study.yaml_text import typed
+from farfield.study.yaml_text import as_scalar, typed
 
 _EXTRACTION = {"layer", "pool", "precision"}
 _OPTIONS_OF_KIND = {
@@ -87,6 +87,8 @@ class Model(Preprocessing):
     """`fast` decodes large JPEGs at a half, a quarter or an eighth of their size."""
     head_classes: list[str] | Location | None = None
     """The class of each logit, as a list or a file, where the checkpoint does not say."""
+    fuse: bool | Name = False
+    """Add the detector `fused`. A layer's name replaces the inner layer that farfield would choose."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -120,11 +122,40 @@ class Model(Preprocessing):
                 f"a model needs exactly one of {', '.join(_OPTIONS_OF_KIND)}, but has "
                 f"{' and '.join(kinds) or 'none'}"
             )
-        if idle := self.model_fields_set - {"name", "head_classes", *kinds, *_OPTIONS_OF_KIND[kinds[0]]}:
+        if idle := self.model_fields_set - {
+            "name",
+            "head_classes",
+            "fuse",
+            *kinds,
+            *_OPTIONS_OF_KIND[kinds[0]],
+        }:
             raise ValueError(f"`{min(idle)}` has no meaning for a model with `{kinds[0]}`")
         if self.weights is not None and not self.checkpoint:
             raise ValueError("`weights` chooses an entry of a `checkpoint`. Give a file as `checkpoint`")
         return self
+
+    @field_validator("fuse", mode="before")
+    @classmethod
+    def _flag_or_layer(cls, value: Any) -> Any:
+        """A study's scalars arrive as text, and a layer may be named `1`."""
+        flag = as_scalar(value) if isinstance(value, str) else value
+        return flag if isinstance(flag, bool) else str(value) if isinstance(value, int) else value
+
+    @model_validator(mode="after")
+    def _has_an_inner_layer(self) -> Self:
+        if self.factory and self.fuse is True:
+            raise ValueError(
+                "farfield cannot tell the stages of a factory's network. Name a layer at about three "
+                "quarters "
+                "of its depth, as in `fuse: layer3`"
+            )
+        if self.embeddings and isinstance(self.fuse, str):
+            raise ValueError("precomputed embeddings have no layers. `fuse: true` fuses their `md` and `rmd`")
+        return self
+
+    @property
+    def inner_feature(self) -> Feature:
+        return Feature(self.fuse, "avg") if isinstance(self.fuse, str) else INNER
 
     @property
     def feature(self) -> Feature:

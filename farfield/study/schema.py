@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from farfield._utils.names import CORRUPTIONS, VARIANTS
+from farfield._utils.names import CORRUPTIONS, FUSED, VARIANTS
 from farfield._utils.options import Location, Options, base_folder
 from farfield.detectors.registry import DEFAULT_RIVALS, RIVALS
 from farfield.errors import suggestion
@@ -103,6 +103,8 @@ class DetectorEntry(Options):
     @classmethod
     def _known(cls, detector: str) -> str:
         if ":" not in detector and detector not in RIVALS:
+            if detector == FUSED:
+                raise ValueError("`fused` is not listed here. Give a model `fuse: true`")
             hint = "It always runs." if detector in VARIANTS else suggestion(detector, RIVALS)
             raise ValueError(f"{detector!r} is not a rival detector or a module:Class. {hint}")
         return detector
@@ -209,6 +211,11 @@ class Study(ReadingOptions):
             ({name: DetectorEntry(name=name, detector=name) for name in DEFAULT_RIVALS} | listed).values()
         )
 
+    @property
+    def fused(self) -> dict[str, str]:
+        """The name and the kind of the fused detector, if any model has `fuse`."""
+        return {FUSED: FUSED} if any(model.fuse for model in self.models) else {}
+
     @field_validator("betas", mode="before", json_schema_input_type=list[float] | BetaRange)
     @classmethod
     def _range(cls, betas: Any) -> Any:
@@ -236,7 +243,7 @@ class Study(ReadingOptions):
         for model in self.models if any(entry.grid for entry in self.detectors) else ():
             if self.tuning_sets.isdisjoint(model.embeddings.ood if model.embeddings else self.ood):
                 raise ValueError(f"a `grid` needs an OOD set with `role: tune`, and {model.name} has none")
-        detectors = [*VARIANTS, *(rival.name for rival in self.detectors)]
+        detectors = [*VARIANTS, *self.fused, *(rival.name for rival in self.detectors)]
         for kind, names in (("model", [model.name for model in self.models]), ("detector", detectors)):
             name, count = Counter(names).most_common(1)[0]
             if count > 1:

@@ -92,7 +92,7 @@ def test_other_weights_and_damage_are_refused(study, tmp_path):
     flip_bit(tmp_path / "d/arrays.safetensors")
     with pytest.raises(InputError, match="damaged"):
         farfield.load_detector(tmp_path / "d")
-    (tmp_path / "d/detector.json").write_text('{"format": 2}')
+    (tmp_path / "d/detector.json").write_text('{"format": 99}')
     with pytest.raises(InputError, match="Upgrade"):
         farfield.load_detector(tmp_path / "d")
     with pytest.raises(InputError, match="not an earlier export"):

@@ -1,0 +1,162 @@
+"""The fused detector: a fit for each layer, scales from half of val, and the scores."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from farfield._utils.arrays import Array, require_finite
+from farfield._utils.hashing import JsonObject
+from farfield._utils.names import FUSED, INNER_LAYER, LAST_LAYER, TRAIN, VAL
+from farfield.steps.base import Ref, RunContext, Step, unkeyed
+from farfield.steps.datasets import RowIndex
+from farfield.steps.embedding import add_inner_embeddings
+from farfield.steps.outputs import Output, array, arrays
+from farfield.steps.rivals import RIVAL_PART, RivalScores, ScoreRival
+from farfield.steps.rows import Embedding, ModelGraph
+from farfield.steps.scores import ScoresBySet
+
+if TYPE_CHECKING:
+    from farfield.detectors.fusion import Fusion
+    from farfield.detectors.gaussians import Gaussians
+
+
+class LayerFit(Output):
+    """The fields of `Gaussians`, with none of them rounded."""
+
+    scalars: JsonObject
+    matrices: dict[str, Array] = arrays()
+
+    @property
+    def gaussians(self) -> "Gaussians":
+        from farfield.detectors.gaussians import Gaussians
+
+        fields: dict[str, Any] = {**self.scalars, **self.matrices}
+        return Gaussians(**fields)
+
+
+Fits = Mapping[str, Ref[LayerFit]]
+"""Each layer's fit, the last layer first."""
+
+
+class FitLayer(Step[LayerFit], name="fused_fit"):
+    """Fit one layer's Gaussians at beta = 1.
+
+    The sweep's fit will not do. It may be whitened, and its shells' small error would be magnified where
+    `rmd` is divided by its spread.
+    """
+
+    cause_when_new = "new detector"
+
+    shrinkage: str | float
+    cut: str | float
+    labels: str
+    rows: Ref[Embedding]
+    index: Ref[RowIndex] = unkeyed()
+
+    def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
+        return model, part
+
+    def run(self, ctx: RunContext) -> LayerFit:
+        from farfield.detectors.fusion import fit_layer
+
+        codes, classes = ctx.load(self.index).class_codes()
+
+        def train_blocks() -> Iterator[tuple[Array, Array]]:
+            return ((block, codes[span]) for span, block in ctx.load(self.rows).blocks())
+
+        fields = vars(fit_layer(train_blocks, classes, self.shrinkage, self.cut))
+        matrices = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
+        scalars = {name: value for name, value in fields.items() if name not in matrices}
+        return LayerFit(scalars=scalars, matrices=matrices)
+
+
+class StoredScales(Output):
+    medians: Array = array("layer", "distance")
+    weights: Array = array("layer", "distance")
+
+    @property
+    def fusion(self) -> "Fusion":
+        from farfield.detectors.fusion import Fusion
+
+        return Fusion(self.medians, self.weights)
+
+
+class FusedScales(Step[StoredScales], name="fused_scales"):
+    """Set the scales on the half of val that an export chooses on, so that the other can calibrate it."""
+
+    cause_when_new = "new detector"
+
+    fits: Fits
+    rows: Ref[Embedding]
+    inner: Ref[Embedding] | None
+
+    def run(self, ctx: RunContext) -> StoredScales:
+        from farfield.detectors.calibrating import halves
+        from farfield.detectors.fusion import Fusion
+
+        layers = _distances(self.fits, self.rows, self.inner, ctx)
+        choosing, _ = halves(len(layers[0]))
+        fusion = Fusion.of([distances[choosing] for distances in layers])
+        return StoredScales(medians=fusion.medians, weights=fusion.weights)
+
+
+class ScoreFused(ScoreRival):
+    """It is stored as a rival's score is, so all that reads those reads this."""
+
+    detector: str
+    inner: Ref[Embedding] | None
+    fits: Fits
+    scales: Ref[StoredScales]
+
+    def run(self, ctx: RunContext) -> RivalScores:
+        scores = ctx.load(self.scales).fusion.scores(_distances(self.fits, self.rows, self.inner, ctx))
+        require_finite(scores, "The fused score")
+        return RivalScores(score=scores)
+
+
+def _distances(
+    fits: Fits, rows: Ref[Embedding], inner: Ref[Embedding] | None, ctx: RunContext
+) -> list[Array]:
+    from farfield.detectors.fusion import layer_distances
+
+    layers = []
+    for fit, embedding in zip(fits.values(), filter(None, (rows, inner)), strict=True):
+        gaussians = ctx.load(fit).gaussians
+        blocks = ctx.load(embedding).blocks()
+        layers.append(np.concatenate([layer_distances(gaussians, block) for _, block in blocks]))
+    return layers
+
+
+def add_fused(model: ModelGraph) -> dict[str, ScoresBySet]:
+    """Add the fused scores, if the model has `fuse`. Precomputed embeddings have no inner layer."""
+    study, train = model.inputs.study, model.train
+    entry = next(entry for entry in study.models if entry.name == model.name)
+    if not entry.fuse:
+        return {}
+    inner = add_inner_embeddings(model, entry.inner_feature) if model.resolved else {}
+    if inner is None:
+        return {}
+    fits = {}
+    for layer, rows in {LAST_LAYER: train.rows, INNER_LAYER: inner.get(TRAIN)}.items():
+        if rows:
+            fit = FitLayer(
+                shrinkage=study.shrinkage,
+                cut=study.cut,
+                labels=train.labels.digest,
+                rows=rows,
+                index=train.index,
+            )
+            fits[layer] = model.add(fit, TRAIN, layer)
+    if not inner:
+        model.graph.notes.append(
+            f"{model.name}: precomputed embeddings have no inner layer, so `fused` uses one layer."
+        )
+    scales = model.add(FusedScales(fits=fits, rows=model.val.rows, inner=inner.get(VAL)), VAL)
+    scores = {}
+    for name, embedded in model.scored_sets.items():
+        step = ScoreFused(
+            detector=FUSED, arguments={}, rows=embedded.rows, inner=inner.get(name), fits=fits, scales=scales
+        )
+        scores[name] = {RIVAL_PART: model.add(step, name, FUSED)}
+    return {FUSED: scores}
