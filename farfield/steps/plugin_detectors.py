@@ -1,19 +1,19 @@
-"""Fitting and scoring a user's own detector."""
+"""The step of a user's own detector, whose code runs in a child process."""
 
-import contextlib
-import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Self
+import math
+import signal
+import time
+from collections.abc import Hashable, Sequence
+from typing import Self
 
-import numpy as np
-
-from farfield._utils.arrays import Array
-from farfield._utils.plugins import load_plugin, source_file
-from farfield.errors import FarfieldError, InputError, explain
+from farfield._utils import children
+from farfield._utils.plugins import source_file
+from farfield._utils.progress import tracking
+from farfield.errors import FarfieldError, InputError
 from farfield.steps.base import Job, Ref, RunContext, unkeyed
 from farfield.steps.datasets import RowIndex
 from farfield.steps.heads import StoredHead
-from farfield.steps.rivals import RIVAL_PART, RivalScores, ScoreRival, blocks_with_logits, save_scores
+from farfield.steps.rivals import RIVAL_PART, ScoreRival
 from farfield.steps.rows import Embedding, ModelGraph
 from farfield.steps.scores import ScoresBySet
 from farfield.study.schema import DetectorEntry
@@ -31,6 +31,7 @@ class ScorePlugin(ScoreRival):
     index: Ref[RowIndex] = unkeyed()
     reference: str = unkeyed()
     folder: str = unkeyed()
+    timeout: float | None = unkeyed()
 
     def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
         return model, part
@@ -40,77 +41,33 @@ class ScorePlugin(ScoreRival):
 
     @classmethod
     def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
-        ctx.workers.call(_fit_and_score, jobs, ctx)
+        with tracking(f"{jobs[0].step.reference} on {jobs[0].model}", len(jobs), "sets") as advance:
+            ctx.workers.call(_run_in_child, jobs, ctx)
+            advance(len(jobs))
 
 
-def _fit_and_score(jobs: Sequence[Job[ScorePlugin]], ctx: RunContext) -> None:
-    from farfield.detectors.rivals import NotApplicableError
-
-    first = jobs[0].step
-    head = ctx.load(first.head) if "logits" in first.needs else None
-    try:
-        detector = _fitted(first, ctx)
-    except NotApplicableError as error:
-        for job in jobs:
-            ctx.save(job.step, RivalScores(skipped=str(error)))
-        return
-    for job in jobs:
-        parts = []
-        for rows, logits in blocks_with_logits(ctx.load(job.step.rows), head):
-            with _blaming(f"{first.reference}.score_samples"):
-                given = detector.score_samples(rows, **({"logits": logits} if head else {}))
-                scores = np.atleast_1d(np.asarray(given, float))
-            if scores.shape != (len(rows),):
+def _run_in_child(jobs: Sequence[Job[ScorePlugin]], ctx: RunContext) -> None:
+    """Start `plugin_process.py`, wait for it, and raise what it raised."""
+    step = jobs[0].step
+    deadline = time.monotonic() + (step.timeout or math.inf)
+    with children.connected("farfield.steps.plugin_process") as (child, connection):
+        connection.send((jobs, ctx))
+        while not connection.poll(0.2):
+            if ctx.stop.is_set():
+                raise FarfieldError(f"{step.reference} was interrupted.")
+            if time.monotonic() > deadline:
                 raise InputError(
-                    f"{job.part}.score_samples must give one number for each row, but gave the shape "
-                    f"{scores.shape} for {len(rows)} rows."
+                    f"{step.reference} was stopped after its `timeout` of {step.timeout:g} seconds."
                 )
-            parts.append(scores)
-        save_scores(job, np.concatenate(parts), ctx)
-
-
-def _fitted(step: ScorePlugin, ctx: RunContext) -> Any:
-    from farfield.detectors.rivals import NotApplicableError
-
-    head, train = ctx.load(step.head), ctx.load(step.train)
-    arguments: dict[str, object] = dict(step.arguments)
-    if head and "head" in step.needs:
-        if head.linear is None:
-            raise NotApplicableError("it needs the head's weight and bias, and precomputed logits have none.")
-        arguments["head"] = head.linear
-    with _blaming(step.reference):
-        detector = load_plugin(step.reference, step.folder, step.detector[1])(**arguments)
-        wants_train_logits = "logits" in step.needs and _takes_logits(detector.fit)
-    extra: dict[str, Array] = {}
-    if head and wants_train_logits:
-        extra["logits"] = np.empty((train.rows, len(head.classes)))
-        start = 0
-        for rows, logits in blocks_with_logits(train, head):
-            extra["logits"][start : start + len(rows)] = logits
-            start += len(rows)
-    rows, (codes, _) = train.values[:], ctx.load(step.index).class_codes()
-    with _blaming(f"{step.reference}.fit"):
-        detector.fit(rows, codes, **extra)
-    return detector
-
-
-def _takes_logits(method: Callable[..., object]) -> bool:
-    return "logits" in inspect.signature(method).parameters
-
-
-@contextlib.contextmanager
-def _blaming(code: str) -> Iterator[None]:
-    """Name the user's code in whatever it raises. Its `sys.exit` must not end the worker."""
-    try:
-        yield
-    except (FarfieldError, MemoryError):
-        raise
-    except SystemExit as error:
-        raise InputError(f"{code} called sys.exit({error.code!r}).") from error
-    except Exception as error:
-        lacks = [name for name in ("logits", "head") if f"'{name}'" in str(error) and "missing" in str(error)]
-        hint = f" To pass it, give its entry `needs: [{lacks[0]}]`." if lacks else ""
-        raise InputError(f"{code} failed with {explain(error).rstrip('.')}.{hint}") from error
+        try:
+            error = connection.recv()
+        except (EOFError, ConnectionError):
+            status = child.wait()
+            cause = f"by signal {-status}" if status < 0 else f"with status {status}"
+            memory = " It may have run out of memory." if status == -signal.SIGKILL else ""
+            raise InputError(f"The process of {step.reference} ended {cause}.{memory}") from None
+    if error:
+        raise error
 
 
 def add_plugins(
@@ -138,6 +95,7 @@ def _add_plugin(model: ModelGraph, entry: DetectorEntry, head: Ref[StoredHead] |
             index=model.train.index,
             reference=entry.detector,
             folder=model.inputs.study.folder,
+            timeout=entry.timeout,
         )
         scores[name] = {RIVAL_PART: model.add(step, name, entry.name)}
     return scores

@@ -91,6 +91,8 @@ class DetectorEntry(Options):
     """Values to try for some arguments. The tuning sets choose among their combinations."""
     needs: list[Literal["logits", "head"]] = Field(default_factory=list)
     """For your own class: `logits` are passed to its methods, and the `head` to its constructor."""
+    timeout: Annotated[float, Field(gt=0)] | None = None
+    """For your own class: the seconds after which it is stopped, for each model."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -116,6 +118,8 @@ class DetectorEntry(Options):
 
     @model_validator(mode="after")
     def _only_plugins_ask(self) -> Self:
+        if self.timeout and not self.is_plugin:
+            raise ValueError(f"`timeout` is for your own classes, and {self.detector} is built in")
         if self.needs and not self.is_plugin:
             raise ValueError(
                 f"`needs` is for your own classes. {self.detector} gets what it needs without it"

@@ -8,7 +8,7 @@ from farfield.errors import InputError, NotComputedError
 from support import embedding_study
 
 CODE = """
-import sys
+import os, sys, time
 import numpy as np
 
 class Plain:
@@ -25,6 +25,12 @@ class Head(Plain):
 
 class Exits(Plain):
     def fit(self, X, y): sys.exit(3)
+
+class Crashes(Plain):
+    def fit(self, X, y): os._exit(7)
+
+class Hangs(Plain):
+    def fit(self, X, y): time.sleep(3600)
 
 class Undefined(Plain):
     def score_samples(self, X): return np.full(len(X), np.nan)
@@ -69,11 +75,16 @@ def test_a_plugin_gets_the_head_once_the_model_has_one(tmp_path):
 
 
 def test_each_faulty_plugin_is_named_and_the_others_go_on(tmp_path):
-    names = ("Plain", "Logits", "Exits", "Undefined", "Wide")
-    study = study_with(tmp_path, [f"mine:{name}" for name in names], logits=True)
+    names = ("Plain", "Logits", "Exits", "Crashes", "Undefined", "Wide")
+    study = study_with(
+        tmp_path, [*(f"mine:{name}" for name in names), {"detector": "mine:Hangs", "timeout": 1}], logits=True
+    )
     study.run(may_fail=True)
     errors = "\n".join(study.results().unfinished()["error"].dropna())
     assert "mine:Exits.fit called sys.exit(3)" in errors
+    assert "The process of mine:Crashes ended with status 7." in errors
+    assert "mine:Hangs was stopped after its `timeout` of 1 seconds" in errors
+    assert "memory" not in errors
     assert "give its entry `needs: [logits]`" in errors
     assert "The Undefined score of val has NaN" in errors
     assert "Wide.score_samples must give one number for each row" in errors
