@@ -73,8 +73,10 @@ def choose_and_calibrate(
     _refuse_repeats(view, chosen.model, dataset, rows)
     if has_calibration_set:
         source = "the calibration set"
+    elif fused and len(candidates) == 1:
+        source = "the half of val that did not set its scales"
     elif splits:
-        source = f"the half of val that {'its scales' if fused and len(candidates) == 1 else 'the choice'} did not see"
+        source = "the half of val that the choice did not see"
     else:
         source = "all of val"
     return chosen, scores[rows], source
@@ -108,10 +110,7 @@ def _candidates(
         candidates = [c for c in candidates if beta is None or c.beta == round(beta, 6)]
     else:
         names = [model] if model else list(results.ranking()["model"]) or results.models
-        candidates = [
-            Candidate(name, detector or "md", None if detector in kinds else 1.0 if beta is None else beta)
-            for name in names
-        ]
+        candidates = [_unmeasured_choice(view, name, detector, beta) for name in names]
         candidates = [c for c in candidates if _has_scores(view, c)]
     if not candidates:
         results.scores(model or results.models[0], VAL, detector)  # which says why, if it can
@@ -119,6 +118,21 @@ def _candidates(
             f"The study has no results for {detector or 'any detector'}{f' on {model}' if model else ''}."
         )
     return sorted(candidates, key=lambda c: (results.models.index(c.model), c.beta is None, c.beta or 0))
+
+
+def _unmeasured_choice(view: View, model: str, detector: str | None, beta: float | None) -> Candidate:
+    """Without OOD sets, what was not asked for is `fused` if the model has it, or else `md` at beta = 1."""
+    kinds = view.summary.detectors
+    if (
+        detector is None
+        and beta is None
+        and kinds.get(FUSED) == FUSED
+        and view.find(ScoreRival, model, VAL, FUSED)
+    ):
+        detector = FUSED
+    if detector and detector in kinds:
+        return Candidate(model, detector, None)
+    return Candidate(model, detector or "md", 1.0 if beta is None else beta)
 
 
 def _find_scores(view: View, candidate: Candidate, dataset: str) -> Scores | None:

@@ -7,8 +7,8 @@ from sklearn.exceptions import NotFittedError
 
 from farfield.detectors import Fused
 from farfield.detectors.calibrating import halves
-from farfield.evaluation import Threshold
 from farfield.errors import InputError
+from farfield.evaluation import Threshold
 from reference import plain_fused
 
 generator = np.random.default_rng(0)

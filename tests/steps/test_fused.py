@@ -13,7 +13,9 @@ from farfield.errors import InputError, NotComputedError
 from farfield.steps.embedding import Embed
 from farfield.study import load_study
 from reference import features, plain_fused
-from support import TINY, Study, embedding_study, image_study, write_images
+from support import TINY, Study, cli, embedding_study, image_study, write_images
+
+COMPARING = {"selection", "recommend"}
 
 
 def keys(results):
@@ -50,9 +52,9 @@ def test_its_scores_are_those_of_the_plain_formula(study):
 def test_the_other_results_keep_their_keys_with_or_without_it(copy):
     with_fuse = keys(copy.results())
     record = copy.edit(models=[TINY]).run()
-    assert {item["step"] for item in record["computed"]} == {"selection"}
+    assert {item["step"] for item in record["computed"]} <= COMPARING
     without = keys(copy.results())
-    assert {slot[0] for slot, key in without.items() if with_fuse[slot] != key} == {"selection"}
+    assert {slot[0] for slot, key in without.items() if with_fuse[slot] != key} <= COMPARING
     with pytest.raises(InputError, match="no detector named 'fused'"):
         copy.results().scores("tiny", "val", "fused")
 
@@ -100,6 +102,15 @@ def test_the_rows_that_set_the_scales_never_calibrate(study, tmp_path):
     val = study.results().scores("tiny", "val", "fused").values
     detector = farfield.export(study.file, tmp_path / "d", detector="fused")
     np.testing.assert_array_equal(np.sort(detector.threshold.scores), np.sort(val[halves(42)[1]]))
+
+
+def test_without_ood_sets_it_is_recommended_reported_and_exported(copy, tmp_path):
+    copy.edit(ood=None).run()
+    assert copy.results().recommendation().detector == "fused"
+    assert farfield.export(copy.file, tmp_path / "d").card.kind == "fused"
+    assert farfield.export(copy.file, tmp_path / "d", beta=1).card.kind == "md"
+    assert cli("report", copy.file, "-o", tmp_path / "r.html")[0] == 0
+    assert "fused on tiny" in (tmp_path / "r.html").read_text()
 
 
 def test_precomputed_rows_fuse_one_layer_and_ignore_whitening(tmp_path):
