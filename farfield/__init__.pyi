@@ -4,6 +4,7 @@ from . import errors as errors
 from . import evaluation as evaluation
 from . import geometry as geometry
 from . import report as report
+from ._utils.version import __version__ as __version__
 from .deploy import Detector as Detector
 from .deploy import export as export
 from .deploy import load_detector as load_detector

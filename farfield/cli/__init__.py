@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
@@ -18,7 +19,6 @@ from farfield.cli import (
 from farfield.errors import FarfieldError, InputError, NotComputedError
 
 app = typer.Typer(
-    help="A feature store and pipeline for out-of-distribution detection. Start with `farfield demo`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -42,6 +42,23 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(store_commands.app, name="store")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from farfield._utils.version import __version__
+
+        print(f"farfield {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A feature store and pipeline for out-of-distribution detection. Start with `farfield demo`."""
 
 
 def main() -> None:

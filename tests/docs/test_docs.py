@@ -6,6 +6,7 @@ import importlib
 import re
 import shlex
 import shutil
+import tomllib
 
 import pytest
 import timm
@@ -13,6 +14,7 @@ import torch
 import typer.main
 import yaml
 
+import farfield
 from farfield.cli import app
 from farfield.features.backbones import from_timm
 from farfield.features.datasets.options import Dataset
@@ -22,7 +24,7 @@ from farfield.query.tables import TABLES
 from farfield.study import Model, Study, load_study
 from support import ROOT, cli, draw, write_images
 
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")], key=lambda page: page.stem != "tutorial")
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], key=lambda page: page.stem != "tutorial")
 
 
 def blocks(page):
@@ -122,3 +124,9 @@ def test_every_key_command_and_query_is_in_the_manual():
 def test_docstring_examples(module):
     outcome = doctest.testmod(importlib.import_module(f"farfield.{module}"))
     assert outcome.attempted and not outcome.failed
+
+
+def test_the_version_is_the_projects_and_has_release_notes():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert (farfield.__version__, cli("--version")[1]) == (version, f"farfield {version}\n")
+    assert f"## {version}" in (ROOT / "CHANGELOG.md").read_text()
