@@ -11,6 +11,9 @@ import safetensors.torch
 import farfield
 from farfield.errors import InputError
 from farfield.features.backbones import from_timm
+from farfield.flows.local import in_this_thread
+from farfield.flows.state import Run
+from farfield.steps.base import RunContext
 from farfield.steps.networks import Resolve
 from support import ROOT, Study, draw, steps
 
@@ -50,6 +53,11 @@ def test_an_old_store_embeds_only_its_wrong_features_again(folder, caplog):
     before = {name: study.results().features(name, "val").embedding.values for name in RIGHT + WRONG}
     causes = {line.model: line.why for line in study.plan() if line.step == "resolve"}
     assert "did not check networks" in causes["dino"] and "input of its head" in causes["wrong-head"]
+    state = Run(study.scan())
+    with state.leased() as lease:  # the checks alone
+        state.compute(state.plan().todo, in_this_thread(RunContext(study.store)), lease)
+    causes = {line.model: line.why for line in study.plan() if line.step == "embed"}
+    assert set(causes) == set(WRONG) and "no class token" in causes["wrong-jepa"]
     record = study.run()
     assert {item["model"] for item in record["computed"] if item["step"] == "embed"} == set(WRONG)
     assert record["images_embedded"] == 2 * 26 and not study.plan()

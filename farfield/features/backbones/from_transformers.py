@@ -102,6 +102,8 @@ def load(source: Source) -> Network:
 def _check_folder(folder: Path) -> None:
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json, so it is not a folder that `save_pretrained` wrote.")
+    if not any(folder.glob("*processor_config.json")):
+        raise InputError(f"{folder} has no image processor. Save it there too, with its `save_pretrained`.")
     for file in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
         refuse_placeholder(file)
 

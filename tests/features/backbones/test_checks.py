@@ -138,13 +138,16 @@ def test_the_mean_leaves_out_every_prefix_token(tmp_path, kind, options, prefix,
     assert resolved.correction is None
 
 
-def test_a_transformers_model_with_one_channel_and_one_with_a_pointer_for_weights(tmp_path):
+def test_a_transformers_model_with_one_channel_and_folders_that_lack_a_file(tmp_path):
     model = transformers.ViTModel(transformers.ViTConfig(**SIZES, num_channels=1))
     source = saved(model, tmp_path, {"image_mean": [0.5], "image_std": [0.5]})
     images = resolve_and_embed(source)[2]
     np.testing.assert_allclose(images[0, 0], np.asarray(draw(0, 0, 32).convert("L")) / 127.5 - 1, atol=1e-6)
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(InputError, match="Git LFS pointer"):
+        load_network(source)
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.raises(InputError, match="no image processor"):
         load_network(source)
 
 
