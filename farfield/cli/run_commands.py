@@ -81,6 +81,7 @@ def run(
     ] = "prefect",
     as_json: AsJson = False,
     verbose: Verbose = False,
+    reread: Reread = False,
 ) -> None:
     """Compute what is missing, and print the summary."""
     from farfield.flows.run import run as run_study
@@ -96,6 +97,7 @@ def run(
             device=device,
             sweep_device=sweep_device,
             compile=compile,
+            reread=reread,
             verbose=verbose,
         )
     except RunFailedError as error:

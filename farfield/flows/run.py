@@ -21,6 +21,7 @@ def run(
     device: str = "auto",
     sweep_device: str | None = None,
     compile: bool = False,
+    reread: bool = False,
     quiet: bool = False,
     verbose: bool = False,
 ) -> RunRecord:
@@ -42,6 +43,8 @@ def run(
         `cpu` for torch on the CPU). By default that is a GPU with fast float64, or else NumPy.
     compile
         Run the networks under `torch.compile`, which pays for itself on large sets. It changes no key.
+    reread
+        Read every file again, even if its size and times have not changed.
     quiet, verbose
         Show no progress; show Prefect's and Dask's logs too.
 
@@ -54,7 +57,7 @@ def run(
     compute = Compute(scheduler, workers, device, sweep_device, compile)
     with (
         contextlib.nullcontext() if quiet else showing_progress(verbose=verbose),
-        open_run(study, models) as state,
+        open_run(study, models, reread=reread) as state,
     ):
         if not state.plan().todo:
             state.publish()

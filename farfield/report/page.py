@@ -64,6 +64,7 @@ def write_report(
         "ranking": ranking,
         "safety": safety_table(results),
         "unfinished": results.unfinished().query("state == 'failed'"),
+        "inputs": results.inputs().dropna(axis=1, how="all"),
         "models": _described(
             provenance["models"],
             "model",

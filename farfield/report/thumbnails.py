@@ -60,15 +60,17 @@ def _listing(results: Results, dataset: str) -> Listing | None:
     ):
         return None
     options = study.train if options.hold_out and study.train else options
-    rotates = results._view.summary.datasets[dataset].exif_rotation
+    info = results._view.summary.datasets[dataset]
     try:
         return read_dataset(
             options.model_copy(
                 update={
                     "labelled": options.labelled and bool(options.classes or options.limit_per_class),
-                    "exif_rotation": rotates,
+                    "exif_rotation": info.exif_rotation,
+                    "pixel_range": info.pixel_range,
                 }
-            )
+            ),
+            needs_labels=False,
         )
     except FarfieldError:
         return None

@@ -111,6 +111,7 @@ def account_for_tree(
     )
     if labels_are_settled:
         return account
+    possible_labels += [path for path in unknown if suggests_labels(path.rpartition("/")[2])]
     if account.labels_from is None and len(harmless) >= len(tree.images) > 1:
         possible_labels += harmless  # one for each image, as YOLO and VOC have
     if possible_labels:

@@ -22,7 +22,7 @@ from farfield.features.precomputed.column import BARE, Column
 from farfield.features.precomputed.files import EmbeddingFile, content_digest, find_parts
 from farfield.features.precomputed.formats import OpenZarr, in_blocks_of, open_columns
 
-_SCAN_VERSION = 1
+_SCAN_VERSION = "1"
 _BLOCK_BYTES = 4 << 20
 _HASHED_COLUMNS = 64
 
@@ -57,10 +57,12 @@ def inspect(file: EmbeddingFile, open_zarr: OpenZarr, *, needs_labels: bool = Tr
     label_files = local_files(file.labels) if file.labels and file.labelled else []
     parts = [part for part in parts if part not in label_files] or parts
     digests = [content_digest(part) for part in parts]
-    question = ["embeddings", _SCAN_VERSION, file.model_dump(exclude={"group"}), needs_labels]
-    version = digest_json([digests, [content_digest(name) for name in label_files]])
+    # The folder stays out of the question, since arrays that are given to `run` lie in a new one each time.
+    names = [Path(name).name for name in (*parts, *label_files)]
+    options = file.model_dump(exclude={"path", "labels", "group"})
+    question = ["embeddings", names, digests, list(map(content_digest, label_files)), options, needs_labels]
     scan, per_row = remembered_for(
-        question, version, lambda: _scan(file, parts, label_files, open_zarr, needs_labels)
+        question, _SCAN_VERSION, lambda: _scan(file, parts, label_files, open_zarr, needs_labels)
     )
 
     labels = Labels(tuple(scan["classes"]), per_row[1].astype(np.int32))

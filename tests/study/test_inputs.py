@@ -1,0 +1,92 @@
+"""What a study says of its inputs, and where that reaches."""
+
+import json
+
+import numpy as np
+from PIL import Image
+
+import farfield
+from farfield.features import fingerprints
+from support import cli
+
+
+def test_what_was_understood_reaches_init_plan_and_the_results(images):
+    (images.folder / "data/train/yak").mkdir()
+    described = (
+        "train: 24 images in 3 classes (cat, dog, owl)\n"
+        "  format: folder; labels: each image's top folder\n"
+        "  left out: 1 folder, with no images, and so no class: yak\n"
+    )
+    assert described in cli("plan", images.file)[1]
+    steps = json.loads(cli("plan", images.file, "--json")[1])
+    full = json.loads(cli("plan", images.file, "--json", "--full")[1])
+    assert full["steps"] == steps and full["datasets"][0]["samples"] == 24
+
+    record = images.run()
+    assert record["datasets"] == full["datasets"] and "yak" in record["notes"][0]
+    (images.folder / "data").rename(images.folder / "gone")
+    assert "yak" in images.results().inputs()["left_out"][0]
+    assert "yak" in cli("results", images.file)[1]
+
+
+def test_plan_says_when_a_set_is_read_otherwise(images):
+    images.run()
+    images.edit(ood={"odd": {"path": "data/odd", "labelled": False}})
+    assert images.causes() == {"6 files relabelled in odd, which is now read as folder with no labels"}
+
+
+def test_doubts_about_the_labels_of_an_ood_set_stop_nothing(images):
+    (images.folder / "data/odd/fern").rename(images.folder / "data/odd/Moss")
+    assert not images.scan().notes
+
+
+def test_a_pixel_range_is_keyed_and_exported(images):
+    for file in images.folder.glob("data/*/*/*.png"):
+        Image.fromarray(np.asarray(Image.open(file).convert("L"), np.uint16) * 16).save(file)
+    assert any("pixel_range: [0, 4095]" in note for note in images.run()["notes"])
+    record = images.edit(pixel_range=[0, 4095]).run()
+    assert record["images_embedded"] == 42 and not record["notes"]
+    results = images.results()
+    detector = farfield.export(results, images.folder / "detector", detector="md", beta=0, accept=0.5)
+    scores = [verdict.score for verdict in detector.score(sorted(images.folder.glob("data/val/*/*.png")))]
+    np.testing.assert_allclose(scores, results.scores("tiny", "val", "md").sel(beta=0), rtol=1e-3)
+
+
+def with_sets(study, **sets):
+    model = study.fields["models"][0]
+    return study.edit(models=[model | {"embeddings": model["embeddings"] | sets}])
+
+
+def test_a_bare_train_array_beside_a_labelled_val(arrays):
+    np.save(arrays.folder / "train.npy", np.load(arrays.folder / "m0-train.npz")["embedding"])
+    (note,) = with_sets(arrays, train="train.npy").scan().notes
+    assert "m0: train has no classes" in note and "val has 3 classes" in note
+
+
+def test_precomputed_rows_that_two_sets_share(arrays):
+    assert not arrays.scan().notes
+    val = np.load(arrays.folder / "m0-val.npz")["embedding"]
+    np.save(arrays.folder / "odd.npy", np.vstack([val[:4, ::-1], val[7:9]]).astype(np.float64))
+    (note,) = with_sets(arrays, ood={"odd": "odd.npy"}).scan().notes
+    assert "odd and val share 2 identical rows" in note and "row 4 = row 7, row 5 = row 8" in note
+
+
+def test_embeddings_in_parts_are_imported(arrays):
+    whole = np.load(arrays.folder / "m0-train.npz")
+    for number, rows in enumerate(np.split(np.arange(90), [50])):
+        np.savez(
+            arrays.folder / f"part{number}.npz", features=whole["embedding"][rows], y=whole["label"][rows]
+        )
+    with_sets(arrays, train="part*.npz").run()
+    np.testing.assert_array_equal(arrays.results().features("m0", "train").embedding, whole["embedding"])
+
+
+def test_reread_finds_a_change_that_left_no_trace(arrays, monkeypatch):
+    file = arrays.folder / "odd.npy"
+    np.save(file, np.random.default_rng(0).normal(size=(9, 8)))
+    # Whether a write through a mapping changes the file's times depends on the file system.
+    monkeypatch.setattr(fingerprints, "_stamp", lambda name: (1, 1, 1, 1, len(name)))
+    with_sets(arrays, ood={"odd": "odd.npy"}).run()
+    np.load(file, mmap_mode="r+")[0] += 1
+    assert "Nothing to do" in cli("plan", arrays.file)[1]
+    assert "the file of odd changed" in cli("plan", arrays.file, "--reread")[1]
