@@ -19,6 +19,9 @@ def export(
     detector: Annotated[str | None, Option(metavar="NAME", help="md, rmd, mmd or a rival.")] = None,
     beta: Annotated[float | None, Option(help="One of the study's betas.")] = None,
     accept: Annotated[float, Option(help="The share of in-distribution images to accept.")] = 0.95,
+    confidence: Annotated[
+        float | None, Option(help="Accept that share with this confidence, such as 0.95, not on average.")
+    ] = None,
     weights: Annotated[bool, Option("--weights", help="Include the backbone's weights.")] = False,
     study: StudyName = None,
     run: RunId = None,
@@ -35,6 +38,7 @@ def export(
         beta=beta,
         accept=accept,
         weights=weights,
+        confidence=confidence,
     )
     say(f"Wrote {output}: {written.describe()}")
 

@@ -14,7 +14,7 @@ from farfield._utils.arrays import Array, as_rows, spans
 from farfield._utils.html import html_view
 from farfield._utils.names import FUSED, VARIANTS
 from farfield._utils.progress import tracking
-from farfield.deploy.folder import read_folder, under
+from farfield.deploy.folder import checksum_of, read_folder, under
 from farfield.detectors.fusion import Fusion, layer_distances
 from farfield.detectors.gaussians import Gaussians
 from farfield.detectors.scoring import Scorer
@@ -50,12 +50,16 @@ def load_detector(
 
 
 class Detector:
-    """Use `load_detector` to get one. `card` says what it is, and `threshold` how it was calibrated."""
+    """Use `load_detector` to get one.
+
+    `card` says what it is, `threshold` how it was calibrated, and `checksum` tells it from other exports.
+    """
 
     def __init__(self, folder: Path, checkpoint: str | None = None, device: str = "auto") -> None:
         self._folder, self._checkpoint, self._device = folder.absolute(), checkpoint, device
         self.card, self._arrays = read_folder(folder)
-        self.threshold = Threshold(self._arrays["calibration"], self.card.accept)
+        self.checksum = checksum_of(folder)
+        self.threshold = Threshold(self._arrays["calibration"], self.card.accept, self.card.confidence)
         self._gaussians = Gaussians(**under("gaussians", self._arrays), **self.card.gaussians)
         self._whitening = (
             Gaussians(**under("whitening", self._arrays), **self.card.whitening)
@@ -74,9 +78,10 @@ class Detector:
     def describe(self) -> str:
         card, (low, high) = self.card, self.threshold.interval
         beta = "" if card.beta is None else f" at beta {card.beta:g}"
+        surely = "on average" if card.confidence is None else f"with {card.confidence * 100:g}% confidence"
         return (
             f"{card.detector}{beta} on {card.model}, with the threshold {card.threshold:.6g}.\n"
-            f"It accepts at least {card.accept * 100:g}% of ID on average. "
+            f"It accepts at least {card.accept * 100:g}% of ID {surely}. "
             f"{len(self.threshold.scores):,} samples ({card.calibrated_on}) put this threshold's own "
             f"share between {low:.1%} and {high:.1%}, with 95% confidence."
         )

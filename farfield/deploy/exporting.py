@@ -18,7 +18,7 @@ from farfield.deploy.folder import Card, is_export, prefixed, write_folder
 from farfield.detectors.calibrating import Candidate
 from farfield.detectors.registry import RIVALS
 from farfield.errors import InputError
-from farfield.evaluation.threshold import Threshold
+from farfield.evaluation.threshold import Threshold, TooFewSamplesError
 from farfield.features.backbones.sources import (
     TrainedSource,
 )
@@ -45,17 +45,19 @@ def export(
     beta: float | None = None,
     accept: float = 0.95,
     weights: bool = False,
+    confidence: float | None = None,
 ) -> Detector:
     """Write a detector whose threshold accepts a share `accept` of ID. An earlier export there is replaced.
 
     Whichever of `model`, `detector` and `beta` is left out is chosen as for the recommendation. `weights`
-    includes the backbone's, so that scoring needs neither the hub nor the checkpoint.
+    includes the backbone's, so that scoring needs neither the hub nor the checkpoint. With a
+    `confidence`, the threshold accepts that share so surely, and not merely on average.
     """
     results, target = study if isinstance(study, Results) else open_store(study), Path(folder).absolute()
     if target.exists() and not (target.is_dir() and (is_export(target) or not any(target.iterdir()))):
         raise InputError(f"{target} exists, and is not an earlier export. Choose another folder.")
     chosen, scores, source = choose_and_calibrate(results, model, detector, beta)
-    threshold = Threshold.calibrate(scores, accept)
+    threshold = _calibrate(results, chosen.model, scores, source, accept, confidence)
     if not (model or detector or beta is not None) and has_recommendation(results._view):
         advised = results.recommendation()
         if chosen != (advised.model, advised.detector, advised.beta):
@@ -81,6 +83,7 @@ def export(
             classes=results._view.index(chosen.model, TRAIN).classes,
             width=results._view.embedding(chosen.model, TRAIN).width,
             accept=accept,
+            confidence=confidence,
             threshold=threshold.value,
             calibrated_on=source,
             backbone=backbone,
@@ -95,6 +98,25 @@ def export(
     finally:
         shutil.rmtree(staged, ignore_errors=True)
     return Detector(target)
+
+
+def _calibrate(
+    results: Results, model: str, scores: Array, source: str, accept: float, confidence: float | None
+) -> Threshold:
+    """Set the threshold, or say how many more samples which set needs."""
+    try:
+        return Threshold.calibrate(scores, accept, confidence)
+    except TooFewSamplesError as error:
+        if "half of val" not in source:
+            raise InputError(
+                f"{error.shortfall} They are {source}, which needs {error.needed - len(scores):,} more. "
+                "Or ask for less."
+            ) from None
+        more = 2 * error.needed - 1 - results._view.embedding(model, VAL).rows
+        raise InputError(
+            f"{error.shortfall} They are {source}, so val needs {more:,} more. Or add a `calibration` set "
+            f"of {error.needed:,}, or ask for less."
+        ) from None
 
 
 def embed_images(results: Results, model: str, images: Sequence[str], device: str) -> Array:

@@ -15,7 +15,8 @@ from farfield._utils.names import FUSED
 from farfield.errors import InputError
 
 FORMAT = 2
-"""Format 2 adds `fused`. Other detectors are still written as format 1, which release 0.1.0 reads."""
+"""Format 2 adds `fused`, `confidence` and `pixel_range`. An export with none of them is written as format 1,
+which release 0.1.0 reads."""
 _CARD, _ARRAYS = "detector.json", "arrays.safetensors"
 
 
@@ -25,7 +26,7 @@ class Card:
 
     `backbone` is None for precomputed embeddings. Otherwise it has the `source` to load from, in which
     relative paths start at the export's folder, the `network` that must result, its `revision`, the
-    `feature`, whether that was `checked`, and `exif_rotation`.
+    `feature`, whether that was `checked`, `exif_rotation`, and perhaps a `pixel_range`.
     `gaussians` and `whitening` hold the scalars of those fits.
     """
 
@@ -45,6 +46,13 @@ class Card:
     origin: Mapping[str, Any]
     inner: Mapping[str, Any] | None = None
     """For `fused`, the scalars of the inner layer's fit. `backbone` then has an `inner_feature`."""
+    confidence: float | None = None
+    """With what confidence the threshold accepts the share `accept`. None means on average."""
+
+    @property
+    def fits_format_1(self) -> bool:
+        """Whether release 0.1.0 would give the same verdicts."""
+        return self.kind != FUSED and self.confidence is None and "pixel_range" not in (self.backbone or {})
 
 
 def write_folder(folder: Path, card: Card, arrays: Mapping[str, Array]) -> None:
@@ -53,9 +61,9 @@ def write_folder(folder: Path, card: Card, arrays: Mapping[str, Array]) -> None:
     )
     (folder / _ARRAYS).chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
     fields = {"format": FORMAT, **vars(card), "arrays": digest_file(folder / _ARRAYS).hex()}
-    if card.kind != FUSED:
+    if card.fits_format_1:
         fields["format"] = 1
-        del fields["inner"]
+        del fields["inner"], fields["confidence"]
     (folder / _CARD).write_text(json.dumps(fields | {"checksum": digest_json(fields)}, indent=2) + "\n")
 
 
@@ -83,6 +91,11 @@ def read_folder(folder: Path) -> tuple[Card, dict[str, Array]]:
         )
     del fields["format"], fields["arrays"]
     return Card(**fields), safetensors.numpy.load_file(folder / _ARRAYS)
+
+
+def checksum_of(folder: Path) -> str:
+    """What identifies an export. It covers the card, and through that the arrays and the weights."""
+    return str(json.loads((folder / _CARD).read_bytes())["checksum"])
 
 
 def is_export(folder: Path) -> bool:

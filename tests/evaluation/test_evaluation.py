@@ -97,6 +97,26 @@ def test_threshold_and_p_values_agree():
     assert threshold.interval == pytest.approx(stats.beta(38, 2).interval(0.95))
     with pytest.raises(InputError, match="at least 19 calibration samples, and there are 18"):
         Threshold.calibrate(np.arange(18))
+    assert threshold.p_values(np.array([np.nan])) == 1 / 40
+
+
+@pytest.mark.parametrize(("confidence", "rank", "too_many"), [(None, 20, 0.47), (0.95, 13, 0.036)])
+def test_how_often_a_threshold_flags_too_much(confidence, rank, too_many):
+    sets = np.random.default_rng(0).random((3000, 400))  # a uniform score is its own flag rate
+    thresholds = [Threshold.calibrate(scores, 0.95, confidence) for scores in sets]
+    assert thresholds[0].rank == rank
+    assert np.mean([item.value > 0.05 for item in thresholds]) == pytest.approx(too_many, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("accept", "confidence", "least"), [(0.95, 0.95, 59), (0.99, 0.9, 230), (0.5, 0.75, 2)]
+)
+def test_a_confident_threshold_says_how_many_samples_it_needs(accept, confidence, least):
+    assert Threshold.calibrate(np.arange(least), accept, confidence).rank == 1
+    with pytest.raises(InputError, match=f"at least {least} calibration samples.* Add 1 more"):
+        Threshold.calibrate(np.arange(least - 1), accept, confidence)
+    with pytest.raises(InputError, match=r"such as 0\.95, not 95"):
+        Threshold.calibrate(np.arange(least), accept, 95)
 
 
 @pytest.mark.parametrize("classes", [2, 4])
