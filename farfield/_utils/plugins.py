@@ -38,8 +38,8 @@ def load_plugin(reference: str, folder: str | None, digest: str | None = None) -
     name, _, attribute = reference.partition(":")
     file = source_file(reference, folder)
     source = Path(file).read_bytes()
-    found = digest_bytes(source).hex()
-    if digest and found != digest:
+    current = digest_bytes(source).hex()
+    if digest and current != digest:
         raise InputError(f"{file} changed after the run was planned. Run again to take it in.")
     if folder and folder not in sys.path:
         sys.path.append(folder)
@@ -49,7 +49,7 @@ def load_plugin(reference: str, folder: str | None, digest: str | None = None) -
         assert spec
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         exec(compile(source, file, "exec"), vars(module))  # not the loader, whose bytecode may be stale
-        vars(module)["__farfield_digest__"] = found
+        vars(module)["__farfield_digest__"] = current
     if not hasattr(module, attribute):
         raise InputError(f"{file} has no {attribute!r}. {suggestion(attribute, dir(module))}")
     return getattr(module, attribute)

@@ -17,8 +17,8 @@ def at_least_95_percent(count: int) -> int:
 def ood_metrics(id_scores: ArrayLike, ood_scores: ArrayLike) -> dict[str, float]:
     """`auroc`, `aupr_in`, `aupr_out`, `fpr95` and `fpr95_openood`.
 
-    >>> found = ood_metrics(np.arange(1, 101), np.arange(1.5, 21))
-    >>> found["auroc"], found["fpr95"], found["fpr95_openood"]
+    >>> metrics = ood_metrics(np.arange(1, 101), np.arange(1.5, 21))
+    >>> metrics["auroc"], metrics["fpr95"], metrics["fpr95_openood"]
     (0.895, 0.75, 0.19)
     """
     id_sorted, ood_sorted = _ascending(id_scores, "id_scores"), _ascending(ood_scores, "ood_scores")

@@ -17,8 +17,8 @@ def list_objects(address: str) -> list[str]:
 def version_of(address: str) -> str:
     bucket, path = open_bucket(address)
     with explained(f"read {address}"):
-        found = bucket.head(path)
-    return f"{found['e_tag']} {found['size']} {found['last_modified']}"
+        meta = bucket.head(path)
+    return f"{meta['e_tag']} {meta['size']} {meta['last_modified']}"
 
 
 def open_object(address: str) -> IO[bytes]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from farfield._utils.names import VAL
+from farfield._utils.names import FUSED, VAL
 from farfield.errors import pluralise
 from farfield.query.view import View
 from farfield.steps.comparison import Advice, Selection
@@ -10,7 +10,6 @@ from farfield.steps.metrics import IdOnly, Metrics
 from farfield.steps.recommendation import Recommend
 from farfield.steps.rivals import ScoreRival
 
-FUSED = "fused"
 _UNMEASURED = "The study has no OOD set, so the detection rate was not measured."
 _TRUST = {
     FUSED: "Of the rules that need no OOD data, fused did best in farfield's own studies, mostly on far OOD.",
@@ -67,8 +66,7 @@ def recommendation(view: View) -> Recommendation:
     if other := recommended.unproven:
         basis += (
             f" {describe_choice(*_named(view, other))} has {other['in_sample']:.3f}, but the evidence "
-            "does not "
-            "tell the two apart."
+            "does not tell the two apart."
         )
     return _measured(view, advice, basis)
 

@@ -148,8 +148,7 @@ class Results:
         return arrays.features(self._view, model, dataset)
 
     def scores(self, model: str, dataset: str, detector: str | None = None) -> "xr.DataArray":
-        """Scores by (detector, beta, sample). One variant gives (beta, sample), and a rival gives
-        (sample,)."""
+        """Scores by (detector, beta, sample). One variant gives (beta, sample), and a rival (sample,)."""
         from farfield.query import arrays
 
         return arrays.scores(self._view, model, dataset, detector)
@@ -168,8 +167,7 @@ class Results:
         k: int = 5,
         beta: float = 1.0,
     ) -> pd.DataFrame:
-        """The nearest train rows to a sample (by number or path) or to an `embedding`, after the radial
-        map."""
+        """The train rows nearest, at `beta`, to a sample (by number or path) or to an `embedding`."""
         from farfield.query import arrays
 
         if embedding is None and dataset is not None and sample is not None:
@@ -291,8 +289,7 @@ class Results:
         )
 
     def correlations(self) -> pd.DataFrame:
-        """Spearman's rho across models, of each metric with each variant's FPR at beta = 0. It needs 3
-        models."""
+        """Spearman's rho across 3 or more models, of each metric with each variant's FPR at beta = 0."""
         columns = ["detector", "matrix", "metric", "spearman", "p", "n"]
         return self._view.gather(Correlation, lambda output: output.correlations, columns)[columns]
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from farfield._utils.names import FPR_MEANINGS, SELECTORS, VAL
+from farfield._utils.names import FPR_MEANINGS, FUSED, SELECTORS, VAL
 from farfield.detectors.recommendation import shared_sets
 from farfield.detectors.selectors import best_rows
 from farfield.errors import pluralise
 from farfield.query.cautions import cautions
 from farfield.query.detection import on_shared_sets
 from farfield.query.formats import as_markdown, markdown_text
-from farfield.query.recommendation import FUSED, has_recommendation
+from farfield.query.recommendation import has_recommendation
 from farfield.query.results import Results
 
 HEADINGS = {"standard": "beta 0", "plus_plus": "beta 1", "oracle": "oracle (bound)"}

@@ -122,12 +122,12 @@ def open_workers(state: Run, compute: Compute, lease: Lease, *, verbose: bool) -
             gpus = check_cluster(client, state, compute, lease, patience)
             watch: Callable[[], int] = _Watcher(client, patience, needs_gpu=bool(gpus))
         else:
-            found = find_gpus() if _wants_gpu(state, compute) else []
-            if not found and "cuda" in (compute.device, compute.sweep_device):
+            devices = find_gpus() if _wants_gpu(state, compute) else []
+            if not devices and "cuda" in (compute.device, compute.sweep_device):
                 raise InputError("CUDA was asked for, but torch finds no GPU here. Try --device auto.")
             loaders = {module for job in state.plan().todo for module in job.step.imports()}
             address, gpus, watch = stack.enter_context(
-                local_cluster(compute, found, loaders, usable_workers(state, len(found)), verbose=verbose)
+                local_cluster(compute, devices, loaders, usable_workers(state, len(devices)), verbose=verbose)
             )
             client = stack.enter_context(_connect(address))
         yield DaskWorkers(client, gpus, watch)
