@@ -44,7 +44,7 @@ def load_plugin(reference: str, folder: str | None, digest: str | None = None) -
     if folder and folder not in sys.path:
         sys.path.append(folder)
     module = sys.modules.get(name)
-    if getattr(module, "__farfield_digest__", None) != found:
+    if getattr(module, "__farfield_digest__", None) != current:
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
