@@ -14,7 +14,8 @@ from farfield.cli.arguments import Models, Verbose
 from farfield.cli.printing import print_json, say
 from farfield.errors import InputError, pluralise
 
-_DEFAULT_MODEL = "resnet18.a1_in1k"
+_RESNET = "resnet18.a1_in1k"
+_DINO_NAME, _DINO = "dinov2-small", "facebook/dinov2-small"
 log = logging.getLogger(__name__)
 
 
@@ -60,6 +61,9 @@ def init(
     output: Annotated[Path, Option("--output", "-o", metavar="FILE")] = Path("study.yaml"),
 ) -> None:
     """Write a commented study for your own images."""
+    from farfield.features.backbones.description import describe_unresolved
+    from farfield.features.backbones.options import Feature
+    from farfield.features.backbones.sources import TransformersSource
     from farfield.features.datasets.formats import read_dataset
     from farfield.features.datasets.options import Dataset
     from farfield.study.template import scalar, write_study
@@ -84,9 +88,15 @@ def init(
                 f"{name}: {pluralise(len(listing), 'image')} in "
                 f"{pluralise(len(listing.classes.names), 'class')}"
             )
-    write_study(output, train, val, sets, [scalar(name) for name in model or [_DEFAULT_MODEL]])
-    for name in model or [_DEFAULT_MODEL]:
+    defaults = [
+        f"{{name: {_RESNET}, timm: {_RESNET}, fuse: true}}",
+        f"{{name: {_DINO_NAME}, hf: {_DINO}, fuse: true}}",
+    ]
+    write_study(output, train, val, sets, [scalar(name) for name in model] if model else defaults)
+    for name in model or [_RESNET]:
         _show_model(name, train_classes)
+    if not model:
+        say(describe_unresolved(TransformersSource(_DINO), Feature()).text(_DINO_NAME))
     say(f"Wrote {output}. Next: farfield run {shlex.quote(str(output))}")
 
 

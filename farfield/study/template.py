@@ -38,10 +38,10 @@ def write_study(
         "store: ./store",
         "keep_runs: 3  # older runs keep their tables, and lose their arrays",
         "",
-        "models:  # any timm name",
+        "models:  # from timm or Hugging Face. `fuse` adds the detector that does best without OOD data",
         *(f"  - {model}" for model in models),
         "  # - resnet50.a1_in1k",
-        "  # - {name: dino, hf: facebook/dinov2-small}",
+        "  # - {name: vit, hf: google/vit-base-patch16-224, fuse: true}",
         "",
         f"train: {located(train)}  # in-distribution images to fit on",
         f"val: {located(val)}  # others of the same classes"

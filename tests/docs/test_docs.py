@@ -16,7 +16,8 @@ import yaml
 
 import farfield
 from farfield.cli import app
-from farfield.features.backbones import from_timm
+from farfield.features.backbones import from_timm, from_transformers
+from farfield.features.backbones.sources import TimmSource
 from farfield.features.datasets.options import Dataset
 from farfield.flows.local import run_locally
 from farfield.query import Results
@@ -52,6 +53,7 @@ def workspace(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setattr(from_timm, "create", create)
+        patch.setattr(from_transformers, "load", lambda source: from_timm.load(TimmSource("resnet34")))
         patch.setattr("farfield.flows.prefect.engine.run_as_flow", in_this_process)
         yield folder
 

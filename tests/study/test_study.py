@@ -97,6 +97,10 @@ def test_init_writes_a_study_that_loads_and_never_overwrites(tmp_path, monkeypat
         0.25,
         ["no"],
     )
+    assert [(model.name, model.timm or model.hf, model.fuse) for model in study.models] == [
+        ("resnet18.a1_in1k", "resnet18.a1_in1k", True),
+        ("dinov2-small", "facebook/dinov2-small", True),
+    ]
     status, _, err = cli("init", "no", "-o", "sub/s.yaml")
     assert status == 2 and "exists already" in err
 

@@ -26,11 +26,9 @@ _SETTINGS = (
 
 
 def load(source: Source) -> Network:
-    try:
-        import transformers
-        from transformers.core_model_loading import revert_weight_conversion
-    except ImportError:
-        raise InputError("`hf:` models need transformers. Install farfield with its `hf` extra.") from None
+    import transformers
+    from transformers.core_model_loading import revert_weight_conversion
+
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     commit = None if Path(source.name).is_dir() else pin(source.name, source.revision, ["config.json"])
