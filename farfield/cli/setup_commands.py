@@ -12,7 +12,7 @@ from typer import Argument, Option
 from farfield.cli import result_commands, run_commands
 from farfield.cli.arguments import Models, Verbose
 from farfield.cli.printing import print_json, say
-from farfield.errors import InputError, pluralise
+from farfield.errors import InputError
 
 _RESNET = "resnet18.a1_in1k"
 _DINO_NAME, _DINO = "dinov2-small", "facebook/dinov2-small"
@@ -64,8 +64,6 @@ def init(
     from farfield.features.backbones.description import describe_unresolved
     from farfield.features.backbones.options import Feature
     from farfield.features.backbones.sources import TransformersSource
-    from farfield.features.datasets.formats import read_dataset
-    from farfield.features.datasets.options import Dataset
     from farfield.study.template import scalar, write_study
 
     if not (train := train or folder):
@@ -81,13 +79,9 @@ def init(
     train_classes: Sequence[str] = ()
     for name, path in {"train": train, "val": val, **sets}.items():
         if path and not path.startswith("torchvision:"):
-            listing = read_dataset(Dataset.model_validate(path))
+            classes = _show_dataset(name, path, is_ood=name in sets)
             if name == "train":
-                train_classes = listing.classes.names
-            say(
-                f"{name}: {pluralise(len(listing), 'image')} in "
-                f"{pluralise(len(listing.classes.names), 'class')}"
-            )
+                train_classes = classes
     defaults = [
         f"{{name: {_RESNET}, timm: {_RESNET}, fuse: true}}",
         f"{{name: {_DINO_NAME}, hf: {_DINO}, fuse: true}}",
@@ -98,6 +92,20 @@ def init(
     if not model:
         say(describe_unresolved(TransformersSource(_DINO), Feature()).text(_DINO_NAME))
     say(f"Wrote {output}. Next: farfield run {shlex.quote(str(output))}")
+
+
+def _show_dataset(name: str, path: str, *, is_ood: bool) -> Sequence[str]:
+    """Print how a set is read, and return its classes."""
+    from farfield.features.datasets.contents import content_notes
+    from farfield.features.datasets.formats import read_dataset
+    from farfield.features.datasets.options import Dataset
+    from farfield.study.readings import Reading
+
+    listing = read_dataset(Dataset.model_validate(path), needs_labels=not is_ood)
+    say(Reading.of(name, len(listing), listing.classes.names, listing.account).text())
+    for note in (*listing.notes, *content_notes(listing, labels_are_used=not is_ood)):
+        log.warning("%s: %s", name, note)
+    return listing.classes.names
 
 
 def _show_model(name: str, train_classes: Sequence[str]) -> None:

@@ -12,11 +12,13 @@ from support import cli
 
 def test_what_was_understood_reaches_init_plan_and_the_results(images):
     (images.folder / "data/train/yak").mkdir()
+    status, out, err = cli("init", images.folder / "data/train", "-o", images.folder / "new.yaml")
     described = (
         "train: 24 images in 3 classes (cat, dog, owl)\n"
         "  format: folder; labels: each image's top folder\n"
         "  left out: 1 folder, with no images, and so no class: yak\n"
     )
+    assert not status and described in out and "yak" in err
     assert described in cli("plan", images.file)[1]
     steps = json.loads(cli("plan", images.file, "--json")[1])
     full = json.loads(cli("plan", images.file, "--json", "--full")[1])
