@@ -27,7 +27,7 @@ from farfield.storage.catalog import find_catalog, list_runs, write_catalog
 from farfield.storage.provenance import format_time, parse_time
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store, attempt_folder
-from farfield.storage.thinning import thin
+from farfield.storage.thinning import Kept, thin
 from farfield.storage.zarrs import Layout
 
 NIGHTS, YEAR, MILLION = 30, 365, 1_000_000
@@ -172,7 +172,7 @@ def add_earlier_runs(store: Store, keep_runs: int | None) -> None:
         earlier = dataclasses.replace(real.run, read_at=then, published_at=then, version=str(night))
         write_catalog(store, dataclasses.replace(real, run=earlier, entries=entries, sizes={}))
         if keep_runs:
-            thin(store, "study", keep_runs, kept_files)
+            thin(store, "study", keep_runs, Kept(kept_files))
 
 
 def select(options) -> None:

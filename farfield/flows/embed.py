@@ -117,7 +117,7 @@ def cache_features(single: SingleSet, compute: Compute, *, verbose: bool = False
     state = _EmbedRun(scan_single_set(single), single=single)
     store = state.inputs.store
     (reading,) = state.inputs.readings
-    for line in reading.lines():
+    for line in reading.text().splitlines():
         log.info(line)
     state.check_models()
     if state.plan().todo:
@@ -130,7 +130,7 @@ def cache_features(single: SingleSet, compute: Compute, *, verbose: bool = False
 
     graph = state.plan().graph
     index = next(graph.jobs_of(Index)).step.ref.load(store)
-    notes = state.inputs.notes
+    notes = tuple(state.record()["notes"])
     if index.skipped_count and index.skipped is not None:
         left_out = f"{pluralise(index.skipped_count, 'undecodable image')} left out"
         notes += (f"{single.name}: {left_out}: {abbreviate(index.skipped['path'].tolist())}.",)

@@ -1,28 +1,23 @@
 """The catalog of a run: the whole study as it was read, with the state of every entry."""
 
 import dataclasses
-import logging
 import platform
 from collections.abc import Mapping
 
 from farfield._utils.hashing import canonical_json, digest_json
 from farfield._utils.names import INNER_LAYER, TRAIN
-from farfield.errors import DamagedArtifactError, FarfieldError, pluralise
+from farfield.errors import DamagedArtifactError
 from farfield.flows.plan import Plan, make_plan
 from farfield.steps.embedding import Embed
 from farfield.steps.networks import Resolve
 from farfield.steps.precomputed import Import
 from farfield.storage import provenance
 from farfield.storage.catalog import Catalog, Entry, find_catalog, write_catalog
-from farfield.storage.leases import Lease, StoreBusyError, job_lease
+from farfield.storage.leases import Lease, job_lease
 from farfield.storage.ordering import date_run
-from farfield.storage.store import Store
-from farfield.study import Study
 from farfield.study.inputs import StudyInputs
 from farfield.study.schema import describe_arguments
 from farfield.study.summary import StudySummary
-
-log = logging.getLogger(__name__)
 
 
 def last_catalog(inputs: StudyInputs) -> Catalog | None:
@@ -54,22 +49,6 @@ def publish(inputs: StudyInputs, plan: Plan, errors: Mapping[str, str], lease: L
     made = {"versions": provenance.versions(), "platform": f"{platform.system()} {platform.machine()}"}
     write_catalog(store, Catalog(run, summary, entries, made, earlier.sizes if earlier else {}))
     return run.id
-
-
-def thin_earlier_runs(study: Study) -> None:
-    """Apply `keep_runs`. A store that is busy or at fault leaves it to the next run."""
-    if study.keep_runs is None:
-        return
-    from farfield.steps.thinned import kept_files
-    from farfield.storage.thinning import thin
-
-    try:
-        if thinned := thin(Store(study.store), study.name, study.keep_runs, kept_files):
-            log.info("Thinned %s, as `keep_runs` asks.", pluralise(len(thinned), "earlier run"))
-    except StoreBusyError:
-        log.info("The store is in use by another job, so a later run will thin the earlier ones.")
-    except FarfieldError as error:
-        log.warning("Thinning the earlier runs is left to a later run. %s", error)
 
 
 def fault_entries(inputs: StudyInputs) -> list[Entry]:

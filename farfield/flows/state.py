@@ -11,8 +11,9 @@ from typing import TypedDict
 
 from farfield._utils.hashing import JsonObject
 from farfield.errors import InputError, JobsFailedError, RunFailedError, abbreviate, explain, require_posix
+from farfield.flows.keep_runs import thin_earlier_runs
 from farfield.flows.plan import Plan, make_plan
-from farfield.flows.publish import fault_entries, publish, thin_earlier_runs
+from farfield.flows.publish import fault_entries, publish
 from farfield.flows.scheduler import Batch, Engine, next_stage, schedule
 from farfield.steps.base import AnyJob, RunContext, label
 from farfield.storage.leases import Lease, job_lease

@@ -27,7 +27,7 @@ from farfield.steps.geometry import Ablation, Geometry
 from farfield.steps.metrics import IdOnly
 from farfield.steps.safety import Accuracy, Sensitivity
 from farfield.steps.training import Train
-from farfield.storage.catalog import RunStore, current, find_catalog, list_runs
+from farfield.storage.catalog import RunStore, current, find_catalog, kept_table, list_runs
 from farfield.storage.provenance import parse_time
 from farfield.storage.store import Store
 from farfield.study import Study, StudyLike, load_study
@@ -243,6 +243,9 @@ class Results:
         Mahalanobis has a `setting` at beta 0, at 1, as tuned, and by the `oracle`, which is a bound.
         `full_spectrum` counts the shifted sets as ID.
         """
+        kept = None if full_spectrum else kept_table(self._view.store, self._view.catalog.run, "leaderboard")
+        if kept is not None:
+            return kept
         return leaderboard(self._view, self._metrics, full_spectrum=full_spectrum)
 
     def tuning(self) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote, unquote
 
 from farfield._utils.hashing import digest_json
@@ -12,6 +12,9 @@ from farfield.storage.inventory import list_files
 from farfield.storage.packs import Pack
 from farfield.storage.records import seal, unseal
 from farfield.storage.store import THINNED, Artifact, Store
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 State = Literal["done", "failed", "pending"]
 
@@ -160,6 +163,11 @@ def read_catalog(store: Store, run: PublishedRun) -> Catalog:
     fields = unseal(data, f"The catalog of run {run.id}")
     entries = [Entry(**entry) for entry in fields["entries"]]
     return Catalog(run, fields["outline"], entries, fields["provenance"], fields.get("sizes", {}))
+
+
+def kept_table(store: Store, run: PublishedRun, name: str) -> "pd.DataFrame | None":
+    """A table that thinning kept, since it cannot be made again without the run's arrays."""
+    return Pack(store, run.pack_path, run.id).table(name) if store.backend.exists(run.pack_path) else None
 
 
 def find_catalog(store: Store, study: str, run_id: str | None = None) -> Catalog | None:

@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 import psutil
 
-from farfield.errors import FarfieldError, StoreError, pluralise
+from farfield.errors import FarfieldError, StoreError, pluralise, require_posix
 from farfield.storage.store import Store
 
 EXPIRY_SECONDS = 600.0
@@ -33,6 +33,7 @@ class Lease:
     """A file that its holder keeps fresh. `remote` holders have workers that may outlive them."""
 
     def __init__(self, store: Store, kind: Literal["job", "collector"], *, remote: bool = False) -> None:
+        require_posix("Writing to a store")
         self._store = store
         self.path = f"leases/{kind}-{uuid.uuid4().hex}.json"
         self._content = json.dumps({"machine": _machine(), "pid": os.getpid(), "remote": remote}).encode()

@@ -5,21 +5,30 @@ import io
 import zipfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from farfield.errors import NotComputedError
 from farfield.storage.records import Manifest, checksum
-from farfield.storage.store import Artifact, Store, read_checked
+from farfield.storage.store import Artifact, Store, decode_table, read_checked
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _CATALOG = "catalog.json"
 _MANIFESTS = "manifests.txt"  # a line for each: its key, a space and its JSON
 
 
-def encode_pack(catalog: bytes, artifacts: Iterable[tuple[Manifest, Mapping[str, bytes]]]) -> bytes:
-    """A zip of a catalog, and of each artifact's manifest with the files that it keeps."""
+def encode_pack(
+    catalog: bytes,
+    tables: Mapping[str, "pd.DataFrame"],
+    artifacts: Iterable[tuple[Manifest, Mapping[str, bytes]]],
+) -> bytes:
+    """A zip of a catalog, the run's own tables, and each artifact's manifest with the files that it keeps."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(_CATALOG, catalog)
+        for name, table in tables.items():
+            archive.writestr(f"{name}.parquet", table.to_parquet(index=False))
         lines = []
         for manifest, files in artifacts:
             key = manifest.recipe.key
@@ -45,6 +54,11 @@ class Pack:
         self.catalog = self.files[_CATALOG]
         lines = (line.partition(b" ") for line in self.files[_MANIFESTS].splitlines())
         self._manifests = {key.decode(): manifest for key, _, manifest in lines}
+
+    def table(self, name: str) -> "pd.DataFrame | None":
+        """One of the run's own tables."""
+        data = self.files.get(f"{name}.parquet")
+        return None if data is None else decode_table(data)
 
     def has(self, key: str) -> bool:
         return key in self._manifests

@@ -185,11 +185,7 @@ class Artifact:
         )
 
     def table(self, name: str, columns: list[str] | None = None) -> "pd.DataFrame":
-        import pyarrow.parquet as pq
-
-        file = pq.ParquetFile(io.BytesIO(self.read(f"{name}.parquet")))
-        table: pd.DataFrame = file.read(columns, use_threads=False).to_pandas()
-        return table
+        return decode_table(self.read(f"{name}.parquet"), columns)
 
     def has_array(self, name: str) -> bool:
         return f"{GROUP}/{name}/zarr.json" in self.manifest.files
@@ -199,6 +195,13 @@ class Artifact:
         from farfield.storage.zarrs import StoredArray
 
         return StoredArray(self.read, f"{GROUP}/{name}")
+
+
+def decode_table(data: bytes, columns: list[str] | None = None) -> "pd.DataFrame":
+    import pyarrow.parquet as pq
+
+    table: pd.DataFrame = pq.ParquetFile(io.BytesIO(data)).read(columns, use_threads=False).to_pandas()
+    return table
 
 
 def read_checked(store: Store, path: str, expected: int | None, what: str) -> bytes:

@@ -10,10 +10,20 @@ A run is thinned in four moves, and a crash between any two loses nothing:
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from farfield._utils.hashing import digest_json
 from farfield.storage.blocks import Blocks, registered
-from farfield.storage.catalog import Entry, PublishedRun, current, list_runs, read_catalog, runs_to_finish
+from farfield.storage.catalog import (
+    Catalog,
+    Entry,
+    PublishedRun,
+    current,
+    list_runs,
+    read_catalog,
+    runs_to_finish,
+)
 from farfield.storage.gc import remove_artifacts
 from farfield.storage.inventory import measure
 from farfield.storage.leases import Lease, collector_lock
@@ -22,8 +32,8 @@ from farfield.storage.pins import list_pins
 from farfield.storage.spares import rescue_rows
 from farfield.storage.store import Artifact, Store
 
-KeptFiles = Callable[[Artifact], Mapping[str, bytes]]
-"""Gives the files, by name, that a thinned run keeps of an artifact."""
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def tables_of(artifact: Artifact, without: Collection[str] = ()) -> dict[str, bytes]:
@@ -32,7 +42,15 @@ def tables_of(artifact: Artifact, without: Collection[str] = ()) -> dict[str, by
     return {name: artifact.read(name) for name in sorted(names - {f"{table}.parquet" for table in without})}
 
 
-def thin(store: Store, study: str, keep_runs: int, kept_files: KeptFiles = tables_of) -> list[PublishedRun]:
+@dataclass(frozen=True)
+class Kept:
+    """What a thinned run keeps: some `files` of each artifact, and `tables` that are made from its arrays."""
+
+    files: Callable[[Artifact], Mapping[str, bytes]] = tables_of
+    tables: Callable[[Catalog], Mapping[str, "pd.DataFrame"]] = lambda _: {}
+
+
+def thin(store: Store, study: str, keep_runs: int, kept: Kept) -> list[PublishedRun]:
     """Thin all of a study's runs but `keep_runs`, and return those that were thinned.
 
     Raises `StoreBusyError`, with nothing changed, while any job holds a lease.
@@ -41,7 +59,7 @@ def thin(store: Store, study: str, keep_runs: int, kept_files: KeptFiles = table
         return []
     with collector_lock(store) as lock:
         for run in _surplus(store, study, keep_runs):
-            _pack(store, run, kept_files, lock)
+            _pack(store, run, kept, lock)
         thinned = runs_to_finish(store, study)
         _remove_unneeded(store, thinned, lock)
         for run in thinned:
@@ -57,14 +75,15 @@ def _surplus(store: Store, study: str, keep_runs: int) -> list[PublishedRun]:
     return others[: max(0, len(others) - (keep_runs - 1))]
 
 
-def _pack(store: Store, run: PublishedRun, kept_files: KeptFiles, lock: Lease) -> None:
-    keys = {entry.key for entry in read_catalog(store, run).entries if entry.key and entry.state == "done"}
+def _pack(store: Store, run: PublishedRun, kept: Kept, lock: Lease) -> None:
+    store.backend.delete(run.pack_path)  # one left by a crash may since have been damaged
+    catalog = read_catalog(store, run)
+    keys = {entry.key for entry in catalog.entries if entry.key and entry.state == "done"}
     artifacts = (store.open(key) for key in sorted(keys) if store.has(key))
-    contents = ((artifact.manifest, kept_files(artifact)) for artifact in artifacts)
-    pack = encode_pack(store.backend.read(run.catalog_path) or b"", contents)
+    contents = ((artifact.manifest, kept.files(artifact)) for artifact in artifacts)
+    pack = encode_pack(store.backend.read(run.catalog_path) or b"", kept.tables(catalog), contents)
     lock.check()
     store.backend.create(run.marker_path, b"")
-    store.backend.delete(run.pack_path)  # one left by a crash may since have been damaged
     store.backend.create(run.pack_path, pack)
     store.backend.delete(run.catalog_path)
 

@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
+import numpy as np
+
 from farfield._utils.names import TRAIN
 from farfield._utils.options import Location, Options
 from farfield.errors import InputError
 from farfield.features.datasets.contents import content_notes
 from farfield.features.datasets.formats import read_dataset
+from farfield.features.datasets.listing import Listing
 from farfield.features.datasets.options import Dataset
 from farfield.storage.ordering import begin_reading
 from farfield.storage.store import Store
@@ -85,14 +88,14 @@ def scan_single_set(single: SingleSet) -> StudyInputs:
     )
     read_at = begin_reading(Store(study.store), study.name)
     network = identify(single.model, study)
-    listing = read_dataset(single.data, download=True, needs_labels=bool(single.model.training))
+    listing = read_dataset(single.data, download=True) if single.model.training else _read(single.data)
     if single.model.training and (len(listing.classes.names) < 2 or (listing.classes.codes < 0).any()):
         raise InputError(
             f"To train on {single.path}, each image needs a class, and there must be at least two."
         )
     info = DatasetInfo("train", listing.exif_rotation, pixel_range=listing.pixel_range)
     image_set = ImageSet(info, listing, single.data.on_error == "skip")
-    notes = [*listing.account.notes, *content_notes(listing, labels_are_used=False)]
+    notes = [*listing.account.notes, *content_notes(listing, labels_are_used=True)]
     return StudyInputs(
         study=study,
         read_at=read_at,
@@ -104,3 +107,13 @@ def scan_single_set(single: SingleSet) -> StudyInputs:
         faults={},
         notes=tuple(f"{single.name}: {note}" for note in notes),
     )
+
+
+def _read(options: Dataset) -> Listing:
+    """Read a set whose labels are welcome but not needed. Labels that a study would refuse are left out."""
+    try:
+        return read_dataset(options, download=True)
+    except InputError as refusal:
+        listing = read_dataset(options, download=True, needs_labels=False)  # raises any other fault again
+        account = listing.account.assuming(f"Its labels are left out. {refusal}")
+        return listing.replace(labels=np.full(len(listing), None), account=account)

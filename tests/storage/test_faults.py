@@ -23,7 +23,7 @@ from farfield.storage.catalog import Catalog, Entry, PublishedRun, list_runs, re
 from farfield.storage.gc import collect
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store
-from farfield.storage.thinning import thin
+from farfield.storage.thinning import Kept, thin
 from farfield.storage.verify import verify
 from farfield.storage.zarrs import Layout
 from farfield.study import load_study
@@ -192,7 +192,7 @@ class StoreHistory(RuleBasedStateMachine):
         self.promised &= {int(entry.part) for catalog in newest for entry in catalog.entries}
         try:
             with crashing(self.store, crash):
-                thin(self.store, "study", 2)
+                thin(self.store, "study", 2, Kept())
         except DamagedArtifactError:
             assert self.suspect
 

@@ -12,16 +12,18 @@ import pytest
 
 from farfield.cli.result_commands import TABLES
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError
+from farfield.flows.keep_runs import thin_earlier_runs
 from farfield.storage.blocks import Blocks
-from farfield.storage.catalog import list_runs
+from farfield.storage.catalog import Catalog, list_runs, write_catalog
 from farfield.storage.gc import collect
 from farfield.storage.inventory import measure
 from farfield.storage.leases import job_lease
+from farfield.storage.ordering import date_run
 from farfield.storage.spares import SPARE_ROWS
 from farfield.storage.usage import take_usage
 from farfield.storage.verify import verify
 from farfield.study import load_study
-from support import Study, cli, flip_bit, image_study, write_embeddings, write_images
+from support import ROOT, Study, cli, flip_bit, image_study, write_embeddings, write_images
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -81,6 +83,7 @@ def test_nights_of_a_changing_set_add_one_file_each_and_lose_no_table_and_no_row
     ):
         with pytest.raises(NotComputedError, match="thinned by `keep_runs`"):
             ask()
+    assert cli("results", study.file, "--against", first)[0] == 0
     status, _, err = cli("export", study.file, "--run", first, "-o", tmp_path / "detector", "--accept", 0.8)
     assert status == 2 and "keep_runs" in err
 
@@ -168,6 +171,22 @@ def test_a_thinned_run_is_a_plain_zip_that_is_verified_and_can_be_dropped_or_com
     assert arrays.edit(betas=[2]).run()["run"] != first and thinned(arrays) == [True, False]
     collect(arrays.store, delete=True, drop=[first])
     assert not pack.exists() and arrays.results().scores("m0", "far").sizes["beta"] == 3
+
+
+def test_a_run_of_format_1_is_thinned_and_keeps_its_tables(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/fixtures/format-1.tar.xz", tmp_path, filter="data")
+    study = Study(tmp_path / "study.yaml")
+    (old,) = list_runs(study.store)
+    tables = printed_tables(study.edit(keep_runs=1), old.id)
+    embeddings = {stored.key for stored in measure(study.store, study.store.keys()) if stored.expensive}
+    write_catalog(
+        study.store, Catalog(date_run(study.store, old.study, study.scan().read_at, "new"), {}, [], {})
+    )
+    thin_earlier_runs(load_study(study.file))
+    assert thinned(study) == [True, False]
+    assert study.store.keys() == embeddings and not verify(study.store).damage
+    assert printed_tables(study, old.id) == tables
+    assert json.loads((tmp_path / "store/farfield-store.json").read_text()) == {"format": 1}
 
 
 def test_init_keeps_three_runs(tmp_path):

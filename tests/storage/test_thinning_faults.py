@@ -26,7 +26,7 @@ from farfield.storage.gc import collect
 from farfield.storage.pins import Pin, list_pins, write_pin
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store
-from farfield.storage.thinning import thin
+from farfield.storage.thinning import Kept, thin
 from farfield.storage.verify import verify
 from farfield.storage.zarrs import Layout
 from faults import WRITES, crashing, each_fault, expire_leases
@@ -98,7 +98,7 @@ def test_a_kill_at_any_call_loses_nothing_and_the_next_thinning_finishes(tmp_pat
     store.initialise()
     night(store, [1, 2, 3])
     night(store, [2, 3, 4])
-    thin(store, "study", 1)  # so that there are spare rows to merge
+    thin(store, "study", 1, Kept())  # so that there are spare rows to merge
     night(store, [3, 4, 5])
     current = {entry.key for entry in read_catalog(store, list_runs(store)[-1]).entries}
     superseded = {entry.key for entry in read_catalog(store, list_runs(store)[-2]).entries}
@@ -108,14 +108,14 @@ def test_a_kill_at_any_call_loses_nothing_and_the_next_thinning_finishes(tmp_pat
         assert len(list_runs(store)) == 3 and store.keys() >= current
         assert set(cached_images(store)) == {1, 2, 3, 4, 5}
         check_runs(store)
-        thin(store, "study", 1)
+        thin(store, "study", 1, Kept())
         assert [run.thinned for run in list_runs(store)] == [True, True, False]
         assert not runs_to_finish(store, "study")
         assert not any(store.has(key) or store.backend.list(f"artifacts/{key}") for key in superseded)
         assert set(cached_images(store)) == {1, 2, 3, 4, 5} and not verify(store).damage
 
     # A kill at a read leaves what a kill after the write before it leaves.
-    assert each_fault(store, lambda: thin(store, "study", 1), check, among=WRITES) > 35
+    assert each_fault(store, lambda: thin(store, "study", 1, Kept()), check, among=WRITES) > 35
     assert sorted(cached_images(store)) == [1, 2, 3, 4, 5] and len(store.keys()) == 3
 
 
@@ -141,7 +141,7 @@ class Nights(RuleBasedStateMachine):
         self.nights += 1
         whole = [run for run in list_runs(self.store) if not run.thinned]
         with crashing(self.store, crash) as fired:
-            thin(self.store, "study", keep)
+            thin(self.store, "study", keep, Kept())
         left = [run for run in list_runs(self.store) if not run.thinned]
         assert left[-keep:] == whole[-keep:] and (fired or len(left) <= keep)
 
