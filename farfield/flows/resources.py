@@ -39,7 +39,7 @@ def has_large_sweep(state: Run) -> bool:
         plan.graph.waiting
     )
     sizes = [sets[TRAIN].file.rows for model, sets in inputs.embeddings.items() if model in models]
-    if not models.isdisjoint(inputs.networks):
+    if TRAIN in inputs.images and not models.isdisjoint(inputs.networks):  # `embed` has no train set
         sizes.append(len(inputs.images[TRAIN].listing))
     return max(sizes, default=0) >= _LARGE_SWEEP_ROWS
 
