@@ -1,47 +1,56 @@
 """Embedding JPEGs on the CPU, against a plain timm loop: `python -m benchmarks.extraction CLASS_FOLDERS`."""
 
 import argparse
+import logging
 import os
 import subprocess
 import sys
 import tempfile
+import time
 
 import numpy as np
 import timm
 import torch
-from PIL import Image
 
 import farfield
 from benchmarks.baselines import timed
-from benchmarks.sweep import run_farfield
+from benchmarks.photos import plain_loop
 from farfield._utils.children import KEEP_FREED_MEMORY, usable_cores
 from farfield.features.backbones.loading import load_network
 from farfield.features.backbones.options import Feature
 from farfield.features.backbones.sources import TimmSource
 from farfield.features.extractor import Extractor
+from farfield.flows.dask.cluster import open_context
+from farfield.flows.local import in_threads
+from farfield.flows.scheduler import next_stage
+from farfield.flows.state import open_run
 from farfield.steps.datasets import Index
 from farfield.steps.embedding import Embed
 from farfield.steps.networks import Resolve
+from farfield.steps.workers import Compute
 
 
-class Files(torch.utils.data.Dataset):
-    def __init__(self, files, transform):
-        self.files, self.transform = files, transform
+def embed_with_farfield(images, models, **options):
+    """Embed a data set through the real pipeline on Dask, and return the seconds and the first model's rows.
 
-    def __len__(self):
-        return len(self.files)
-
-    def __getitem__(self, index):
-        return self.transform(Image.open(self.files[index]).convert("RGB"))
-
-
-@torch.inference_mode()
-def plain_loop(model, files, workers, batch_size):
-    transform = timm.data.create_transform(**timm.data.resolve_data_config({}, model=model))
-    loader = torch.utils.data.DataLoader(Files(files, transform), batch_size, num_workers=workers)
-    return torch.cat(
-        [model.forward_head(model.forward_features(batch), pre_logits=True) for batch in loader]
-    ).numpy()
+    The time has the loading of the networks and the storing of the rows, but not the start of the workers.
+    """
+    logging.getLogger("farfield.flows.state").setLevel(logging.ERROR)  # val is train here, on purpose
+    with tempfile.TemporaryDirectory() as store:
+        study = {"store": store, "models": models, "train": images, "val": images}
+        with (
+            open_run(study) as state,
+            open_context(state, Compute(**options), verbose=False) as (ctx, lease),
+            in_threads(ctx) as engine,
+        ):
+            for steps in ((Resolve, Index), Embed):
+                began = time.perf_counter()
+                while todo := [job for job in state.plan(fresh=True).todo if isinstance(job.step, steps)]:
+                    state.compute(next_stage(todo), engine, lease)
+            seconds = time.perf_counter() - began
+            state.publish(lease)
+        state.raise_failures()
+        return seconds, farfield.open_store(study).features(state.inputs.study.models[0].name, "train").load()
 
 
 def bare_rate(name):
@@ -60,12 +69,9 @@ def main():
     parser.add_argument("--loop-images", type=int, default=320, help="how many the plain loop is timed on")
     options, cores = parser.parse_args(), usable_cores()
 
-    with tempfile.TemporaryDirectory() as store:
-        images = {"path": options.folder, "limit_per_class": options.per_class}
-        study = {"store": store, "models": [options.model], "train": images, "val": images}
-        seconds = run_farfield(study, cores, {"resolve": (Resolve, Index), "embed": Embed})
-        ours = farfield.open_store(study).features(options.model, "train").load()
-    rate = ours.sizes["sample"] / seconds["embed"]
+    images = {"path": options.folder, "limit_per_class": options.per_class}
+    seconds, ours = embed_with_farfield(images, [options.model], device="cpu")
+    rate = ours.sizes["sample"] / seconds
     print(f"farfield: {rate:.1f} images/s over {ours.sizes['sample']}, with loading, freezing and storing")
 
     model, best = timm.create_model(options.model, pretrained=True).eval(), 0.0
