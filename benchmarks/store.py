@@ -19,16 +19,16 @@ import numpy as np
 import pandas as pd
 
 import farfield
+from farfield.flows.keep_runs import thin_earlier_runs
 from farfield.steps.datasets import Index, RowIndex
 from farfield.steps.embedding import Embed
-from farfield.steps.thinned import kept_files
 from farfield.storage.blocks import Blocks
 from farfield.storage.catalog import find_catalog, list_runs, write_catalog
 from farfield.storage.provenance import format_time, parse_time
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store, attempt_folder
-from farfield.storage.thinning import Kept, thin
 from farfield.storage.zarrs import Layout
+from farfield.study import load_study
 
 NIGHTS, YEAR, MILLION = 30, 365, 1_000_000
 TINY = {"timm": "test_resnet", "pretrained": False, "input_size": 32}
@@ -85,14 +85,14 @@ def photo_study(work: Path, images: Path, per_class: int, **fields) -> tuple[Pat
 def nights(options) -> None:
     """Each night train gains an image, and with --remove it also loses one."""
     work, log = options.work, options.work / "nights.json"
-    study, spare = photo_study(work, options.images, 40, models=["resnet18.a1_in1k"], keep_runs=3)
+    study, spare = photo_study(work, options.images, 12, models=["resnet18.a1_in1k"], keep_runs=3)
     history = json.loads(log.read_text()) if log.exists() else []
     for night in range(len(history), NIGHTS):
         if night:
             shutil.copy(spare[night], work / "train" / spare[night].parent.name)
         if night and options.remove and not (work / f"removed-{night}").exists():
-            gone = sorted((work / "train" / spare[-1].parent.name).iterdir())[0]
-            gone.rename(work / f"removed-{night}")
+            classes = sorted((work / "train").iterdir())
+            min(classes[night % len(classes)].iterdir()).rename(work / f"removed-{night}")
         record = run(study)
         sizes = [file.stat().st_size for file in (work / "store").rglob("*") if file.is_file()]
         history.append({"MB": sum(sizes) / 1e6, "files": len(sizes), "embedded": record["images_embedded"]})
@@ -119,7 +119,10 @@ def nights(options) -> None:
 
 
 def year(options) -> None:
-    """One real run, and copies of it under other keys as the runs of the 364 nights before."""
+    """One real run, and copies of it under other keys as the runs of the 364 nights before.
+
+    Under `keep_runs` the first copy is thinned, and its zip file stands for those of the other thinned runs.
+    """
     for name, keep_runs in (("one", None), ("whole", None), ("thinned", 3)):
         work = options.work / name
         generator = np.random.default_rng(0)
@@ -132,7 +135,11 @@ def year(options) -> None:
             run(study)
         if name != "one":
             with mock.patch("os.fsync"):
-                add_earlier_runs(Store(str(work / "store")), keep_runs)
+                store = Store(str(work / "store"))
+                add_earlier_runs(store, keep_runs + 1 if keep_runs else YEAR)
+                if keep_runs:
+                    thin_earlier_runs(load_study(study))
+                    copy_thinned_run(store)
     for name in () if options.build_only else ("one", "whole", "thinned"):
         study = options.work / name / "study.yaml"
         cases = {
@@ -146,11 +153,18 @@ def year(options) -> None:
             print(f"{name:8} {case:11} {seconds:.2f} s, {megabytes:.0f} MB")
 
 
-def add_earlier_runs(store: Store, keep_runs: int | None) -> None:
+def copy_thinned_run(store: Store) -> None:
+    runs = list_runs(store)
+    for number in range(len(runs), YEAR):
+        copy = dataclasses.replace(runs[0], version=f"copy{number}")
+        store.backend.create(copy.path, store.backend.read(runs[0].path))
+
+
+def add_earlier_runs(store: Store, total: int) -> None:
     real = find_catalog(store, "study")
     artifacts = {entry.key: store.open(entry.key) for entry in real.entries}
     files = {key: store.backend.list(artifact.folder) for key, artifact in artifacts.items()}
-    for night in range(len(list_runs(store)), YEAR):
+    for night in range(len(list_runs(store)), total):
         entries = []
         for entry in real.entries:
             old = artifacts[entry.key]
@@ -171,8 +185,6 @@ def add_earlier_runs(store: Store, keep_runs: int | None) -> None:
         then = format_time(parse_time(real.run.published_at) - timedelta(days=YEAR - night))
         earlier = dataclasses.replace(real.run, read_at=then, published_at=then, version=str(night))
         write_catalog(store, dataclasses.replace(real, run=earlier, entries=entries, sizes={}))
-        if keep_runs:
-            thin(store, "study", keep_runs, Kept(kept_files))
 
 
 def select(options) -> None:
