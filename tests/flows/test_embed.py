@@ -107,11 +107,11 @@ def test_each_format_holds_the_rows_with_their_paths(tmp_path, labelled, monkeyp
     assert ("label" in table) == ("label" in group) == labelled
 
 
-def test_doubtful_labels_are_left_out_with_the_reason(tmp_path, caplog):
+def test_doubtful_labels_are_left_out_with_the_reason(tmp_path, capsys):
     write_images(tmp_path, 2, classes=["cat"])
     (tmp_path / "list.csv").write_text("path,label\ncat/0000.png,cat\ncat/0001.png,Cat\n")
     features = farfield.embed(tmp_path / "list.csv", TINY, tmp_path / "store")
-    assert list(features.label.values) == [None] * 2 and "Its labels are left out." in caplog.text
+    assert list(features.label.values) == [None] * 2 and "Its labels are left out." in capsys.readouterr().err
 
 
 def test_an_undecodable_image_fails_or_is_named_and_left_out(tmp_path):
