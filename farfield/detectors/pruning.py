@@ -10,6 +10,7 @@ has a ceiling on its closeness. Classes are measured in order of ceiling until n
 far, which gives the same class as measuring all. Rows with many contenders do measure all.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,15 +19,19 @@ import numpy as np
 from farfield._utils.arrays import Array, spans
 from farfield.detectors.float32 import Float32Fit, Tile, Whitened, drift
 from farfield.detectors.scoring import nearest_centres
-from farfield.geometry.devices import Device
+from farfield.geometry.devices import Device, smallest_columns
 from farfield.geometry.products import invert_lower_in_place, times_lower
 
-_TRIES = 8  # classes that are measured one by one
 _SAMPLED_CLASSES = 256
 # Costs, in multiplications of a large float32 product.
 _CEILING_COST = 30  # for each row, class and beta
 _BASIS_COST = 6  # the same, for each basis vector
 _TRY_COST = 40  # for each coordinate of a class that is measured alone
+
+
+def _tries(classes: int) -> int:
+    """How many classes a row measures one by one, before it measures all."""
+    return int(np.clip(classes // 128, 8, 64))
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,8 @@ class Pruner:
         self._terms = np.empty((len(fits), 4, classes), np.float32)
         self._longest = [float(np.sqrt(2 * fit.halves.max())) for fit in fits]
         device.map(
-            lambda span: self._add_classes(span, frame, mixing.astype(np.float32)), spans(classes, 256)
+            lambda span: self._add_classes(span, frame, mixing.astype(np.float32)),
+            device.shares(classes, 768),
         )
 
     def _add_classes(self, span: slice, frame: "Frame", mixing: Array) -> None:
@@ -97,7 +103,8 @@ class Pruner:
         nearest = np.zeros(len(ceilings), np.intp)
         best = np.full(len(ceilings), -np.inf)
         undecided = np.arange(len(ceilings))
-        for attempt in range(_TRIES + 1):
+        tries = _tries(len(fit.centres))
+        for attempt in range(tries + 1):
             candidates = ceilings.argmax(1)
             highest = ceilings[np.arange(len(ceilings)), candidates] * whitened.lengths[undecided]
             beaten = highest <= (best - margins)[undecided]
@@ -105,7 +112,7 @@ class Pruner:
                 undecided, candidates, ceilings = undecided[~beaten], candidates[~beaten], ceilings[~beaten]
             if not len(undecided):
                 return nearest
-            if attempt < _TRIES:
+            if attempt < tries:
                 closeness = (
                     np.vecdot(whitened.rows[undecided], fit.centres[candidates]) - fit.halves[candidates]
                 )
@@ -161,7 +168,7 @@ def plan_pruning(fits: Sequence[Float32Fit], sample: Tile, rows: int, device: De
     dense = classes * width  # the cost of measuring all classes, for one row and beta
     preparation = (width**3 * 1.5 + dense * (0.6 * width + 100)) * len(fits) / rows + 1.2 * width**2
     affordable = 0.9 * dense * len(fits) - preparation
-    if classes <= _TRIES or affordable < 2 * dense + _CEILING_COST * classes * len(fits):
+    if classes <= _tries(classes) or affordable < 2 * dense + _CEILING_COST * classes * len(fits):
         return None
     if not sample.centred.any() or not all(fit.halves.any() for fit in fits):
         return None
@@ -170,7 +177,7 @@ def plan_pruning(fits: Sequence[Float32Fit], sample: Tile, rows: int, device: De
     values, vectors = np.linalg.eigh(frame.correlations)
     values, vectors = values[::-1].clip(0), vectors[:, ::-1]
     norms = np.linalg.norm(sample.centred @ frame.whitening, axis=1)
-    gaps = np.stack([_gaps(fit, sample) for fit in fits])  # (betas, rows, tries)
+    gaps = np.stack(device.map(lambda fit: _gaps(fit, copy.deepcopy(sample)), fits))  # (betas, rows, tries)
     costs = []
     for size in range(1, len(fits)):
         remainders = frame.sizes * np.sqrt(np.square(vectors[:, size:]) @ values[size:])
@@ -188,6 +195,7 @@ def _gaps(fit: Float32Fit, sample: Tile) -> Array:
     lengths = sample.set_beta(fit.beta).astype(np.float32)
     closeness = times_lower(sample.columns, fit.within) @ fit.centres.T
     closeness -= fit.halves / lengths[:, None]
-    best = np.sort(np.partition(closeness, -_TRIES - 1, axis=1)[:, -_TRIES - 1 :], axis=1)[:, ::-1]
+    leaders = smallest_columns(-closeness, _tries(len(fit.centres)) + 1)
+    best = np.sort(np.take_along_axis(closeness, leaders, 1), axis=1)[:, ::-1]
     gaps: Array = best[:, :1] - best[:, 1:]
     return gaps
