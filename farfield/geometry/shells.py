@@ -117,14 +117,17 @@ class ShellGrams:
         self._device = device
         self._packing = Packing(width)
         self._sums = zeros((betas, self._packing.size + width), like=origin.pivot)
+        self._node_grams: DeviceArray | None = None  # kept between blocks, since fresh memory is slow
 
     def add(self, block: ShellBlock) -> None:
         xp = namespace(block.rows)
         order = xp.argsort(block.node, stable=True)
         pieces = _node_pieces(block.rows_above, tile_rows(self._packing.width, like=order, least=2048))
         betas, entries = self._sums.shape
-        batch = min(len(pieces), max(2 * self._device.threads, self._device.memory // (5 * 8 * entries)))
-        grams = xp.empty((batch, entries), dtype=xp.float64, device=order.device)
+        if self._node_grams is None:
+            count = min(len(pieces), max(2 * self._device.threads, self._device.memory // (5 * 8 * entries)))
+            self._node_grams = xp.empty((count, entries), dtype=xp.float64, device=order.device)
+        grams = self._node_grams
 
         def write_gram(task: tuple[tuple[int, slice], DeviceArray]) -> None:
             (node, span), gram = task
@@ -141,7 +144,7 @@ class ShellGrams:
             self._sums[:, part] += weights.T @ grams[: len(weights), part]
 
         parts = list(spans(entries, tile_rows(2 * betas, like=order)))
-        for span in spans(len(pieces), batch):
+        for span in spans(len(pieces), len(grams)):
             self._device.map(write_gram, zip(pieces[span], grams, strict=False))
             weights = block.weights[send(np.array([node for node, _ in pieces[span]]), like=order)]
             self._device.map(mix, [(weights, part) for part in parts])

@@ -1,5 +1,6 @@
 """The moments at every beta of a grid, from one pass over the rows."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -110,6 +111,9 @@ def map_moments(
     """
     classes, width = shape
     memory = device.memory
+    # Each call of the function is taken to hold eight matrices and a copy or two of the means.
+    calls_at_once = max(2, 2 * memory // (8 * width * (8 * width + 2 * classes)))
+    finisher = dataclasses.replace(device, threads=min(device.threads, calls_at_once))
     results: list[Result] = []
     zero_rows = 0
     for group in even_spans(len(betas), memory // (8 * Packing(width).size)):
@@ -119,7 +123,7 @@ def map_moments(
             for rows, codes in blocks():
                 sweep.add(rows, codes)
                 del rows  # before the next block is read
-            results += _finish(function, sweep, chosen, group.start, device)
+            results += _finish(function, sweep, chosen, group.start, finisher)
             zero_rows = sweep.zero_rows
     return results, zero_rows
 

@@ -26,6 +26,7 @@ Work = TypeVar("Work")
 Result = TypeVar("Result")
 
 _MOST_THREADS = 16
+_MOST_BLOCK_BYTES = 4 << 30  # a GPU's block passes through the host's memory
 
 
 def run_on_device(
@@ -60,13 +61,15 @@ def sweep_device(ctx: RunContext, threads: int = 1) -> Iterator[Device]:
 class DeviceRows:
     """The rows of some embeddings, end to end, in blocks of at most about `block_bytes` on a device.
 
-    Rows that fit in one block are read and sent once, however often they are asked for.
+    Rows that fit in one block are read and sent once, however often they are asked for. With
+    `reuses_memory`, each block overwrites the one before, which spares the system from clearing fresh pages.
     """
 
     embeddings: Sequence[Embedding]
     device: Device
     block_bytes: int
     whitening: "Gaussians | None" = None
+    reuses_memory: bool = False
     _only_block: DeviceArray | None = None
 
     def __len__(self) -> int:
@@ -81,14 +84,17 @@ class DeviceRows:
         ]
         starts = np.cumsum([0, *(span.stop - span.start for _, span in chunks)]).tolist()
         row_bytes = self.embeddings[0].width * (20 if self.whitening else 4)  # with both float64 copies
-        groups = even_spans(len(chunks), self.block_bytes * len(chunks) // (row_bytes * len(self)))
+        block_bytes = min(self.block_bytes, _MOST_BLOCK_BYTES)
+        groups = even_spans(len(chunks), block_bytes * len(chunks) // (row_bytes * len(self)))
         if len(groups) == 1:
             if self._only_block is None:
                 self._only_block = self._read(chunks)
             yield slice(0, len(self)), self._only_block
             return
+        most_rows = max(starts[group.stop] - starts[group.start] for group in groups)
+        buffer = self._empty(most_rows) if self.reuses_memory else None
         for group in groups:
-            yield slice(starts[group.start], starts[group.stop]), self._read(chunks[group])
+            yield slice(starts[group.start], starts[group.stop]), self._read(chunks[group], buffer)
 
     def spans(self) -> list[slice]:
         """The row numbers of each embedding."""
@@ -106,9 +112,12 @@ class DeviceRows:
         rows = np.concatenate(parts)
         return self.whitening.whiten(rows) if self.whitening else rows
 
-    def _read(self, chunks: Sequence[tuple[Embedding, slice]]) -> DeviceArray:
+    def _empty(self, count: int) -> Array:
+        return np.empty((count, self.embeddings[0].width), np.float32)
+
+    def _read(self, chunks: Sequence[tuple[Embedding, slice]], buffer: Array | None = None) -> DeviceArray:
         starts = np.cumsum([0, *(span.stop - span.start for _, span in chunks)])
-        block = np.empty((starts[-1], self.embeddings[0].width), np.float32)
+        block = self._empty(starts[-1]) if buffer is None else buffer[: starts[-1]]
 
         def read_chunk(index: int) -> None:
             embedding, span = chunks[index]
@@ -137,7 +146,11 @@ class LabelledRows:
         """Without an index there is one class."""
         codes, classes = index.class_codes() if index else (np.zeros(embedding.rows, int), 1)
         # Mixing shells into betas costs the same for any block, so blocks are large.
-        return cls(DeviceRows([embedding], device, device.memory // 2, whitening), codes, classes)
+        return cls(
+            DeviceRows([embedding], device, device.memory * 3 // 4, whitening, reuses_memory=True),
+            codes,
+            classes,
+        )
 
     def __call__(self) -> Iterator[tuple[DeviceArray, Array]]:
         for span, block in self.rows:

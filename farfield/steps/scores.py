@@ -86,7 +86,8 @@ def _score(sets: Sequence[Sequence[Score]], ctx: RunContext, device: Device) -> 
 
     first = sets[0][0]
     embeddings = [ctx.load(steps[0].rows) for steps in sets]
-    rows = DeviceRows(embeddings, device, device.memory // 4, load_whitening(first.whitening, ctx))
+    whitening = load_whitening(first.whitening, ctx)
+    rows = DeviceRows(embeddings, device, device.memory // 4, whitening, reuses_memory=True)
     classes, width = ctx.load(first.fit).shape
     bytes_per_beta = scoring_bytes(classes, width) + 8 * len(VARIANTS) * len(rows)
     for betas in even_spans(len(sets[0]), device.memory // bytes_per_beta):
