@@ -45,6 +45,7 @@ nav:
       - Concepts: concepts.md
   - How to:
       - Cache features: features.md
+      - Deploy a detector: deploying.md
       - Run on a schedule or a cluster: operations.md
       - Train with anchors: anchoring.md
       - Come from OpenOOD or pytorch-ood: migrating.md

@@ -13,6 +13,7 @@ from farfield.cli import (
     export_commands,
     result_commands,
     run_commands,
+    score_command,
     setup_commands,
     store_commands,
 )
@@ -34,7 +35,7 @@ for command in (
     result_commands.report,
     result_commands.neighbours,
     export_commands.export,
-    export_commands.score,
+    score_command.score,
     run_commands.fetch,
     run_commands.train,
     run_commands.serve,

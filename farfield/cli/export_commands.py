@@ -1,13 +1,12 @@
-"""The commands that make and use an exported detector."""
+"""`farfield export`: a fitted detector with its threshold."""
 
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from farfield.cli.arguments import AsJson, Device, RunId, StudyName, StudyOrStore
-from farfield.cli.printing import print_json, print_rows, say
-from farfield.errors import InputError, abbreviate
+from farfield.cli.arguments import RunId, StudyName, StudyOrStore
+from farfield.cli.printing import say
 
 
 def export(
@@ -23,6 +22,7 @@ def export(
         float | None, Option(help="Accept that share with this confidence, such as 0.95, not on average.")
     ] = None,
     weights: Annotated[bool, Option("--weights", help="Include the backbone's weights.")] = False,
+    onnx: Annotated[bool, Option("--onnx", help="Also write detector.onnx, which needs no torch.")] = False,
     study: StudyName = None,
     run: RunId = None,
 ) -> None:
@@ -39,51 +39,6 @@ def export(
         accept=accept,
         weights=weights,
         confidence=confidence,
+        onnx=onnx,
     )
     say(f"Wrote {output}: {written.describe()}")
-
-
-def score(
-    detector: Annotated[
-        Path, Argument(metavar="DIR", help="What `farfield export` wrote.", show_default=False)
-    ],
-    images: Annotated[
-        list[Path], Argument(metavar="IMAGES...", help="Image files, or folders of them.", show_default=False)
-    ],
-    checkpoint: Annotated[
-        Path | None, Option(metavar="FILE", help="Where the backbone's checkpoint now lies.")
-    ] = None,
-    device: Device = "auto",
-    as_json: AsJson = False,
-) -> None:
-    """Say of each image whether it is out of distribution."""
-    from farfield.deploy import load_detector
-    from farfield.features.datasets.listing import is_image
-    from farfield.features.datasets.trees import walk
-
-    if missing := [path for path in images if not path.exists()]:
-        raise InputError(f"{abbreviate(missing)} does not exist.")
-    files = [
-        file
-        for path in images
-        for file in (
-            [path / name for name in sorted(filter(is_image, walk(str(path))))] if path.is_dir() else [path]
-        )
-    ]
-    if not files:
-        raise InputError(f"There are no images in {abbreviate(images)}.")
-    verdicts = load_detector(detector, checkpoint=checkpoint, device=device).score(files)
-    if as_json:
-        print_json([vars(verdict) for verdict in verdicts])
-        return
-    rows = [
-        (
-            v.path or "",
-            "OOD" if v.is_ood else "in",
-            f"{v.score:.5g}",
-            f"{v.p_value:.3f}",
-            v.nearest_class or "",
-        )
-        for v in verdicts
-    ]
-    print_rows([("path", "verdict", "score", "p-value", "nearest class"), *rows])

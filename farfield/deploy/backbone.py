@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from PIL import Image
 from farfield._utils.arrays import Array
 from farfield._utils.plugins import source_file
 from farfield.anchoring.saving import plain_tensors
+from farfield.deploy.given_images import ImageLike, for_loader
 from farfield.errors import InputError
 from farfield.features.backbones.loading import load_expected, resolve
 from farfield.features.backbones.network import Network
@@ -23,8 +23,6 @@ from farfield.features.devices import choose_device
 from farfield.features.extractor import Extractor
 from farfield.features.extractor_group import embed_images
 from farfield.features.pieces import GivenPicture
-
-ImageLike = str | os.PathLike[str] | Image.Image
 
 log = logging.getLogger(__name__)
 
@@ -97,14 +95,18 @@ class ImageEmbedder:
     """Embeds images just as the detector's study did."""
 
     def __init__(self, backbone: Mapping[str, Any], network: Network, device: str) -> None:
-        self._rotates = backbone["exif_rotation"]
-        self._pixel_range = backbone.get("pixel_range")
-        self._extractor = Extractor(
-            network,
-            features_of(backbone),
-            choose_device(device),
-            backbone["network"]["precision"],
-            backbone["network"].get("decoding", "exact"),
+        self._backbone, self.network, self._device = backbone, network, choose_device(device)
+        self._extractor = self.new_extractor()
+
+    def new_extractor(self, *, freeze: bool = False) -> Extractor:
+        described = self._backbone["network"]
+        return Extractor(
+            self.network,
+            features_of(self._backbone),
+            self._device,
+            described["precision"],
+            described.get("decoding", "exact"),
+            freeze=freeze,
         )
 
     def __call__(self, images: Iterable[ImageLike]) -> Array:
@@ -118,4 +120,6 @@ class ImageEmbedder:
         return self._picture(image).open(self._extractor.view.least_side)
 
     def _picture(self, image: ImageLike) -> GivenPicture:
-        return GivenPicture(image, self._rotates, self._pixel_range)
+        return GivenPicture(
+            for_loader(image), self._backbone["exif_rotation"], self._backbone.get("pixel_range")
+        )

@@ -1,6 +1,7 @@
 """Which detector to export, and which ID scores may set its threshold."""
 
 import functools
+import logging
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,20 +15,27 @@ from farfield.features.fingerprints import as_digests, find_rows
 from farfield.query import Results
 from farfield.query.view import View
 from farfield.steps.metrics import Metrics
+from farfield.steps.networks import Resolve
 from farfield.steps.rivals import ScoreRival
 from farfield.steps.rows import Embedding
 from farfield.steps.safety import Accuracy
 from farfield.steps.scores import Score, Scores
 from farfield.steps.tuning import Tune
 
+HALF_OF_VAL = "the half of val"
+
+log = logging.getLogger(__name__)
+
 
 def choose_and_calibrate(
-    results: Results, model: str | None, detector: str | None, beta: float | None
+    results: Results, model: str | None, detector: str | None, beta: float | None, *, for_onnx: bool = False
 ) -> tuple[Candidate, Array, str]:
     """The best candidate that fits what was asked, ID scores that had no part in choosing it, and their
     source."""
     view = results._view
     candidates = _candidates(results, model, detector, beta)
+    if for_onnx:
+        candidates = _convertible(view, candidates)
     has_calibration_set = all(
         view.entry(Score, candidate.model, CALIBRATION, beta_name(0)) for candidate in candidates
     )
@@ -74,9 +82,9 @@ def choose_and_calibrate(
     if has_calibration_set:
         source = "the calibration set"
     elif fused and len(candidates) == 1:
-        source = "the half of val that did not set its scales"
+        source = f"{HALF_OF_VAL} that did not set its scales"
     elif splits:
-        source = "the half of val that the choice did not see"
+        source = f"{HALF_OF_VAL} that the choice did not see"
     else:
         source = "all of val"
     return chosen, scores[rows], source
@@ -118,6 +126,25 @@ def _candidates(
             f"The study has no results for {detector or 'any detector'}{f' on {model}' if model else ''}."
         )
     return sorted(candidates, key=lambda c: (results.models.index(c.model), c.beta is None, c.beta or 0))
+
+
+def _convertible(view: View, candidates: list[Candidate]) -> list[Candidate]:
+    """The candidates that an ONNX file can hold."""
+    on_networks = [item for item in candidates if view.entry(Resolve, item.model)]
+    if not on_networks:
+        raise InputError(
+            f"{candidates[0].model} came as precomputed embeddings, so there is no network to convert "
+            "to ONNX."
+        )
+    kinds = view.summary.detectors
+    kept = [item for item in on_networks if item.beta is not None or kinds[item.detector] == FUSED]
+    if not kept:
+        raise InputError(
+            f"{on_networks[0].detector} cannot be converted to ONNX. md, rmd, mmd and fused can."
+        )
+    if len(kept) < len(candidates):
+        log.info("Choosing only among what ONNX can hold: md, rmd, mmd and fused, on models with a network.")
+    return kept
 
 
 def _unmeasured_choice(view: View, model: str, detector: str | None, beta: float | None) -> Candidate:

@@ -22,10 +22,11 @@ from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import Tensor
 
-    from farfield.deploy.backbone import ImageEmbedder, ImageLike
-    from farfield.features.backbones.network import Network
+    from farfield.deploy.backbone import ImageEmbedder
+    from farfield.deploy.given_images import ImageLike
+    from farfield.deploy.module import DetectorModule
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def load_detector(
     """What `farfield export` wrote. `checkpoint` says where the backbone's weights now lie, if they moved."""
     detector = Detector(Path(folder), os.fspath(checkpoint) if checkpoint else None, device)
     if detector.card.backbone:
-        _ = detector._network  # other weights are refused now, and not at the first image
+        _ = detector._embedder  # other weights are refused now, and not at the first image
     return detector
 
 
@@ -87,14 +88,17 @@ class Detector:
         )
 
     def score(self, images: "Iterable[ImageLike] | ImageLike") -> list[Verdict]:
-        """A verdict for each image file or PIL image."""
-        listed = list(images) if isinstance(images, Iterable) and not isinstance(images, str) else [images]
+        """A verdict for each path, image file's bytes, PIL image or uint8 array (H, W, 3) in RGB.
+
+        Several threads may call this at once.
+        """
+        from farfield.deploy.given_images import list_images, path_of
+
+        listed = list_images(images)
         verdicts = []
         with tracking("score", len(listed), "images") as advance:
             for span in spans(len(listed), 256):
-                paths = [
-                    os.fspath(item) if isinstance(item, str | os.PathLike) else None for item in listed[span]
-                ]
+                paths = [path_of(image) for image in listed[span]]
                 verdicts += self._verdicts(self._embedder.layers(listed[span]), None, paths)
                 advance(len(paths))
         return verdicts
@@ -127,9 +131,9 @@ class Detector:
 
     def transform(self, image: "ImageLike") -> "Tensor":
         """One image as the tensor that `module()` takes."""
-        return self._network.transform(self._embedder.open(image))
+        return self._embedder.network.transform(self._embedder.open(image))
 
-    def module(self, *, backbone: bool = True) -> "nn.Module":
+    def module(self, *, backbone: bool = True) -> "DetectorModule":
         """A torch module from preprocessed images, or without the `backbone` from embeddings, to scores.
 
         It has a `threshold` buffer. The Mahalanobis detectors and `fused` are differentiable; the rivals are
@@ -210,13 +214,9 @@ class Detector:
         return self.card.backbone
 
     @functools.cached_property
-    def _network(self) -> "Network":
-        from farfield.deploy.backbone import load_backbone
-
-        return load_backbone(self._described_backbone(), self._folder, self._checkpoint)
-
-    @functools.cached_property
     def _embedder(self) -> "ImageEmbedder":
-        from farfield.deploy.backbone import ImageEmbedder
+        """Each has a network of its own, so it is harmless if two threads build one at once."""
+        from farfield.deploy.backbone import ImageEmbedder, load_backbone
 
-        return ImageEmbedder(self._described_backbone(), self._network, self._device)
+        backbone = self._described_backbone()
+        return ImageEmbedder(backbone, load_backbone(backbone, self._folder, self._checkpoint), self._device)

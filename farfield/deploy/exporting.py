@@ -1,6 +1,7 @@
 """From a run to an exported detector."""
 
 import dataclasses
+import importlib.util
 import logging
 import os
 import shutil
@@ -12,9 +13,9 @@ from typing import Any
 
 from farfield._utils.arrays import Array
 from farfield._utils.names import FUSED, INNER_LAYER, LAST_LAYER, PLAIN, TRAIN, VAL, beta_name
-from farfield.deploy.choosing import choose_and_calibrate
+from farfield.deploy.choosing import HALF_OF_VAL, choose_and_calibrate
 from farfield.deploy.detector import Detector
-from farfield.deploy.folder import Card, is_export, prefixed, write_folder
+from farfield.deploy.folder import ONNX, Card, is_export, prefixed, write_folder
 from farfield.detectors.calibrating import Candidate
 from farfield.detectors.registry import RIVALS
 from farfield.errors import InputError
@@ -33,6 +34,8 @@ from farfield.steps.rivals import FitRival, ScoreRival
 from farfield.steps.training import WEIGHTS, Train
 from farfield.study import StudyLike
 
+_ONNX_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
+
 log = logging.getLogger(__name__)
 
 
@@ -46,19 +49,23 @@ def export(
     accept: float = 0.95,
     weights: bool = False,
     confidence: float | None = None,
+    onnx: bool = False,
 ) -> Detector:
     """Write a detector whose threshold accepts a share `accept` of ID. An earlier export there is replaced.
 
     Whichever of `model`, `detector` and `beta` is left out is chosen as for the recommendation. `weights`
     includes the backbone's, so that scoring needs neither the hub nor the checkpoint. With a
-    `confidence`, the threshold accepts that share so surely, and not merely on average.
+    `confidence`, the threshold accepts that share so surely, and not merely on average. `onnx` adds
+    `detector.onnx`, which needs no torch; if that fails, nothing is written.
     """
     results, target = study if isinstance(study, Results) else open_store(study), Path(folder).absolute()
     if target.exists() and not (target.is_dir() and (is_export(target) or not any(target.iterdir()))):
         raise InputError(f"{target} exists, and is not an earlier export. Choose another folder.")
-    chosen, scores, source = choose_and_calibrate(results, model, detector, beta)
+    if onnx and (absent := [name for name in _ONNX_PACKAGES if not importlib.util.find_spec(name)]):
+        raise InputError(f"Exporting to ONNX needs {', '.join(absent)}: pip install 'farfield[onnx]'.")
+    chosen, scores, source = choose_and_calibrate(results, model, detector, beta, for_onnx=onnx)
     threshold = _calibrate(results, chosen.model, scores, source, accept, confidence)
-    if not (model or detector or beta is not None) and has_recommendation(results._view):
+    if not (model or detector or onnx or beta is not None) and has_recommendation(results._view):
         advised = results.recommendation()
         if chosen != (advised.model, advised.detector, advised.beta):
             log.info(
@@ -91,13 +98,23 @@ def export(
             **fields,
         )
         write_folder(staged, card, arrays | {"calibration": threshold.scores})
+        if onnx:
+            from farfield.deploy.onnx_export import write_onnx
+
+            write_onnx(Detector(staged, device="cpu"), staged / ONNX, results._defined)
         target.mkdir(exist_ok=True)
-        for item in sorted(staged.iterdir(), key=lambda item: item.suffix == ".json"):  # the card comes last
+        (target / ONNX).unlink(missing_ok=True)
+        for item in sorted(staged.iterdir(), key=_order_of_moving):
             shutil.rmtree(target / item.name, ignore_errors=True)
             item.replace(target / item.name)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
     return Detector(target)
+
+
+def _order_of_moving(file: Path) -> tuple[bool, bool]:
+    """The card follows the files that it covers, and an ONNX file never lies beside another's card."""
+    return file.name == ONNX, file.suffix == ".json"
 
 
 def _calibrate(
@@ -107,7 +124,7 @@ def _calibrate(
     try:
         return Threshold.calibrate(scores, accept, confidence)
     except TooFewSamplesError as error:
-        if "half of val" not in source:
+        if not source.startswith(HALF_OF_VAL):
             raise InputError(
                 f"{error.shortfall} They are {source}, which needs {error.needed - len(scores):,} more. "
                 "Or ask for less."

@@ -17,6 +17,7 @@ from farfield.errors import InputError
 FORMAT = 2
 """Format 2 adds `fused`, `confidence` and `pixel_range`. An export with none of them is written as format 1,
 which release 0.1.0 reads."""
+ONNX = "detector.onnx"
 _CARD, _ARRAYS = "detector.json", "arrays.safetensors"
 
 

@@ -61,15 +61,25 @@ class MahalanobisScore(nn.Module):
     def distances(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """min_k MD_k and MD_0."""
         fit = dict(self.named_buffers())
+        centred = self._centred(rows)
+        whitened = centred @ fit["within"]
+        to_class = (whitened - fit["centres"][self._nearest(whitened)]).square().sum(1)
+        return to_class, (centred @ fit["total"]).square().sum(1)
+
+    def nearest_class(self, rows: Tensor) -> Tensor:
+        return self._nearest(self._centred(rows) @ self.get_buffer("within"))
+
+    def _nearest(self, whitened: Tensor) -> Tensor:
+        return (whitened @ self.get_buffer("centres").T - self.get_buffer("halves")).argmax(1)
+
+    def _centred(self, rows: Tensor) -> Tensor:
+        fit = dict(self.named_buffers())
         rows = rows.to(fit["mean"].dtype)
         if self._whitens:
             rows = (rows - fit["first_mean"]) @ fit["first_total"]
         norms = rows.norm(dim=1, keepdim=True)
-        centred = rows / torch.where(norms > 0, norms, 1.0) ** self._beta - fit["mean"]
-        whitened = centred @ fit["within"]
-        nearest = (whitened @ fit["centres"].T - fit["halves"]).argmax(1)
-        to_class = (whitened - fit["centres"][nearest]).square().sum(1)
-        return to_class, (centred @ fit["total"]).square().sum(1)
+        centred: Tensor = rows / torch.where(norms > 0, norms, 1.0) ** self._beta - fit["mean"]
+        return centred
 
 
 class FusedScore(nn.Module):
@@ -93,6 +103,9 @@ class FusedScore(nn.Module):
             to_class, to_mean = scorer.distances(rows)
             distances.append(torch.stack([to_class, to_class - to_mean], 1))
         return ((self.medians - torch.stack(distances, 1)) * self.weights).sum((1, 2))
+
+    def nearest_class(self, rows: Tensor) -> Tensor:
+        return self._scorers[0].nearest_class(rows)
 
 
 class RivalScore(nn.Module):

@@ -90,4 +90,4 @@ class Threshold:
     def p_values(self, scores: Array) -> Array:
         """The chance that an ID sample scores this low or lower. A NaN counts as the lowest of all."""
         as_low = np.where(np.isnan(scores), 0, np.searchsorted(self.scores, scores, "right"))
-        return (1 + as_low) / (len(self.scores) + 1)
+        return np.asarray((1 + as_low) / (len(self.scores) + 1))

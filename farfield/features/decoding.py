@@ -5,6 +5,7 @@ import functools
 import io
 import logging
 import math
+import threading
 import warnings
 
 import numpy as np
@@ -29,6 +30,8 @@ _UPRIGHT = {
 
 # Broken metadata and large images are both handled below. The filter is global because threads decode.
 warnings.filterwarnings("ignore", module=r"PIL\.")
+
+_LOADING = threading.Lock()  # one image may be given twice, and two threads cannot read its file at once
 
 PixelRange = tuple[float, float]
 log = logging.getLogger(__name__)
@@ -68,6 +71,19 @@ def decode(
         raise UndecodableError(f"Cannot decode {name}: {str(error).rstrip('.')}.") from None
 
 
+def load_rgb(
+    image: Image.Image, name: str, *, exif_rotation: bool = True, pixel_range: PixelRange | None = None
+) -> Image.Image:
+    """`decode` for an image that the caller has opened, and Pillow may not have read yet."""
+    try:
+        _check_size(image)
+        with _LOADING:
+            image.load()
+        return to_rgb(image, exif_rotation=exif_rotation, pixel_range=pixel_range)
+    except (OSError, ValueError, SyntaxError) as error:
+        raise UndecodableError(f"Cannot decode {name}: {str(error).rstrip('.')}.") from None
+
+
 def highest_value(data: bytes) -> int | None:
     """The brightest pixel of a 16-bit image. None for any other file."""
     with contextlib.suppress(Exception):  # `decode` says what is wrong with it
@@ -94,12 +110,18 @@ def _open(data: bytes) -> Image.Image:
     if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS:
         _register_heif()
     image = Image.open(io.BytesIO(data), formats=[kind for kind in _FORMATS if kind in Image.OPEN])
+    _check_size(image)
+    return image
+
+
+def _check_size(image: Image.Image) -> None:
     width, height = image.size
+    if not width * height:
+        raise ValueError("it has no pixels")
     if width * height > MOST_PIXELS:
         raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_PIXELS:,}")
     if max(width, height) > MOST_ELONGATION * min(width, height):
         raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_ELONGATION} to 1")
-    return image
 
 
 @functools.cache

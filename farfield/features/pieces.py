@@ -12,7 +12,7 @@ from farfield._utils.arrays import Array, spans
 from farfield.errors import InputError, explain
 from farfield.features.datasets.listing import Listing
 from farfield.features.datasets.reading import picture, read_bytes
-from farfield.features.decoding import PixelRange, decode, to_rgb
+from farfield.features.decoding import PixelRange, decode, load_rgb
 from farfield.features.views import Resize, View
 
 ImageLike = str | os.PathLike[str] | bytes | Image.Image
@@ -62,7 +62,9 @@ class GivenPicture:
 
     def open(self, least_side: int | None) -> Image.Image:
         if isinstance(self.image, Image.Image):
-            return to_rgb(self.image, exif_rotation=self.exif_rotation, pixel_range=self.pixel_range)
+            return load_rgb(
+                self.image, self.name, exif_rotation=self.exif_rotation, pixel_range=self.pixel_range
+            )
         try:
             data = self.image if isinstance(self.image, bytes) else Path(self.image).read_bytes()
         except OSError as error:

@@ -32,17 +32,17 @@ def cells(table: pd.DataFrame) -> list[list[str]]:
     ]
 
 
+def inert(value: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    risky = (
+        isinstance(value, str)
+        and re.match(r"\s*[=+\-@]|[\t\r]", value)
+        and not re.fullmatch(r"-?[\d.]+", value)
+    )
+    return f"'{value}" if risky else value
+
+
 def as_csv(table: pd.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def inert(value: Any) -> Any:
-        risky = (
-            isinstance(value, str)
-            and re.match(r"\s*[=+\-@]|[\t\r]", value)
-            and not re.fullmatch(r"-?[\d.]+", value)
-        )
-        return f"'{value}" if risky else value
-
     safe = table.apply(lambda column: column if pd.api.types.is_numeric_dtype(column) else column.map(inert))
     return str((safe if len(table) else table).rename(columns=inert).to_csv(index=False, lineterminator="\n"))
 

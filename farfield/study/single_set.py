@@ -55,7 +55,7 @@ def load_single_set(
     data: Entry, model: Entry, store: str | os.PathLike[str], on_error: str | None = None
 ) -> SingleSet:
     """Check the arguments of `embed`. It touches no data."""
-    fields = {"data": _data_fields(data, on_error), "model": _model_fields(model), "store": store}
+    fields = {"data": data_fields(data, on_error), "model": _model_fields(model), "store": store}
     single = validate(SingleSet, fields, "embed")
     if single.model.embeddings:
         raise InputError("`embed` needs a network, and a model with `embeddings:` has none.")
@@ -64,7 +64,8 @@ def load_single_set(
     return single
 
 
-def _data_fields(data: Entry, on_error: str | None) -> object:
+def data_fields(data: Entry, on_error: str | None = None) -> dict[str, Any]:
+    """The fields of a data set, however it was given."""
     if isinstance(data, str) and data.startswith("{") and not os.path.lexists(data):
         data = yaml_text.parse(data, "The data set")[0]
     fields = dict(data) if isinstance(data, Mapping) else {"path": data}

@@ -60,6 +60,10 @@ def test_its_exported_detector_scores_as_it_did(stored):
     )
     expected = json.loads((stored.folder / "scores.json").read_text())
     np.testing.assert_allclose([verdict.score for verdict in verdicts], expected, rtol=1e-3)
+    output = stored.folder / "verdicts.jsonl"
+    assert cli("score", stored.folder / "detector", stored.folder / "data/odd", "-o", output)[0] == 0
+    rows = map(json.loads, output.read_text().splitlines())
+    np.testing.assert_allclose([row["score"] for row in rows], expected, rtol=1e-3)
 
 
 def write_fixture(folder):

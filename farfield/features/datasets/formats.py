@@ -54,16 +54,27 @@ _FORMATS: tuple[tuple[tuple[str, ...], Reader, set[str]], ...] = (
 )
 
 
-def read_dataset(options: Dataset, *, download: bool = False, needs_labels: bool = True) -> Listing:
+class EmptyDatasetError(InputError):
+    """A data set has no images."""
+
+
+def has_dataset_suffix(name: str) -> bool:
+    return any(name.lower().endswith(suffixes) for suffixes, _, _ in _FORMATS)
+
+
+def read_dataset(
+    options: Dataset, *, download: bool = False, needs_labels: bool = True, digests: bool = True
+) -> Listing:
     """The selected images of a data set, with their class names, their digests and an account of the rest.
 
     Doubts about the labels are raised or noted only if the caller `needs_labels`, or selects by them.
+    Without `digests`, whole files are not opened, and their digests stay zero.
     """
     assert options.path
     listing = _read(options.path, options, download)
     if not len(listing):
         left_out = "".join(f"\n  Left out {item}." for item in listing.account.left_out)
-        raise InputError(
+        raise EmptyDatasetError(
             f"{options.path} is empty: it has no images{' that match' * bool(options.where)}.{left_out}"
         )
     listing = _labelled(exclude(listing, options.exclude), options)
@@ -78,7 +89,7 @@ def read_dataset(options: Dataset, *, download: bool = False, needs_labels: bool
         exif_rotation=options.exif_rotation is not False,
         pixel_range=options.pixel_range,
     )
-    if listing.storage != "files":
+    if listing.storage != "files" or not digests:
         return listing
     selection = [
         options.classes,
@@ -132,7 +143,7 @@ def _read(path: str, options: Dataset, download: bool) -> Listing:
     if len(tree.images) <= _MOST_STRAY_PICTURES and (shards := _read_shards(path, tree, options)):
         return shards
     if not tree.images and (advice := way_on(sorted(tree.others))):
-        raise InputError(f"{path} has no image files. {advice}")
+        raise EmptyDatasetError(f"{path} has no image files. {advice}")
     _refuse_unheeded(path, options, {"label_column", "labels_from"})
     return read_folder(path, tree, options)
 
