@@ -58,11 +58,11 @@ def recommendation(view: View) -> Recommendation:
     sets = len(advice["sources"])
     if sets > 1:
         basis = (
-            f"Its mean over {sets} OOD sets is {advice['in_sample']:.3f}, but they also chose it. The quoted "
-            "figure is what choosing this way gave on each set when it was left out."
+            f"That is what to expect on a new OOD set: each of the {sets} was left out of the choice in "
+            f"turn. On the sets that chose it, its mean is {advice['in_sample']:.3f}."
         )
     else:
-        basis = "The only OOD set also chose it, so the figure is optimistic."
+        basis = "The figure is optimistic, since the only OOD set both chose it and measured it."
     if other := recommended.unproven:
         basis += (
             f" {describe_choice(*_named(view, other))} has {other['in_sample']:.3f}, but the evidence "
