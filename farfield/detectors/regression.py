@@ -50,8 +50,7 @@ class BetaRegressor:
         )
 
     def predict(self, geometry: pd.DataFrame | Mapping[str, float]) -> float:
-        """The grid's beta for one backbone, from its train geometry as `farfield.geometry.describe`
-        gives it."""
+        """The grid's beta for one backbone, from `farfield.geometry.describe` of its train rows."""
         values = as_predictors(geometry) if isinstance(geometry, pd.DataFrame) else geometry
         row = np.array([values.get(name, np.nan) for name in self.predictors], float)
         predicted = (

@@ -75,8 +75,7 @@ def fit_regressor(
 
 
 def regression_quality(chosen: pd.DataFrame, metric: str = "fpr95") -> pd.DataFrame:
-    """For each detector and protocol: the MAE and R^2 of the predicted betas, and the mean FPR that
-    they give."""
+    """For each detector and protocol: the MAE and R^2 of the predicted betas, and their mean FPR."""
     best = chosen[chosen["selector"] == "oracle"].set_index(_CASE)["beta"]
     protocols, rows = {"regression": "new_dataset", NEW_MODEL: "new_model"}, []
     for (detector, selector), part in chosen[chosen["selector"].isin(protocols)].groupby(

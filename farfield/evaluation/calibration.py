@@ -37,8 +37,7 @@ def smooth_ece(confidence: ArrayLike, correct: ArrayLike) -> float:
 
 
 def reliability_curve(confidence: ArrayLike, correct: ArrayLike) -> pd.DataFrame:
-    """Smoothed `accuracy` and `density` at 65 values of `confidence`. Accuracy is NaN where there is no
-    data."""
+    """Smoothed `accuracy` and `density` at 65 values of `confidence`. Without data, accuracy is NaN."""
     confidence, correct = _checked(confidence, correct)
     bandwidth = max(smooth_ece(confidence, correct), 0.05)  # any narrower, and the curve is mostly noise
     density, right = (

@@ -55,8 +55,7 @@ class Focus(NamedTuple):
 def focus(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> Focus:
-    """The recommendation's scores. With a model or a detector named, the rest defaults to `md` at beta
-    = 1."""
+    """The recommendation's scores. If a model or a detector is named, the rest is `md` at beta 1."""
     if model is None and detector is None:
         advised = results.recommendation()
         model, detector, beta = advised.model, advised.detector, advised.beta if beta is None else beta

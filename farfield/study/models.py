@@ -56,8 +56,7 @@ class Embeddings(Options):
 
 
 class Model(Preprocessing):
-    """A source of embeddings: a timm name, or a mapping with one of timm, hf, factory, embeddings,
-    training."""
+    """A backbone: a timm name, or a mapping with one of timm, hf, factory, embeddings and training."""
 
     name: Name
     timm: str | None = None
