@@ -47,6 +47,7 @@ nav:
       - Cache features: features.md
       - Deploy a detector: deploying.md
       - Run on a schedule or a cluster: operations.md
+      - Watch new images for drift: monitoring.md
       - Train with anchors: anchoring.md
       - Come from OpenOOD or pytorch-ood: migrating.md
   - Reference:

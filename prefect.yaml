@@ -35,3 +35,17 @@ deployments:
       - {cron: "0 5 * * 0", timezone: UTC}
     concurrency_limit: *one_at_a_time
     work_pool: *pool
+
+  # Set these variables too, and make the schedule active. docs/monitoring.md has the steps.
+  - name: monitor
+    description: Test each new batch of images for drift, and emit an event for each alarm.
+    entrypoint: farfield.flows.pipeline.monitor
+    parameters:
+      detector: "{{ $FARFIELD_DETECTOR }}"
+      folder: "{{ $FARFIELD_BATCHES }}"
+      store: "{{ $FARFIELD_STORE }}"
+      study: "{{ $FARFIELD_STUDY }}"
+    schedules:
+      - {cron: "0 * * * *", timezone: UTC, active: false}
+    concurrency_limit: *one_at_a_time
+    work_pool: *pool

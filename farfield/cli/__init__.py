@@ -11,6 +11,7 @@ from farfield._utils.display import printable, showing_progress
 from farfield.cli import (
     embed_command,
     export_commands,
+    monitor_command,
     result_commands,
     run_commands,
     score_command,
@@ -36,6 +37,7 @@ for command in (
     result_commands.neighbours,
     export_commands.export,
     score_command.score,
+    monitor_command.monitor,
     run_commands.fetch,
     run_commands.train,
     run_commands.serve,

@@ -8,7 +8,7 @@ from farfield.cli.printing import print_rows, say, size
 from farfield.errors import abbreviate, pluralise
 from farfield.storage.catalog import PublishedRun, current_runs, list_runs, read_catalog
 from farfield.storage.inventory import measure, stored_keys
-from farfield.storage.pins import list_pins
+from farfield.storage.pins import MONITOR, list_pins
 from farfield.storage.spares import SPARE_ROWS
 from farfield.storage.store import Store
 from farfield.storage.usage import ArtifactUsage, Usage, User
@@ -86,6 +86,8 @@ def _users(artifact: ArtifactUsage, *, with_dataset: bool) -> str:
 
 def _user(user: User, with_dataset: bool) -> str:
     names = [user.study or "(embed)", user.model, user.dataset if with_dataset else None]
+    if user.study is None and user.model and user.model.startswith(MONITOR):
+        names[:2] = "(monitor)", user.model.removeprefix(MONITOR)[:8]
     return " / ".join(name for name in names if name)
 
 

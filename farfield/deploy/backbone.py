@@ -27,8 +27,8 @@ from farfield.features.pieces import GivenPicture
 log = logging.getLogger(__name__)
 
 
-def load_backbone(backbone: Mapping[str, Any], folder: Path, checkpoint: str | None = None) -> Network:
-    """The network that the detector was fitted on. Any other is refused."""
+def locate_source(backbone: Mapping[str, Any], folder: Path, checkpoint: str | None = None) -> Source:
+    """The export's source, with the paths at which its files now lie."""
     source = Source.from_json(backbone["source"])
     if checkpoint and source.kind == "hf":
         source = dataclasses.replace(source, name=checkpoint)
@@ -41,7 +41,12 @@ def load_backbone(backbone: Mapping[str, Any], folder: Path, checkpoint: str | N
             )
     if source.name.startswith("./"):
         source = dataclasses.replace(source, name=str(folder / source.name))
-    source = dataclasses.replace(source, folder=source.folder and str(folder / source.folder))
+    return dataclasses.replace(source, folder=source.folder and str(folder / source.folder))
+
+
+def load_backbone(backbone: Mapping[str, Any], folder: Path, checkpoint: str | None = None) -> Network:
+    """The network that the detector was fitted on. Any other is refused."""
+    source = locate_source(backbone, folder, checkpoint)
     network = load_expected(source, backbone["network"], backbone["revision"])
     if not backbone.get("checked"):
         _warn_of_faults(source, network, Feature.from_json(backbone["feature"]))

@@ -19,7 +19,7 @@ from farfield.steps.networks import Resolve, ResolvedNetwork
 from farfield.steps.rows import Embedding
 from farfield.steps.workers import Compute
 from farfield.storage.leases import Lease
-from farfield.storage.pins import Pin, list_pins, pin_paths, write_pin
+from farfield.storage.pins import MONITOR, Pin, list_pins, pin_paths, write_pin
 from farfield.storage.store import Store
 from farfield.study.readings import Reading
 from farfield.study.single_set import Entry, SingleSet, load_single_set, scan_single_set
@@ -158,7 +158,8 @@ def forget(single: SingleSet) -> None:
     store = Store(single.store)
     paths = pin_paths(store, single.path, single.model_text) if store.exists() else []
     if not paths:
-        pinned = sorted({f"{pin.data} with {pin.model}" for pin in list_pins(store)})
+        pins = [pin for pin in list_pins(store) if not pin.model.startswith(MONITOR)]
+        pinned = sorted({f"{pin.data} with {pin.model}" for pin in pins})
         raise InputError(
             f"`embed` has not cached {single.path} with {single.model_text} in {store.location}. It has "
             f"cached {abbreviate(pinned, separator='; ') or 'nothing there'}."

@@ -2,11 +2,13 @@
 
 from prefect import flow
 from prefect.artifacts import create_markdown_artifact
+from prefect.task_runners import ThreadPoolTaskRunner
 
 from farfield.errors import DamagedArtifactError, abbreviate, pluralise
 from farfield.flows.dask.cluster import open_context
-from farfield.flows.prefect import engine, reporting
-from farfield.flows.state import open_run
+from farfield.flows.prefect import alarms, engine, reporting
+from farfield.flows.scheduler import MOST_AT_ONCE
+from farfield.flows.state import Run, open_run
 from farfield.steps.workers import Compute
 from farfield.storage.store import Store
 from farfield.study import load_study
@@ -46,3 +48,39 @@ def verify(study: str) -> None:
     create_markdown_artifact(summary, key="farfield-verify")
     if result.damage:
         raise DamagedArtifactError(f"{summary} {abbreviate([item.path for item in result.damage])}")
+
+
+@flow(
+    name="farfield-monitor",
+    flow_run_name=alarms.run_name,
+    task_runner=ThreadPoolTaskRunner(max_workers=MOST_AT_ONCE),
+    persist_result=False,
+)
+def monitor(
+    detector: str,
+    folder: str,
+    store: str,
+    page: str | None = None,
+    level: float = 0.01,
+    min_share: float = 0.0,
+    study: str | None = None,
+    name: str | None = None,
+    checkpoint: str | None = None,
+    scheduler: str | None = None,
+    workers: int | None = None,
+    device: str = "auto",
+    verbose: bool = False,
+) -> None:
+    """Test each new batch, and emit an event for each alarm. The parameters are `farfield.monitor`'s."""
+    from farfield.flows.monitoring.run import Watch, raise_failures
+
+    def complete(state: Run) -> None:
+        with open_context(state, Compute(scheduler, workers, device), verbose=verbose) as (ctx, lease):
+            state.complete(engine.as_tasks(ctx), ctx, lease)
+
+    with reporting.to_prefect(verbose=verbose):
+        watch = Watch.open(detector, folder, store, page, level, min_share, study, name, checkpoint)
+        result, scanned = watch.check(complete)
+        alarms.announce(result)
+        watch.write_page(result, scanned)
+    raise_failures(result)

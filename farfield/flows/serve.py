@@ -15,6 +15,14 @@ log = logging.getLogger(__name__)
 
 def serve(study: Path, cron: str, timezone: str, port: int, parameters: JsonObject, *, verbose: bool) -> None:
     """Deploy the refresh flow on a schedule, and run it until interrupted."""
+    parameters = {"study": str(study.absolute()), **parameters}
+    serve_flow("refresh", load_study(study).name, cron, timezone, port, parameters, verbose=verbose)
+
+
+def serve_flow(
+    flow: str, name: str, cron: str, timezone: str, port: int, parameters: JsonObject, *, verbose: bool
+) -> None:
+    """Deploy a flow of `pipeline` under a name, and run it on a schedule until interrupted."""
     require_posix("Serving a schedule")
 
     from prefect.client.schemas.schedules import CronSchedule
@@ -22,7 +30,6 @@ def serve(study: Path, cron: str, timezone: str, port: int, parameters: JsonObje
 
     from farfield.flows.prefect.server import prefect_api
 
-    name = load_study(study).name
     try:
         CronSchedule(cron=cron, timezone=timezone)
     except (ValidationError, ValueError):
@@ -31,7 +38,7 @@ def serve(study: Path, cron: str, timezone: str, port: int, parameters: JsonObje
             "a zone such as Europe/Paris."
         ) from None
     with prefect_api(verbose=verbose, port=port) as connect, connect() as url:
-        deployment = [name, cron, timezone, {"study": str(study.absolute()), **parameters}]
+        deployment = [flow, name, cron, timezone, parameters]
         environment = {"PREFECT_API_URL": url} | (
             {} if verbose else {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING"}
         )
@@ -50,14 +57,14 @@ def serve(study: Path, cron: str, timezone: str, port: int, parameters: JsonObje
             children.stop(runner, patience=3)  # time to pause its schedule
 
 
-def _run(name: str, cron: str, timezone: str, parameters: JsonObject) -> None:
+def _run(flow: str, name: str, cron: str, timezone: str, parameters: JsonObject) -> None:
     from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
     from prefect.schedules import Cron
     from prefect.types.entrypoint import EntrypointType
 
-    from farfield.flows.pipeline import refresh
+    from farfield.flows import pipeline
 
-    refresh.serve(
+    getattr(pipeline, flow).serve(
         name="".join(character if character.isalnum() else "-" for character in name),
         schedule=Cron(cron, timezone=timezone),
         parameters=dict(parameters),

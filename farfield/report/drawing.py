@@ -43,13 +43,18 @@ class Picture(Figure):
         return rendered(self, "svg").decode()
 
 
+def styled(draw: Draw) -> Draw:
+    """Make a function draw in the report's style."""
+    return mpl.rc_context(_STYLE)(draw)
+
+
 def report_figure(title: str, section: Section) -> Callable[[Draw], Draw]:
     """Register a function as a figure of the report, and make it draw in the report's style."""
 
     def register(draw: Draw) -> Draw:
-        styled = mpl.rc_context(_STYLE)(draw)
-        FIGURES[draw.__name__] = ReportFigure(title, section, styled)
-        return styled
+        in_style = styled(draw)
+        FIGURES[draw.__name__] = ReportFigure(title, section, in_style)
+        return in_style
 
     return register
 
@@ -118,7 +123,7 @@ def with_legend(figure: Figure) -> Figure:
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
     if entries:
-        columns = max(1, int(figure.get_figwidth() / (0.55 + 0.07 * max(map(len, entries)))))
+        columns = max(1, int(figure.get_figwidth() / (0.55 + 0.08 * max(map(len, entries)))))
         figure.set_figheight(figure.get_figheight() + _LEGEND_ROW * (math.ceil(len(entries) / columns) - 1))
         figure.legend(
             entries.values(), entries.keys(), loc="outside upper center", ncols=min(columns, len(entries))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from farfield._utils.names import VAL
+from farfield._utils.names import TRAIN, VAL
 from farfield.errors import FarfieldError
 from farfield.features.datasets.formats import read_dataset
 from farfield.features.datasets.listing import Listing
@@ -34,7 +34,7 @@ def worst_cases(results: Results, focus: Focus) -> Iterator[tuple[str, list[Thum
         rows = np.argsort(scores if dataset == VAL else -scores, kind="stable")[:_EACH]
         paths = samples(results._view, focus.model, dataset)["path"]
         digests = results._view.embedding(focus.model, dataset).digests
-        listing = _listing(results, dataset) if digests else None
+        listing = listing_at_hand(results, dataset) if digests else None
         places = find_rows(digests.take(rows), listing.digests) if digests and listing else [-1] * len(rows)
         yield (
             dataset,
@@ -43,21 +43,17 @@ def worst_cases(results: Results, focus: Focus) -> Iterator[tuple[str, list[Thum
                     paths[row] if isinstance(paths[row], str) else f"row {row}",
                     scores[row],
                     scores[row] >= focus.threshold,
-                    _encoded(listing, place),
+                    encoded(listing, place),
                 )
                 for row, place in zip(rows, places, strict=True)
             ],
         )
 
 
-def _listing(results: Results, dataset: str) -> Listing | None:
+def listing_at_hand(results: Results, dataset: str) -> Listing | None:
     """One set as it lies now. The others are not read, since train may be huge or gone."""
     study = results._defined
-    if (
-        study is None
-        or study.val is None
-        or (options := study.val if dataset == VAL else study.ood.get(dataset)) is None
-    ):
+    if study is None or (options := {**study.ood, TRAIN: study.train, VAL: study.val}.get(dataset)) is None:
         return None
     options = study.train if options.hold_out and study.train else options
     info = results._view.summary.datasets[dataset]
@@ -76,7 +72,8 @@ def _listing(results: Results, dataset: str) -> Listing | None:
         return None
 
 
-def _encoded(listing: Listing | None, place: int) -> str | None:
+def encoded(listing: Listing | None, place: int, side: int = 2 * _SIDE) -> str | None:
+    """A thumbnail as an address that holds it, if the image can still be read."""
     if listing is None or place < 0:
         return None
     one = listing.take(np.array([place]))
@@ -84,6 +81,6 @@ def _encoded(listing: Listing | None, place: int) -> str | None:
         image = picture(one, *next(read_bytes(one)))
     except FarfieldError:
         return None
-    image.thumbnail((2 * _SIDE, 2 * _SIDE))
+    image.thumbnail((side, side))
     image.save(buffer := io.BytesIO(), "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"

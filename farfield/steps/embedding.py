@@ -140,7 +140,7 @@ def add_embeddings(
     sets = {}
     for name, (listing, index) in indexed.sets.items():
         embed = Embed(
-            extractor=_extractor_digest(network, feature, listing),
+            extractor=extractor_digest(network, feature, listing),
             images=listing.content,
             network=network,
             resolved=resolve,
@@ -179,7 +179,7 @@ def add_inner_embeddings(model: ModelGraph, feature: Feature) -> dict[str, Ref[E
         if job.model == model.name and job.dataset and job.dataset in wanted:
             embed = dataclasses.replace(
                 job.step,
-                extractor=_extractor_digest(job.step.network, resolved.feature, job.step.listing),
+                extractor=extractor_digest(job.step.network, resolved.feature, job.step.listing),
                 resolved=resolve,
                 feature=resolved.feature,
                 correction=None,
@@ -188,7 +188,7 @@ def add_inner_embeddings(model: ModelGraph, feature: Feature) -> dict[str, Ref[E
     return inner
 
 
-def _extractor_digest(network: str, feature: Feature, listing: Listing) -> str:
+def extractor_digest(network: str, feature: Feature, listing: Listing) -> str:
     decoding: dict[str, Json] = {"exif_rotation": listing.exif_rotation, "corruption": listing.corruption}
     if listing.pixel_range:
         decoding["pixel_range"] = listing.pixel_range

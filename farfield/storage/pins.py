@@ -1,4 +1,4 @@
-"""Pins: what `embed` cached outside any study, which gc and thinning keep until it is forgotten."""
+"""Pins: what `embed` and `monitor` stored, which gc and thinning keep until it is forgotten."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,12 +7,16 @@ from farfield._utils.hashing import digest_json
 from farfield.storage.records import seal, unseal
 from farfield.storage.store import PINNED, Store
 
+MONITOR = "monitor:"
+"""Before a detector's digest, this is the `model` of the pins that make up a monitor's history."""
+
 
 @dataclass(frozen=True)
 class Pin:
     """The `keys` of one version of a data set under one model. `embedding` is one of them.
 
-    `data` and `model` are as the user would give them again.
+    `data` and `model` are as the user would give them again. A monitor pins each batch, with the key of
+    its verdicts as `embedding`.
     """
 
     data: str

@@ -120,6 +120,7 @@ def test_every_key_command_and_query_is_in_the_manual():
         "evaluation.ood",
         "evaluation.calibration",
         "evaluation.threshold",
+        "evaluation.drift",
         "anchoring.anchored",
     ],
 )

@@ -9,15 +9,18 @@ import time
 import numpy as np
 import psutil
 
+import farfield
 from services import alive, ask, post, service
 from support import (
     ROOT,
     cli,
     embedding_study,
+    image_study,
     run_json,
     start,
     wait_for,
     write_embeddings,
+    write_images,
 )
 
 SCRIPT = """
@@ -111,7 +114,8 @@ def test_a_deployment_runs_on_schedule_and_rereads_the_study(tmp_path, api):
             capture_output=True,
         )
     deployments = {item["name"]: item for item in ask(api, "deployments")}
-    assert set(deployments) == {"nightly", "on-demand", "weekly-verify"}
+    assert set(deployments) == {"nightly", "on-demand", "weekly-verify", "monitor"}
+    assert [schedule["active"] for schedule in deployments["monitor"]["schedules"]] == [False]
     nightly = deployments["nightly"]
     assert (
         nightly["concurrency_options"]["collision_strategy"] == "CANCEL_NEW"
@@ -185,3 +189,30 @@ def test_serve_deploys_runs_and_dies_whole(tmp_path, api):
     process.communicate()
     wait_for(lambda: not alive(family), 20)
     assert len(study.results().metrics()) == 12
+
+
+def test_a_served_monitor_emits_an_event_for_each_new_alarm(tmp_path, api):
+    study = image_study(tmp_path, train=30, val=20)
+    study.run()
+    farfield.export(study.file, tmp_path / "detector", detector="md", beta=1, accept=0.9)
+    write_images(tmp_path / "new/earlier", 8, 100, ["fern", "moss"])
+    assert farfield.monitor(tmp_path / "detector", tmp_path / "new", tmp_path / "store").alarms
+    write_images(tmp_path / "new/odd", 8, 200, ["fern", "moss"])
+    write_images(tmp_path / "new/usual", 5, 200)
+    arguments = "detector", "new", "--cron", "0 2 1 1 *", "-o", "page.html", "--workers", "1"
+    process = start("monitor", *arguments, env=api | {"PREFECT_RUNNER_POLL_FREQUENCY": "1"}, cwd=tmp_path)
+    try:
+        (deployment,) = wait_for(lambda: ask(api, "deployments", deployments={"name": {"like_": "new-"}}))
+        run = post(api, f"deployments/{deployment['id']}/create_flow_run", {})
+        ended = {"id": {"any_": [run["id"]]}, "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
+        (run,) = wait_for(lambda: ask(api, "flow_runs", flow_runs=ended))
+        assert run["state_type"] == "COMPLETED", run["state"]
+        alarms = {"event": {"name": ["farfield.monitor.alarm"]}}
+        (event,) = wait_for(lambda: ask(api, "events", filter=alarms)["events"], 60)
+    finally:
+        process.kill()
+    process.communicate()
+    assert event["resource"]["prefect.resource.name"] == str(tmp_path / "new")
+    assert event["payload"]["message"].startswith("odd: 16 of 16 images flagged")
+    assert f"prefect.flow-run.{run['id']}" in [item["prefect.resource.id"] for item in event["related"]]
+    assert "2 alarms in 3 batches" in (tmp_path / "page.html").read_text()

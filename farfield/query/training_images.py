@@ -1,0 +1,56 @@
+"""Finding the train set of an exported detector in a study's results."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import JsonObject
+from farfield._utils.names import TRAIN
+from farfield.errors import FarfieldError
+from farfield.features.backbones.options import Feature
+from farfield.geometry.neighbours import nearest_in_blocks
+from farfield.geometry.radial import radial_map
+from farfield.query import arrays
+from farfield.query.results import Results, open_store
+from farfield.steps.networks import Resolve, ResolvedNetwork
+from farfield.study import StudyLike
+
+
+@dataclass(frozen=True)
+class TrainImages:
+    """A run that has the train rows of an export's network. `is_origin` if the export was made from it."""
+
+    results: Results
+    model: str
+    resolved: ResolvedNetwork
+    is_origin: bool
+
+    def nearest(self, rows: Array) -> pd.DataFrame:
+        """The `path`, `label` and `digest` of the train image nearest to each row, by cosine."""
+        view = self.results._view
+        train = view.embedding(self.model, TRAIN)
+        assert train.digests is not None
+        blocks = (radial_map(block, 1.0) for _, block in train.blocks())
+        nearest = nearest_in_blocks(radial_map(rows, 1.0), blocks, 1)[1][:, 0]
+        distinct, places = np.unique(nearest, return_inverse=True)
+        digests = [digest.tobytes() for digest in train.digests.take(distinct)[places]]
+        return arrays.samples(view, self.model, TRAIN).take(nearest).assign(digest=digests)
+
+
+def find_train_images(
+    source: StudyLike, study: str, run: str, network: JsonObject, feature: Feature
+) -> TrainImages | None:
+    """The run that an export was made from, or else its study's latest, if that embedded train alike."""
+    for run_id in (run, None):
+        try:
+            results = open_store(source, study, run_id)
+            for entry, resolved in results._view.each(Resolve):
+                alike = resolved.network == network and resolved.feature == feature
+                if entry.model and not entry.part and alike:
+                    results._view.embedding(entry.model, TRAIN).values[:1]  # a thinned run has lost them
+                    return TrainImages(results, entry.model, resolved, is_origin=results.run == run)
+        except FarfieldError:
+            continue
+    return None
