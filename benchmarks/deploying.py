@@ -53,7 +53,7 @@ def batch(options, scratch):
         )
         print(f"score {folder}: {figures[0]:.1f} s, {figures[1]:.0f} MB", flush=True)
     figures = measure("embed", large, "--model", model, "--store", scratch / "store", "--on-error", "skip")
-    print(f"embed {large}: {figures[0]:.1f} s, {figures[1]:.0f} MB")
+    print(f"embed {large}: {figures[0]:.1f} s, {figures[1]:.0f} MB", flush=True)
 
 
 def kill(options, scratch):

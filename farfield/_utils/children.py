@@ -24,7 +24,7 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRES
 
 def usable_cores() -> int:
     """The cores that this process may use, within a container's limit too."""
-    from dask.system import cpu_count
+    from joblib import cpu_count
 
     return int(cpu_count())
 

@@ -49,6 +49,8 @@ def test_scoring_images_needs_no_store_prefect_or_dask(study, tmp_path):
     shutil.move(tmp_path / "d", tmp_path / "moved")
     code = """import sys
 sys.modules.update(dict.fromkeys(['prefect', 'dask', 'distributed', 'zarr']))
+import torch
+torch.set_num_threads(2)  # with one, the loader does not count the cores
 from farfield.cli import main
 main()"""
     out = json.loads(

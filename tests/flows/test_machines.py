@@ -101,7 +101,7 @@ def test_workers_that_join_late_get_work(monkeypatch):
 
 
 def test_a_containers_limits_bound_the_workers(monkeypatch):
-    monkeypatch.setattr("dask.system._try_extract_cgroup_cpu_quota", lambda: (100_000, 100_000))
+    monkeypatch.setattr("joblib.externals.loky.backend.context._cpu_count_cgroup", lambda _: 1)
     assert children.usable_cores() == 1
     monkeypatch.setattr(local_cluster, "MEMORY_LIMIT", 4 << 30)
     assert len(local_cluster.worker_environments(Compute(), [], 64)) == 2
