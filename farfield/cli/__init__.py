@@ -9,6 +9,7 @@ import typer
 
 from farfield._utils.display import printable, showing_progress
 from farfield.cli import (
+    demo,
     embed_command,
     export_commands,
     monitor_command,
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    setup_commands.demo,
+    demo.demo,
     setup_commands.init,
     run_commands.plan,
     run_commands.run,

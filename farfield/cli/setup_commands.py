@@ -1,4 +1,4 @@
-"""The commands that start a study."""
+"""The commands that help to write a study."""
 
 import logging
 import re
@@ -9,37 +9,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from farfield.cli import result_commands, run_commands
-from farfield.cli.arguments import Models, Verbose
+from farfield.cli.arguments import Models
 from farfield.cli.printing import print_json, say
 from farfield.errors import InputError
 
 _RESNET = "resnet18.a1_in1k"
 _DINO_NAME, _DINO = "dinov2-small", "facebook/dinov2-small"
 log = logging.getLogger(__name__)
-
-
-def demo(
-    folder: Annotated[Path, Argument(metavar="[DIR]", help="Where to put it.")] = Path("farfield-demo"),
-    verbose: Verbose = False,
-) -> None:
-    """Write a small real study, run it, and write its report."""
-    from farfield.cli.demo_study import write_demo
-
-    study = write_demo(folder)
-    log.info("%s tells handwritten digits 0 to 5 from other digits and from patches of photographs.", study)
-    run_commands.run(study, verbose=verbose)
-    say()
-    result_commands.report(str(study), folder / "report.html")
-    file, detector, patches = (
-        shlex.quote(str(path)) for path in (study, folder / "detector", folder / "data/flower")
-    )
-    say("\nTry next", "bold")
-    say(f"  Open {folder / 'report.html'} in a browser.")
-    say(f"  Add a model to {study}. Then `farfield plan {file}` shows that only its steps will run.")
-    say(f"  farfield results {file} --table by_dataset")
-    say(f"  farfield export {file} -o {detector} && farfield score {detector} {patches}")
-    say("  farfield init YOUR_CLASS_FOLDERS")
 
 
 def init(

@@ -42,6 +42,7 @@ def workspace(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     write_images(folder / "photos", 60, classes=["ash", "birch", "elm", "oak", "yew"])
     write_images(folder / "other", 10, classes=["weeds", "rooms"])
+    write_images(folder / "incoming/2026-03-02", 10, seed=900, classes=["ash", "birch"])
     (folder / "new").mkdir()
     draw(1, 1).save(folder / "new/0001.jpg")
     real = timm.create_model
@@ -81,18 +82,24 @@ def test_examples_run(page, workspace):
                 assert status == 0, f"{line}\n{err}"
 
 
-def test_the_demo_writes_a_study_runs_it_and_ends_with_a_report(workspace, monkeypatch):
+def test_the_demo_compares_exports_and_raises_an_alarm_with_little_noise(workspace, monkeypatch):
     monkeypatch.setattr("farfield.cli.demo_study.write_study", write_short)
+    monkeypatch.setattr("farfield.flows.run.run_locally", in_this_process)
     status, out, err = cli("demo", "shown")
     assert status == 0, err
-    assert "Recommendation" in out and "Try next" in out and (workspace / "shown/report.html").exists()
+    assert re.search(r"plain Mahalanobis +at unit length +fused\n─+\nresnet18-small( +[01]\.\d{3}){3}", out)
+    assert re.search(r"monday +no alarm.*\ntuesday +ALARM", out)
+    assert len((out + err).splitlines()) < 40
+    assert all((workspace / "shown" / page).exists() for page in ("report.html", "monitor.html"))
+    for line in re.findall(r"(?m)^  farfield ((?:score|results) .*)", out):
+        assert cli(*shlex.split(line))[0] == 0
     shutil.rmtree(workspace / "shown")
 
 
 def write_short(file, train, val, ood, models):
     from farfield.study.template import write_study
 
-    write_study(file, train, val, ood, [models[1].replace("96", "32")])
+    write_study(file, train, val, ood, [models[1].replace("64", "32")])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
