@@ -216,7 +216,7 @@ def test_a_full_or_read_only_disk_stops_clearly_and_damages_nothing(arrays, monk
     calls, link = iter(range(10**6)), os.link
 
     def failing(source, target):
-        if next(calls) > 12:
+        if next(calls) > 3:  # in the middle of the new fit
             raise OSError(code, os.strerror(code))
         link(source, target)
 
