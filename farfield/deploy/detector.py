@@ -51,7 +51,7 @@ def load_detector(
 
 
 class Detector:
-    """Use `load_detector` to get one.
+    """An exported detector, which gives verdicts on images. `load_detector` returns one.
 
     `card` says what it is, `threshold` how it was calibrated, and `checksum` tells it from other exports.
     """

@@ -119,6 +119,7 @@ class Results:
 
     @property
     def study(self) -> str:
+        """The study's name."""
         return self._view.catalog.run.study
 
     @property
@@ -128,10 +129,12 @@ class Results:
 
     @property
     def models(self) -> list[str]:
+        """The names of the study's models."""
         return list(self._view.summary.models)
 
     @property
     def datasets(self) -> list[str]:
+        """The names of the study's data sets."""
         return list(self._view.summary.datasets)
 
     @property
@@ -255,6 +258,7 @@ class Results:
     # Geometry
 
     def geometry(self) -> pd.DataFrame:
+        """Each geometry metric, by model, data set and matrix."""
         return self._view.gather(Geometry, lambda output: output.geometry, ["matrix", "metric", "value"])
 
     def spectra(self, model: str | None = None) -> pd.DataFrame:
@@ -315,17 +319,20 @@ class Results:
         return safety.safety_summary(self._view, self.safety(), self._metrics)
 
     def reliability(self, model: str | None = None) -> pd.DataFrame:
+        """Smoothed accuracy against confidence."""
         return self._view.gather(
             Accuracy, lambda output: output.reliability, ["confidence", "accuracy", "density"], model
         )
 
     def sensitivity(self, model: str | None = None) -> pd.DataFrame:
+        """Entropy and accuracy as noisy val images are pushed in random directions."""
         columns = ["direction", "strength", "entropy", "accuracy"]
         return self._view.gather(Sensitivity, lambda output: output.sensitivity, columns, model).drop(
             columns="dataset"
         )
 
     def learning_curves(self, model: str | None = None) -> pd.DataFrame:
+        """Each epoch of the networks that were trained here."""
         columns = ["epoch", "loss", "accuracy", "learning_rate", "seconds"]
         return self._view.gather(Train, lambda output: output.curve, columns, model).drop(columns="dataset")
 
