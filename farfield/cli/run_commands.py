@@ -159,12 +159,12 @@ def serve(
     sweep_device: SweepDevice = None,
     compile: Compile = False,
     verbose: Verbose = False,
+    reread: Reread = False,
 ) -> None:
     """Run the study on a schedule, until stopped. Each run reads it afresh."""
     from farfield.flows.serve import serve as serve_study
     from farfield.steps.workers import Compute
 
     options = vars(Compute(scheduler, workers, device, sweep_device, compile))
-    serve_study(
-        study, cron, timezone, port, {"models": model, **options, "verbose": verbose}, verbose=verbose
-    )
+    parameters = {"models": model, **options, "verbose": verbose, "reread": reread}
+    serve_study(study, cron, timezone, port, parameters, verbose=verbose)

@@ -24,10 +24,11 @@ def refresh(
     sweep_device: str | None = None,
     verbose: bool = False,
     compile: bool = False,
+    reread: bool = False,
 ) -> None:
     """Read the study, compute what it lacks, and publish. The parameters are those of `farfield.run`."""
     compute = Compute(scheduler, workers, device, sweep_device, compile)
-    with reporting.to_prefect(verbose=verbose), open_run(study, models or ()) as state:
+    with reporting.to_prefect(verbose=verbose), open_run(study, models or (), reread=reread) as state:
         if state.plan().todo:
             with open_context(state, compute, verbose=verbose) as (ctx, lease):
                 state.complete(engine.as_tasks(ctx), ctx, lease)

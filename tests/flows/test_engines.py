@@ -13,7 +13,7 @@ from farfield.errors import StoreError, TransientError
 from farfield.flows import local
 from farfield.flows.scheduler import Batch, schedule
 from farfield.steps.base import Job, Ref, Step
-from farfield.steps.fits import Fit
+from farfield.steps.metrics import IdOnly
 from farfield.steps.outputs import Output
 from support import Study, python, run_json
 
@@ -85,7 +85,7 @@ def test_a_broken_store_ends_the_run():
 
 
 def test_the_local_engine_retries_a_passing_fault(arrays, monkeypatch):
-    faults, real = [TransientError("dropped"), ConnectionError()], Fit.run
+    faults, real = [TransientError("dropped"), ConnectionError()], IdOnly.run
 
     def flaky(self, ctx):
         if faults:
@@ -93,7 +93,7 @@ def test_the_local_engine_retries_a_passing_fault(arrays, monkeypatch):
         return real(self, ctx)
 
     monkeypatch.setattr(local, "RETRY_DELAYS", (0, 0))
-    monkeypatch.setattr(Fit, "run", flaky)
+    monkeypatch.setattr(IdOnly, "run", flaky)
     assert not arrays.run()["failed"] and not faults
 
 
