@@ -90,6 +90,8 @@ def _nearest(label: str, column: Array) -> str | None:
         *_longest_match(known, len(label), lambda some, size: pc.starts_with(some, label[:size])),
         *_longest_match(known, len(label), lambda some, size: pc.ends_with(some, label[-size:])),
     ]
+    if within := [path for path in candidates if label.endswith(f"/{path}")]:  # it was given from higher up
+        return max(within, key=len)
     return next(iter(difflib.get_close_matches(label, candidates, n=1, cutoff=0)), None)
 
 

@@ -56,7 +56,7 @@ def test_only_the_chunks_that_hold_the_rows_are_read(features, monkeypatch):
 
 
 def test_what_cannot_be_found_is_said(features, photos, compared):
-    for path in ("dog/0003.jpg", str(photos / "dog/0003.png"), "Dog/0003.png"):
+    for path in ("dog/0003.jpg", str(photos / "dog/0003.png"), "/home/owl/dog/0003.png", "Dog/0003.png"):
         with pytest.raises(UnknownNameError, match=r"Did you mean 'dog/0003\.png'"):
             features.sel(path=["cat/0000.png", path])
     with pytest.raises(InputError, match="isel"):
