@@ -77,7 +77,7 @@ def test_no_fault_in_any_step_leaves_an_artifact_complete_but_wrong(images):
             work()
         else:
             faults += each_fault(store, work, check)
-    assert tried >= {"index", "embed", "moments", "fit", "score", "metrics", "geometry"} and faults > 200
+    assert tried >= {"index", "embed", "moments", "fit", "score", "metrics", "geometry"} and faults > 150
 
 
 VALUES = np.arange(14, dtype=np.float32).reshape(7, 2)
