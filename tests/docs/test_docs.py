@@ -108,7 +108,8 @@ def test_links_lead_somewhere(page):
         file = page.parent / target if target else page
         assert file.exists(), target
         headings = re.findall(r"(?m)^#+ (.*)", file.read_text()) if anchor else []
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+        slugs = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in slugs, anchor
 
 
 def test_every_key_command_and_query_is_in_the_manual():
