@@ -11,12 +11,14 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from multiprocessing.connection import Connection, Pipe
-from typing import IO
-
-import psutil
+from typing import IO, TYPE_CHECKING
 
 from farfield.errors import require_posix
+
+if TYPE_CHECKING:  # `plan` imports this module and starts no child, so these load when they are used
+    from multiprocessing.connection import Connection
+
+    import psutil
 
 # glibc otherwise returns each large array to the system, and faults its pages in again for the next.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
@@ -52,8 +54,10 @@ def spawn(
 @contextlib.contextmanager
 def connected(
     module: str, env: Mapping[str, str] | None = None
-) -> Iterator[tuple["subprocess.Popen[bytes]", Connection]]:
+) -> Iterator[tuple["subprocess.Popen[bytes]", "Connection"]]:
     """Run a module that calls `parent_connection`, and yield the child with our end of that connection."""
+    from multiprocessing.connection import Pipe
+
     ours, theirs = Pipe()
     with theirs:
         child = spawn(module, str(theirs.fileno()), env=env, pass_fds=[theirs.fileno()])
@@ -64,8 +68,10 @@ def connected(
         ours.close()
 
 
-def parent_connection() -> Connection:
+def parent_connection() -> "Connection":
     """The child's end of `connected`. From here on, it ends with its parent."""
+    from multiprocessing.connection import Connection
+
     end_with_parent()
     return Connection(int(sys.argv[1]))
 
@@ -98,13 +104,17 @@ def end_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _descendants(pid: int) -> list[psutil.Process]:
+def _descendants(pid: int) -> list["psutil.Process"]:
+    import psutil
+
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).children(recursive=True)
     return []
 
 
-def _kill(processes: list[psutil.Process]) -> None:
+def _kill(processes: list["psutil.Process"]) -> None:
+    import psutil
+
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()

@@ -1,5 +1,7 @@
 """The command line. Results go to standard output, and everything else to standard error."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -20,6 +22,9 @@ from farfield.cli import (
     store_commands,
 )
 from farfield.errors import FarfieldError, InputError, NotComputedError
+
+# At Python's default of 700, a short command spends a tenth of its time searching its imports for garbage.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -67,6 +72,8 @@ def _options(
 
 def main() -> None:
     """Exit with 0 for success, 1 for failed work, 2 for bad input, and 128 plus the signal if stopped."""
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # spares the last search, through everything, as Python exits
     received = []
 
     def interrupt(number: int, _frame: object) -> None:

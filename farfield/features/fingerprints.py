@@ -119,11 +119,12 @@ def find_rows(wanted: Array, among: Array) -> Array:
 
 
 def _stamp(file: str) -> tuple[int, int, int, int, int]:
+    encoded = os.fsencode(file)
     try:
-        status = os.stat(file)  # noqa: PTH116 (a million Path objects take longer than the calls)
+        status = os.stat(encoded)  # noqa: PTH116 (a million Path objects take longer than the calls)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None
-    name = zlib.crc32(os.fsencode(file))
+    name = zlib.crc32(encoded)
     return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino & (2**63 - 1), name
 
 

@@ -47,7 +47,7 @@ class Tree:
 def scan_tree(folder: str) -> Tree:
     """Everything under a folder. Links are followed, but not round a loop."""
     tree = Tree()
-    _scan(folder, "", frozenset([os.path.realpath(folder)]), tree)
+    _scan(folder, "", (os.path.realpath(folder),), tree)
     return tree
 
 
@@ -57,7 +57,8 @@ def walk(folder: str) -> Iterator[str]:
     return iter(tree.images + tree.others)
 
 
-def _scan(folder: str, prefix: str, above: frozenset[str], tree: Tree) -> None:
+def _scan(folder: str, prefix: str, above: tuple[str, ...], tree: Tree) -> None:
+    """Add a folder's content to the tree. `above` has the real paths from the top down to this folder."""
     try:
         entries = list(os.scandir(folder))
     except OSError as error:
@@ -72,13 +73,18 @@ def _scan(folder: str, prefix: str, above: frozenset[str], tree: Tree) -> None:
             elif not entry.is_dir():
                 # An image that has not been fetched stays a row, so that reading it fails by name.
                 (tree.images if entry.is_symlink() and is_image(path) else tree.broken).append(path)
-            elif (real := os.path.realpath(entry.path)) in above:
+            elif (real := _real_path(entry, above[-1])) in above:
                 tree.loops.append(path)
             else:
                 tree.folders.append(path)
-                _scan(entry.path, f"{path}/", above | {real}, tree)
+                _scan(entry.path, f"{path}/", (*above, real), tree)
         except OSError:  # a link to itself
             tree.broken.append(path)
+
+
+def _real_path(entry: os.DirEntry[str], real_parent: str) -> str:
+    """Only a link is resolved, since that costs a system call for each part of its path."""
+    return os.path.realpath(entry.path) if entry.is_symlink() else f"{real_parent.rstrip('/')}/{entry.name}"
 
 
 def account_for_tree(
