@@ -61,6 +61,13 @@ class RunFailedError(FarfieldError):
         self.record = record or {}
 
 
+PASSING_FAULTS = (TransientError, ConnectionError, TimeoutError)
+"""What a step is retried after."""
+
+FAULTS_OF_THE_RUN = (StoreError, ClusterLostError, *PASSING_FAULTS)
+"""What no one model is to blame for."""
+
+
 def abbreviate(items: Sequence[object], most: int = 8, separator: str = ", ") -> str:
     """The first few items, and a count of the rest."""
     shown = separator.join(str(item) for item in items[:most])

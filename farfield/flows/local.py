@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from farfield.errors import PASSING_FAULTS
 from farfield.flows.resources import with_sweep_device
-from farfield.flows.scheduler import MOST_AT_ONCE, PASSING_FAULTS, RETRY_DELAYS, Batch, Engine
+from farfield.flows.scheduler import MOST_AT_ONCE, RETRY_DELAYS, Batch, Engine
 from farfield.flows.state import Run
 from farfield.steps.base import RunContext
 from farfield.steps.workers import Compute

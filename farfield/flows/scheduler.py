@@ -5,13 +5,11 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 
-from farfield.errors import ClusterLostError, StoreError, TransientError
+from farfield.errors import ClusterLostError, StoreError
 from farfield.steps.base import AnyJob, RunContext, label
 
 MOST_AT_ONCE = 8
 RETRY_DELAYS = (1, 10)  # seconds
-PASSING_FAULTS = (TransientError, ConnectionError, TimeoutError)
-"""What both engines retry."""
 
 
 @dataclass(frozen=True, eq=False)

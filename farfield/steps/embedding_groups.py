@@ -10,7 +10,7 @@ import numpy as np
 
 from farfield._utils.arrays import Array, spans
 from farfield._utils.progress import tracking
-from farfield.errors import ClusterLostError, FarfieldError, InputError, StoreError, TransientError, explain
+from farfield.errors import FAULTS_OF_THE_RUN, FarfieldError, InputError, explain
 from farfield.features.datasets.listing import Listing
 from farfield.steps.base import RunContext, label
 from farfield.steps.embedding_blocks import (
@@ -27,7 +27,6 @@ from farfield.steps.workers import InProcess
 _COPY_BYTES = 128 << 20
 _WORTH_FREEZING = 200  # images for each worker
 _MOST_GPU_TASK_IMAGES = 16_384  # progress is shown, and a stop is heeded, between tasks
-_FAULTS_OF_THE_RUN = (StoreError, ClusterLostError, TransientError, ConnectionError, TimeoutError)
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ def fill(works: Sequence[NetworkWork], listing: Listing, dataset: str | None, ct
             tried = _next_group(waiting, ctx)
             _embed([work for work in tried if not work.failure], listing, dataset, ctx)
             suspects = [work for work in tried if work.failure and work.failure.out_of_memory]
-        except _FAULTS_OF_THE_RUN:
+        except FAULTS_OF_THE_RUN:
             raise
         except Exception as error:
             if ctx.stop.is_set():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from farfield._utils.hashing import digest_json
-from farfield.errors import StoreError, TransientError, explain
+from farfield.errors import FAULTS_OF_THE_RUN, explain
 from farfield.features.backbones.options import Feature
 from farfield.steps.base import Ref, RunContext
 from farfield.steps.networks import NETWORK_LOCK, Backbone, ResolvedNetwork
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from farfield.features.extractor_group import ExtractorGroup
 
 _IDLE_SECONDS = 30  # after which a worker, or a notebook, gives the networks' memory back
-_FAULTS_OF_THE_RUN = (StoreError, TransientError, ConnectionError, TimeoutError)
 
 log = logging.getLogger(__name__)
 
@@ -150,7 +149,7 @@ def _using_cache() -> Iterator[None]:
 def _blaming(spec: NetworkSpec, failures: dict[str, Failure]) -> Iterator[None]:
     try:
         yield
-    except _FAULTS_OF_THE_RUN:
+    except FAULTS_OF_THE_RUN:
         raise
     except Exception as error:
         failures[spec.name] = Failure.of(error)

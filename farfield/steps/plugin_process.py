@@ -11,7 +11,7 @@ from farfield._utils import children
 from farfield._utils.arrays import Array
 from farfield._utils.plugins import load_plugin
 from farfield.detectors.rivals import NotApplicableError
-from farfield.errors import FarfieldError, InputError, TransientError, explain
+from farfield.errors import PASSING_FAULTS, FarfieldError, InputError, TransientError, explain
 from farfield.steps.base import Job, RunContext
 from farfield.steps.plugin_detectors import ScorePlugin
 from farfield.steps.rivals import RivalScores, blocks_with_logits, save_scores
@@ -77,7 +77,7 @@ def _blaming(code: str) -> Iterator[None]:
         raise
     except SystemExit as error:
         raise InputError(f"{code} called sys.exit({error.code!r}).") from error
-    except (ConnectionError, TimeoutError) as error:  # these are retried, as in any step
+    except PASSING_FAULTS as error:
         raise TransientError(f"{code} failed with {explain(error).rstrip('.')}.") from error
     except Exception as error:
         lacks = [name for name in ("logits", "head") if f"'{name}'" in str(error) and "missing" in str(error)]

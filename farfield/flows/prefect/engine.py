@@ -11,10 +11,11 @@ from prefect.client.schemas.objects import State, TaskRun
 from prefect.futures import PrefectFuture
 from prefect.task_runners import ThreadPoolTaskRunner
 
+from farfield.errors import PASSING_FAULTS
 from farfield.flows.dask.cluster import open_context
 from farfield.flows.prefect import reporting
 from farfield.flows.prefect.server import prefect_api
-from farfield.flows.scheduler import MOST_AT_ONCE, PASSING_FAULTS, RETRY_DELAYS, Batch, Engine
+from farfield.flows.scheduler import MOST_AT_ONCE, RETRY_DELAYS, Batch, Engine
 from farfield.flows.state import Run
 from farfield.steps.base import RunContext
 from farfield.steps.workers import Compute
