@@ -1,5 +1,6 @@
 """A threshold with a finite-sample guarantee."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -66,7 +67,7 @@ class Threshold:
             raise TooFewSamplesError(accept, confidence, len(threshold.scores))
         return threshold
 
-    @property
+    @functools.cached_property
     def rank(self) -> int:
         """The threshold's place among the scores, counted from 1 at the lowest."""
         count = len(self.scores)

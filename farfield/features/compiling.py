@@ -13,6 +13,7 @@ Forward = Callable[[Tensor], tuple[Tensor, ...]]
 
 # Shares of the largest value. Reduced precisions move that much with the order of their sums alone.
 _TOLERANCES = {"float32": 2e-5, "tf32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2}
+_WORTH_FILLING = 0.75  # a batch this full, as an unreadable image leaves it, is filled up with copies
 _MOST_COMPILED_NETWORKS = 256  # all share one `forward`, of which torch would compile only 8 variants
 
 
@@ -37,10 +38,17 @@ def compiled(network: nn.Module, batch: Tensor, precision: str) -> Forward:
 
 
 def _checked(fast: Forward, plain: Forward, batch: Tensor, precision: str) -> Forward:
-    """A function that runs `fast` on batches of this shape, and `plain` on any other."""
+    """A function that runs `fast` on batches of this shape or nearly, and `plain` on any other."""
     for rows, expected in zip(fast(batch), plain(batch), strict=True):
         allowed = _TOLERANCES[precision] * expected.abs().max()
         if rows.shape != expected.shape or not (rows - expected).abs().max() <= allowed:
             raise FarfieldError("Its embeddings differ from the plain network's.")
-    shape = batch.shape
-    return lambda images: fast(images) if images.shape == shape else plain(images)
+    size, image_shape = len(batch), batch.shape[1:]
+
+    def forward(images: Tensor) -> tuple[Tensor, ...]:
+        if images.shape[1:] != image_shape or not _WORTH_FILLING * size < len(images) <= size:
+            return plain(images)
+        full = images if len(images) == size else torch.cat([images, images[: size - len(images)]])
+        return tuple(rows[: len(images)] for rows in fast(full))
+
+    return forward

@@ -52,7 +52,7 @@ def test_a_frozen_network_serves_later_batches_and_other_sizes():
     network = load_network(TimmSource("test_resnet", pretrained=False, preprocessing={"input_size": 48}))
     features = [Feature(), Feature("layer2", "max")]
     frozen, plain = (Extractor(network, features, CPU, freeze=freeze) for freeze in (True, False))
-    for seed, count in enumerate([3, 3, 2, 3]):
+    for seed, count in enumerate([8, 8, 2, 7, 8]):
         batch = torch.randn(count, 3, 48, 48, generator=torch.Generator().manual_seed(seed))
         torch.testing.assert_close(frozen.run(batch), plain.run(batch), atol=1e-5, rtol=0)
     assert frozen._forward is not frozen._embedder and not torch.jit.onednn_fusion_enabled()
