@@ -25,6 +25,7 @@ class Workload:
     width: int = 768
     classes: int = 1000
     spread: float = 0.27  # the deviation of log-norm: 0.27 for ResNet-18, and 0.03 for DINOv2
+    non_negative: bool = False
 
     def write(self, folder: Path) -> dict:
         """Write one `.npy` file for each set, unless they are there, and return the model's `embeddings`."""
@@ -63,6 +64,7 @@ class Workload:
                     rows = (
                         noise + centres[labels[span]] * np.float32(1 if inside else 0.6)
                     ) @ mixing + offset
+                    rows = rows.clip(0) if self.non_negative else rows
                     lengths = (
                         25
                         * np.exp(generator.normal(0, self.spread, len(rows)))
