@@ -8,6 +8,7 @@ import numpy as np
 
 from farfield._utils.arrays import spans
 from farfield._utils.hashing import digest_bytes
+from farfield._utils.progress import Advance
 from farfield.deploy.detector import Detector, Verdict
 from farfield.deploy.image_sets import picture_of
 from farfield.deploy.journal import Journal
@@ -58,7 +59,7 @@ class _Block:
 
 
 def score_listings(
-    detector: Detector, listings: Sequence[Listing], journal: Journal | None = None
+    detector: Detector, listings: Sequence[Listing], journal: Journal | None, advance: Advance | None
 ) -> Generator[Row, None, None]:
     """Yield a row for each image, in order. Those that the `journal` holds, unchanged, are not read again."""
     extractor = detector._embedder.new_extractor(freeze=sum(map(len, listings)) >= _WORTH_FREEZING)
@@ -79,6 +80,8 @@ def score_listings(
                 journal.add({block.keys[row]: verdict for row, verdict in scored.items()})
             outcomes: dict[int, Verdict | InputError] = {**block.kept, **scored}
             outcomes |= {new_rows[row]: error for row, error in embedded.unreadable.items()}
+            if advance:
+                advance(len(outcomes))
             yield from (Row.of(path, outcomes[row]) for row, path in enumerate(block.listing.paths))
 
 

@@ -59,9 +59,13 @@ class ScoringJob:
         with contextlib.ExitStack() as stack:
             advance = stack.enter_context(tracking("score", sum(map(len, self._listings[0])), "images"))
             streams = [
-                stack.enter_context(contextlib.closing(score_listings(detector, listings, journal)))
-                for detector, listings in zip(self._detectors, self._listings, strict=True)
+                score_listings(detector, listings, journal, None if number else advance)
+                for number, (detector, listings) in enumerate(
+                    zip(self._detectors, self._listings, strict=True)
+                )
             ]
+            for stream in streams:
+                stack.callback(stream.close)
             for rows in zip(*streams, strict=True):
                 row, other = rows[0], rows[-1]
                 if row.path != other.path:
@@ -69,7 +73,6 @@ class ScoringJob:
                 if (error := row.error or other.error) and not self._skips:
                     raise InputError(f"{error} With --on-error skip, it gets a row and the rest go on.")
                 self.tally.add(row, other)
-                advance(1)
                 if not self._compares:
                     yield vars(row)
                 elif row.is_ood != other.is_ood:
