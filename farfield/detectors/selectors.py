@@ -1,13 +1,16 @@
 """The ways to choose beta. They work on tables with the columns of `Results.metrics()`."""
 
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from farfield._utils.names import NEW_MODEL
-from farfield.detectors.regression import BetaRegressor
 from farfield.errors import pluralise
+
+if TYPE_CHECKING:
+    from farfield.detectors.regression import BetaRegressor
 
 _CASE = ["model", "dataset", "detector"]
 
@@ -68,8 +71,10 @@ def choose_betas(
 
 def fit_regressor(
     targets: pd.DataFrame, predictors: pd.DataFrame, betas: list[float], by: str
-) -> BetaRegressor:
+) -> "BetaRegressor":
     """Fit to one detector's targets. The inner validation leaves out `by`, as the outer one does."""
+    from farfield.detectors.regression import BetaRegressor  # scikit-learn would double a query's time
+
     groups = targets[by if targets[by].nunique() > 1 else "model"].to_numpy()
     return BetaRegressor.fit(predictors.loc[targets["model"]], targets["beta"].to_numpy(), groups, betas)
 

@@ -60,7 +60,7 @@ def test_moving_touching_and_commenting_compute_and_publish_nothing(study):
 def test_nothing_to_do_imports_neither_torch_nor_prefect(study):
     code = """import sys, farfield
 print(farfield.run(sys.argv[1]), farfield.open_store(sys.argv[1]).scores('tiny', 'val').shape)
-assert not {'torch', 'prefect', 'distributed'} & set(sys.modules)"""
+assert not {'torch', 'prefect', 'distributed', 'sklearn'} & set(sys.modules)"""
     assert "'images_embedded': 0, 'computed': []" in python(code, study.file)
 
 
