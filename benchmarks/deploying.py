@@ -20,6 +20,7 @@ import pandas as pd
 import psutil
 
 FARFIELD = [sys.executable, "-m", "farfield"]
+TURNS = 3
 MANUAL = Path(__file__).parent.parent / "docs/deploying.md"
 TIMING = """
 import time
@@ -40,20 +41,21 @@ def measure(*arguments):
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
-        time.sleep(0.2)
+        time.sleep(0.5)
     assert process.returncode == 0
     return time.perf_counter() - began, peak / 1e6
 
 
 def batch(options, scratch):
+    """`score` and `embed` take turns, since a shared machine's speed drifts."""
     model, small, large = options.rest
-    for folder in (small, large):
-        figures = measure(
-            "score", options.detector, folder, "-o", scratch / "v.parquet", "--on-error", "skip"
-        )
-        print(f"score {folder}: {figures[0]:.1f} s, {figures[1]:.0f} MB", flush=True)
-    figures = measure("embed", large, "--model", model, "--store", scratch / "store", "--on-error", "skip")
-    print(f"embed {large}: {figures[0]:.1f} s, {figures[1]:.0f} MB", flush=True)
+    score = ["score", options.detector, "-o", scratch / "v.parquet"]
+    commands = [[*score, small]]
+    for turn in range(TURNS):
+        commands += [[*score, large], ["embed", "--model", model, "--store", scratch / str(turn), large]]
+    for command in commands:
+        seconds, megabytes = measure(*command, "--on-error", "skip")
+        print(f"{command[0]} {command[-1]}: {seconds:.1f} s, {megabytes:.0f} MB", flush=True)
 
 
 def kill(options, scratch):

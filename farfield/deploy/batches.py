@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from farfield._utils.arrays import spans
 from farfield._utils.hashing import digest_bytes
@@ -65,6 +66,8 @@ def score_listings(
     extractor = detector._embedder.new_extractor(freeze=sum(map(len, listings)) >= _WORTH_FREEZING)
     size = _block_size(extractor.batch_size)
     to_embed, to_score = itertools.tee(_blocks(listings, size, detector.checksum, journal))
+    # After a product BLAS's threads spin, on the cores that the network needs. Only a search repays that.
+    pools, blas_threads = ThreadpoolController(), None if "bank" in detector._arrays else 1
     with ExtractorGroup({"": extractor}) as group:
         embedded_blocks = group.embed(block.new_images() for block in to_embed)
         for embedded, block in zip(embedded_blocks, to_score, strict=True):
@@ -72,7 +75,8 @@ def score_listings(
                 raise failure
             new_rows, scored = block.new_rows, {}
             if len(embedded.rows):
-                verdicts = detector._verdicts(embedded.embeddings[""], None, [None] * len(embedded.rows))
+                with pools.limit(limits=blas_threads, user_api="blas"):
+                    verdicts = detector._verdicts(embedded.embeddings[""], None, [None] * len(embedded.rows))
                 scored = {
                     new_rows[row]: verdict for row, verdict in zip(embedded.rows, verdicts, strict=True)
                 }
