@@ -11,10 +11,10 @@ models:
     fuse: layer3.0  # the 7th of 9 blocks
 
 train: data/cifar-png/cifar10-png-train
-val: {path: data/cifar-png/cifar10-png-test, limit_per_class: 300}
+val: data/cifar-png/cifar10-png-test
 ood:
   cifar100: {path: data/cifar-png/ood-near-cifar100-png, group: near}
-  mnist: {path: data/cifar/ood-far-mnist, group: far, limit_per_class: 90}
-  fashion-mnist: {path: data/cifar/ood-far-fashionmnist, group: far, limit_per_class: 90}
-  textures: {path: data/cifar/ood-far-dtd, group: far, limit_per_class: 90}
-  scenes: {path: data/cifar/ood-far-scenes, group: far, limit_per_class: 180}
+  mnist: {path: data/cifar/ood-far-mnist, group: far}
+  fashion-mnist: {path: data/cifar/ood-far-fashionmnist, group: far}
+  textures: {path: data/cifar/ood-far-dtd, group: far}
+  scenes: {path: data/cifar/ood-far-scenes, group: far}

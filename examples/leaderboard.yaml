@@ -7,7 +7,7 @@ models:
   - {name: resnet50, timm: resnet50.a1_in1k, input_size: 98, fuse: true}
   - {name: dinov2-small, hf: facebook/dinov2-small, input_size: 98, fuse: true}
   - {name: microsoft-resnet50, hf: microsoft/resnet-50, input_size: 98, fuse: true}
-  - {name: vit-base, hf: google/vit-base-patch16-224, input_size: 80, fuse: true}
+  - {name: vit-base, hf: google/vit-base-patch16-224, input_size: 128, fuse: true}
 
 train: data/photos/imagenette-train
 val: data/photos/imagenette-val
