@@ -85,7 +85,8 @@ def test_kills_and_interrupts_lose_at_most_the_blocks_in_flight(slow, api):
     np.testing.assert_allclose(
         study.results().scores("slow", "val"), slow.results().scores("slow", "val"), atol=1e-6
     )
-    assert len((slow.folder / "slow_net.py.log").read_text()) <= 1338 + 1 + len(signals) * 64
+    images, checks, block = 1338, 9, 64  # checking the network takes 9 images, once
+    assert len((slow.folder / "slow_net.py.log").read_text()) <= images + checks + len(signals) * block
 
 
 def test_a_separate_scheduler_and_s3_give_the_local_result_though_a_worker_dies(slow, api, monkeypatch):
