@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-import time
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import psutil
@@ -134,10 +134,10 @@ def test_a_deployment_runs_on_schedule_and_rereads_the_study(tmp_path, api):
 
     def schedule_soon(deployment):
         """A schedule of one occurrence, since nobody can wait for the night."""
-        when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(time.time() + 10))
-        rule = {"rrule": f"DTSTART:{when}\nRRULE:FREQ=DAILY;COUNT=1"}
+        now = datetime.now(UTC)
+        rule = {"rrule": f"DTSTART:{now + timedelta(seconds=3):%Y%m%dT%H%M%SZ}\nRRULE:FREQ=DAILY;COUNT=1"}
         post(api, f"deployments/{deployment['id']}/schedules", [{"schedule": rule, "active": True}])
-        post(api, f"deployments/{deployment['id']}/schedule", {})
+        post(api, f"deployments/{deployment['id']}/schedule", {"start_time": now.isoformat()})
 
     with service(
         "prefect",
