@@ -41,7 +41,6 @@ def publish(inputs: StudyInputs, plan: Plan, errors: Mapping[str, str], lease: L
     ):
         return earlier.run.id
     if lease is None:
-        store.initialise()
         with job_lease(store) as lease:
             return publish(inputs, make_plan(inputs), errors, lease)  # gc may have run in between
     lease.check()

@@ -86,7 +86,6 @@ class Run:
 
     @contextlib.contextmanager
     def leased(self, *, remote: bool = False) -> Iterator[Lease]:
-        self.inputs.store.initialise()
         with job_lease(self.inputs.store, remote=remote) as lease:
             yield lease
 

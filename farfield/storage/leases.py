@@ -90,11 +90,14 @@ class Lease:
 
 @contextlib.contextmanager
 def job_lease(store: Store, *, remote: bool = False) -> Iterator[Lease]:
+    """Get ready to write: make the store if need be, announce the job, and wait for any collector."""
+    store.initialise()
     with Lease(store, "job", remote=remote).held() as lease:
         if lease.others("collector"):
             log.info("Waiting for upkeep of the store to finish.")
             while lease.others("collector"):
                 time.sleep(0.5)
+        store.check_writes()
         yield lease
 
 

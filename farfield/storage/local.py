@@ -8,13 +8,17 @@ import contextlib
 import errno
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from farfield.errors import StoreError, TransientError
 from farfield.storage.backend import SCRATCH, Stored
 
+T = TypeVar("T")
+
 _LINKING = ".linking-"
+_RESTARTS = 4
 _REMEDIES = {
     errno.ENOSPC: "The disk is full. Free some space and run again: finished work is kept.",
     errno.EDQUOT: "The disk quota is used up. Free some space and run again: finished work is kept.",
@@ -43,21 +47,10 @@ class LocalBackend:
             return (self.root / path).exists()
 
     def create(self, path: str, data: bytes) -> bool:
-        target = self.root / path
-        with self._explained("write", path), self._staged(data, durable=True) as staged:
-            _make_folder(target.parent)
-            try:
-                _link(staged, target)
-            except FileExistsError:
-                return False
-            _sync_folder(target.parent)
-        return True
+        return self._write(path, data, _link_if_absent, durable=True)
 
     def replace(self, path: str, data: bytes) -> None:
-        target = self.root / path
-        with self._explained("write", path), self._staged(data, durable=False) as staged:
-            _make_folder(target.parent)
-            staged.replace(target)
+        self._write(path, data, Path.replace, durable=False)
 
     def delete(self, path: str) -> None:
         target = self.root / path
@@ -91,6 +84,25 @@ class LocalBackend:
         with contextlib.suppress(FileNotFoundError), os.scandir(f"{self.root}/{folder}") as entries:
             yield from (entry for entry in entries if not entry.name.startswith(_LINKING))
 
+    def _write(self, path: str, data: bytes, give_name: Callable[[Path, Path], T], *, durable: bool) -> T:
+        """Stage the data, and then give it its name.
+
+        It starts again if a file or folder has gone meanwhile: gc empties the scratch folder of a writer that
+        has no lease yet, and deleting a folder's last file removes the folder.
+        """
+        target = self.root / path
+
+        def attempt() -> T:
+            with self._staged(data, durable=durable) as staged:
+                _make_folder(target.parent)
+                return give_name(staged, target)
+
+        with self._explained("write", path):
+            for _ in range(_RESTARTS):
+                with contextlib.suppress(FileNotFoundError):
+                    return attempt()
+            return attempt()
+
     @contextlib.contextmanager
     def _staged(self, data: bytes, *, durable: bool) -> Iterator[Path]:
         staged = self.root / SCRATCH / uuid.uuid4().hex
@@ -114,6 +126,15 @@ class LocalBackend:
             if error.errno in _REMEDIES:
                 raise StoreError(f"{message} {_REMEDIES[error.errno]}") from error
             raise TransientError(f"{message} {error.strerror or error}.") from error
+
+
+def _link_if_absent(staged: Path, target: Path) -> bool:
+    try:
+        _link(staged, target)
+    except FileExistsError:
+        return False
+    _sync_folder(target.parent)
+    return True
 
 
 def _link(staged: Path, target: Path) -> None:

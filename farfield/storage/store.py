@@ -84,7 +84,7 @@ class Store:
         return True
 
     def initialise(self) -> None:
-        """Make the store if need be, and check that it is writable and honours create-if-absent."""
+        """Make the store if need be."""
         backend = self.backend
         if not self.exists():
             taken = [folder for folder in _FOLDERS if backend.list(folder)]
@@ -94,6 +94,10 @@ class Store:
                     "would delete from. Choose another `store:`."
                 )
             backend.create(_MARKER, json.dumps({"format": FORMAT}).encode())
+
+    def check_writes(self) -> None:
+        """Check that the store honours create-if-absent. Hold a lease, or gc may take the probe midway."""
+        backend = self.backend
         probe = f"{SCRATCH}/probe-{uuid.uuid4().hex}"
         backend.create(probe, b"first")
         backend.create(probe, b"second")

@@ -1,4 +1,6 @@
+import contextlib
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -13,6 +15,7 @@ import pytest
 import xarray as xr
 
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError, StoreError
+from farfield.flows.state import Run
 from farfield.storage import leases
 from farfield.storage.catalog import list_runs
 from farfield.storage.gc import collect
@@ -120,10 +123,11 @@ def test_a_newer_format_and_a_foreign_folder_are_refused(arrays):
             use()
 
 
-def test_a_store_that_overwrites_is_refused(tmp_path, monkeypatch):
+def test_a_store_that_overwrites_is_refused(arrays, monkeypatch):
     monkeypatch.setattr(LocalBackend, "create", LocalBackend.replace)
     with pytest.raises(StoreError, match="ignores conditional writes"):
-        Store(str(tmp_path)).initialise()
+        arrays.run()
+    assert not arrays.store.keys()
 
 
 def test_a_slow_run_of_an_older_study_does_not_hide_a_newer_one(arrays):
@@ -183,6 +187,49 @@ def test_jobs_and_collectors_exclude_each_other(arrays):
         assert not entered.wait(0.7)
     thread.join()
     assert entered.is_set()
+
+
+@contextlib.contextmanager
+def before_write(number, meanwhile):
+    """Call `meanwhile` when write `number` is staged, and has yet to get its name."""
+    calls, fired = itertools.count(), []
+
+    def wrap(real):
+        def give_name(staged, target):
+            if next(calls) == number:
+                fired.append(True)
+                meanwhile()
+            real(staged, target)
+
+        return give_name
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "link", wrap(os.link))
+        patch.setattr(os, "replace", wrap(os.replace))
+        yield
+    assert fired
+
+
+@pytest.mark.parametrize("number", range(3))  # the lease, and the two writes of the probe
+def test_gc_does_not_stop_a_job_that_is_starting(arrays, number):
+    arrays.store.initialise()
+    state = Run(arrays.scan())
+
+    def gc():
+        with contextlib.suppress(leases.StoreBusyError):
+            collect(arrays.store, delete=True)
+
+    with before_write(number, gc), state.leased() as lease:
+        assert arrays.store.backend.exists(lease.path)
+    assert not arrays.store.backend.list(".scratch")
+
+
+def test_a_write_outlives_the_deletion_of_its_folders_last_file(tmp_path):
+    backend = LocalBackend(str(tmp_path))
+    backend.create("pinned/set/old.json", b"old")
+    with before_write(0, lambda: backend.delete("pinned/set/old.json")):
+        assert backend.create("pinned/set/new.json", b"new")
+    assert backend.read("pinned/set/new.json") == b"new"
 
 
 def test_leases_expire_and_a_holder_that_lost_its_own_stops(arrays, monkeypatch):
