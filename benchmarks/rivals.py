@@ -1,8 +1,7 @@
 """The time and the peak memory of every rival, through the real pipeline: `python -m benchmarks.rivals`.
 
 The synthetic rows are clipped at zero, as a ReLU leaves them, and the head gives each its nearest class mean.
-A search takes its queries a block at a time, so a full search of train is given one block for each of two
-sets, and every other rival all scored rows.
+The searches of all train rows come last, each alone, since at full size they take nearly all of the time.
 """
 
 import argparse
@@ -21,13 +20,12 @@ from farfield.steps.datasets import Index
 from farfield.steps.heads import ProbeHead, StoredHead
 from farfield.steps.precomputed import Import
 from farfield.steps.rivals import FitRival, ScoreRival
-from farfield.steps.rows import BLOCK_BYTES
 from farfield.steps.workers import Compute
 
 PHASES = {"import": (Index, Import), "fit": FitRival, "score": ScoreRival}
-# These two have their authors' settings for ImageNet.
+# The arguments are the authors' settings for ImageNet.
 SAMPLED_SEARCH = {"detector": "nnguide", "arguments": {"sample": 0.01}}
-FULL_SEARCH = {"detector": "knn", "arguments": {"k": 1000}}
+FULL_SEARCHES = [{"detector": "knn", "arguments": {"k": 1000}}, {"detector": "nnguide"}]
 
 
 def plant_head(study: dict, val: dict) -> None:
@@ -45,18 +43,9 @@ def plant_head(study: dict, val: dict) -> None:
                 head.save(state.inputs.store, job.step.recipe)
 
 
-def one_block_each(files: dict, folder: Path) -> dict:
-    """The same train set, with two scored sets of one block."""
-    val = np.load(files["val"]["path"])
-    rows = min(len(val) // 2, BLOCK_BYTES // val[0].nbytes)
-    np.save(folder / "first.npy", val[:rows])
-    np.save(folder / "second.npy", val[-rows:])
-    return files | {"val": str(folder / "first.npy"), "ood": {"second": str(folder / "second.npy")}}
-
-
-def measure(files: dict, folder: Path, detectors: list[dict], head_from: dict) -> None:
+def measure(files: dict, folder: Path, detectors: list[dict]) -> None:
     study = study_of(files, folder) | {"linear_probe": True, "betas": [], "detectors": detectors}
-    plant_head(study, head_from)
+    plant_head(study, files["val"])
     compute = Compute(workers=usable_cores(), sweep_device="numpy")
     with peak_memory() as peak:
         for name, seconds, _ in run_phases(study, compute, PHASES):
@@ -77,8 +66,9 @@ def main() -> None:
         folder = Path(scratch)
         files = workload.write(folder / "rows")
         without_search = [{"detector": name} for name in RIVALS if not RIVALS[name].needs.searches_train]
-        measure(files, folder, [*without_search, SAMPLED_SEARCH], files["val"])
-        measure(one_block_each(files, folder), folder, [FULL_SEARCH], files["val"])
+        measure(files, folder, [*without_search, SAMPLED_SEARCH])
+        for search in FULL_SEARCHES:
+            measure(files, folder, [search])
 
 
 if __name__ == "__main__":
