@@ -27,9 +27,9 @@ SHARED = "shared"  # the attempt that all writers of a resumable artifact have i
 HEADER = "header.json"  # fixes the layout of an embedding in that attempt
 THINNED = "thinned"
 PINNED = "pinned"
-_MARKER = "farfield-store.json"
+MARKER = "farfield-store.json"
 _WRITERS = 8
-_FOLDERS = ("artifacts", "manifests", "runs", "extractors", "leases", "set-aside", THINNED, PINNED)
+FOLDERS = ("artifacts", "manifests", "runs", "extractors", "leases", "set-aside", THINNED, PINNED)
 
 Named = tuple[tuple[str, ...], Array]
 """An array with the names of its dimensions."""
@@ -67,14 +67,14 @@ class Store:
 
     def exists(self) -> bool:
         """Whether there is a store here. One of a newer format is refused."""
-        marker = self.backend.read(_MARKER)
+        marker = self.backend.read(MARKER)
         if marker is None:
             return False
         try:
             version = int(json.loads(marker)["format"])
         except (ValueError, KeyError, TypeError):
             raise StoreError(
-                f'{self.location}/{_MARKER} is damaged. It should hold {{"format": {FORMAT}}}.'
+                f'{self.location}/{MARKER} is damaged. It should hold {{"format": {FORMAT}}}.'
             ) from None
         if version > FORMAT:
             raise InputError(
@@ -87,13 +87,13 @@ class Store:
         """Make the store if need be."""
         backend = self.backend
         if not self.exists():
-            taken = [folder for folder in _FOLDERS if backend.list(folder)]
+            taken = [folder for folder in FOLDERS if backend.list(folder)]
             if taken and not self.exists():  # asked again, since another run may have just made it
                 raise InputError(
                     f"{self.location} is not a farfield store, yet has a folder {taken[0]!r}, which upkeep "
                     "would delete from. Choose another `store:`."
                 )
-            backend.create(_MARKER, json.dumps({"format": FORMAT}).encode())
+            backend.create(MARKER, json.dumps({"format": FORMAT}).encode())
 
     def check_writes(self) -> None:
         """Check that the store honours create-if-absent. Hold a lease, or gc may take the probe midway."""
