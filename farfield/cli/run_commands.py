@@ -40,10 +40,10 @@ def plan(
     from farfield.flows.causes import explain_plan
     from farfield.flows.plan import make_plan
     from farfield.flows.preview import HEADER, plan_rows
+    from farfield.flows.takeover import scan_own_inputs
     from farfield.study import load_study
-    from farfield.study.inputs import scan_inputs
 
-    inputs = scan_inputs(load_study(study), reread=reread)
+    inputs, _ = scan_own_inputs(load_study(study), reread=reread)
     planned = make_plan(inputs, model or ())
     if not as_json:
         for reading in inputs.readings:

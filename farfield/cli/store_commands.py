@@ -65,7 +65,10 @@ def gc(
     drop: Annotated[list[str] | None, Option(metavar="RUN", help="Drop this run. May be repeated.")] = None,
     older_than: Annotated[
         str | None,
-        Option(metavar="30d", help="Drop runs older than this (s, m, h, d or w), except current ones."),
+        Option(
+            metavar="30d",
+            help="Drop runs older than this (s, m, h, d or w), except current and last good ones.",
+        ),
     ] = None,
 ) -> None:
     """Remove what no kept run needs. What `farfield embed` cached stays until it is forgotten."""

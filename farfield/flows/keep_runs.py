@@ -10,6 +10,7 @@ from farfield.storage.catalog import Catalog
 from farfield.storage.leases import StoreBusyError
 from farfield.storage.store import Store
 from farfield.study import Study
+from farfield.study.ownership import Owner
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,9 +18,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def thin_earlier_runs(study: Study) -> None:
-    """Apply `keep_runs`. A store that is busy or at fault leaves it to the next run."""
-    if study.keep_runs is None:
+def thin_earlier_runs(study: Study, owner: Owner | None = None) -> None:
+    """Apply `keep_runs`, or that of the file which owns the name if it keeps more.
+
+    A store that is busy or at fault leaves it to the next run.
+    """
+    owning = owner.study if owner else study
+    if study.keep_runs is None or owning is None or owning.keep_runs is None:
         return
     from farfield.steps.thinned import kept_files
     from farfield.storage.thinning import Kept, thin
@@ -27,7 +32,7 @@ def thin_earlier_runs(study: Study) -> None:
     store = Store(study.store)
     kept = Kept(kept_files, functools.partial(_tables, store))
     try:
-        if thinned := thin(store, study.name, study.keep_runs, kept):
+        if thinned := thin(store, study.name, max(study.keep_runs, owning.keep_runs), kept):
             log.info("Thinned %s, as `keep_runs` asks.", pluralise(len(thinned), "earlier run"))
     except StoreBusyError:
         log.info("The store is in use by another job, so a later run will thin the earlier ones.")

@@ -9,8 +9,8 @@ from farfield._utils.html import html_view
 from farfield.errors import abbreviate, pluralise
 from farfield.flows.causes import Planned, explain_plan
 from farfield.flows.plan import make_plan
+from farfield.flows.takeover import scan_own_inputs
 from farfield.study import StudyLike, load_study
-from farfield.study.inputs import scan_inputs
 
 HEADER = ("model", "step", "data sets", "why")
 
@@ -37,7 +37,7 @@ class StudyPlan:
 def plan(study: StudyLike, *, models: Sequence[str] = ()) -> StudyPlan:
     """Say what `farfield.run` would compute, and why. It computes nothing."""
     with tempfile.TemporaryDirectory(prefix="farfield-") as spool:
-        inputs = scan_inputs(load_study(study, Path(spool)))
+        inputs, _ = scan_own_inputs(load_study(study, Path(spool)))
     planned = make_plan(inputs, [models] if isinstance(models, str) else models)
     faults = [f"The model {name}: {fault}" for name, fault in inputs.faults.items()]
     return StudyPlan(

@@ -6,25 +6,22 @@ from collections.abc import Mapping
 
 from farfield._utils.hashing import canonical_json, digest_json
 from farfield._utils.names import INNER_LAYER, TRAIN
-from farfield.errors import DamagedArtifactError
 from farfield.flows.plan import Plan, make_plan
 from farfield.steps.embedding import Embed
 from farfield.steps.networks import Resolve
 from farfield.steps.precomputed import Import
 from farfield.storage import provenance
-from farfield.storage.catalog import Catalog, Entry, find_catalog, write_catalog
+from farfield.storage.catalog import Catalog, Entry, write_catalog
 from farfield.storage.leases import Lease, job_lease
 from farfield.storage.ordering import date_run
 from farfield.study.inputs import StudyInputs
+from farfield.study.ownership import latest_catalog
 from farfield.study.schema import describe_arguments
 from farfield.study.summary import StudySummary
 
 
 def last_catalog(inputs: StudyInputs) -> Catalog | None:
-    try:
-        return find_catalog(inputs.store, inputs.study.name)
-    except DamagedArtifactError:
-        return None  # the next one takes its place
+    return latest_catalog(inputs.store, inputs.study.name)
 
 
 def publish(inputs: StudyInputs, plan: Plan, errors: Mapping[str, str], lease: Lease | None) -> str:
@@ -44,7 +41,7 @@ def publish(inputs: StudyInputs, plan: Plan, errors: Mapping[str, str], lease: L
         with job_lease(store) as lease:
             return publish(inputs, make_plan(inputs), errors, lease)  # gc may have run in between
     lease.check()
-    run = date_run(store, inputs.study.name, inputs.read_at, _version(inputs))
+    run = date_run(store, inputs.study.name, inputs.read_at, version_of(inputs))
     made = {"versions": provenance.versions(), "platform": f"{platform.system()} {platform.machine()}"}
     write_catalog(store, Catalog(run, summary, entries, made, earlier.sizes if earlier else {}))
     return run.id
@@ -113,8 +110,8 @@ def summarise(inputs: StudyInputs) -> StudySummary:
     )
 
 
-def _version(inputs: StudyInputs) -> str:
-    """A digest of the study and its inputs as they were read. What has been computed stays out of it."""
+def version_of(inputs: StudyInputs) -> str:
+    """Return a digest of the study and its inputs as they were read. What was computed stays out of it."""
     images = {
         name: [item.listing.content, item.listing.classes.digest, item.listing.naming, item.skips_undecodable]
         for name, item in inputs.images.items()

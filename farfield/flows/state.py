@@ -10,15 +10,27 @@ from pathlib import Path
 from typing import TypedDict
 
 from farfield._utils.hashing import JsonObject
-from farfield.errors import InputError, JobsFailedError, RunFailedError, abbreviate, explain, require_posix
+from farfield.errors import (
+    InputError,
+    JobsFailedError,
+    RunFailedError,
+    StoreError,
+    TransientError,
+    abbreviate,
+    explain,
+    require_posix,
+)
 from farfield.flows.keep_runs import thin_earlier_runs
 from farfield.flows.plan import Plan, make_plan
 from farfield.flows.publish import fault_entries, publish
 from farfield.flows.scheduler import Batch, Engine, next_stage, schedule
+from farfield.flows.takeover import refuse_takeover, scan_own_inputs
 from farfield.steps.base import AnyJob, RunContext, label
 from farfield.storage.leases import Lease, job_lease
+from farfield.storage.store import FORMAT
 from farfield.study import StudyLike, load_study
-from farfield.study.inputs import StudyInputs, scan_inputs
+from farfield.study.inputs import StudyInputs
+from farfield.study.ownership import Owner, record_owner
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +59,14 @@ class RunRecord(TypedDict):
 
 @dataclass
 class Run:
-    """The state of a run. `models`, if any, are the only ones whose steps it does."""
+    """The state of a run. `models`, if any, are the only ones whose steps it does.
+
+    `owner` is the file that owns the study's name. The run records it in the store before any work.
+    """
 
     inputs: StudyInputs
     models: Collection[str] = ()
+    owner: Owner | None = None
     computed: list[AnyJob] = field(default_factory=list)
     failed: dict[str, tuple[AnyJob, str]] = field(default_factory=dict)
     images_embedded: int = 0
@@ -87,7 +103,13 @@ class Run:
     @contextlib.contextmanager
     def leased(self, *, remote: bool = False) -> Iterator[Lease]:
         with job_lease(self.inputs.store, remote=remote) as lease:
+            self._record_owner()
             yield lease
+
+    def _record_owner(self) -> None:
+        if self.owner and not self.owner.recorded:
+            self.owner = record_owner(self.inputs.study, self.owner)
+            refuse_takeover(self.inputs.study, self.owner, lambda: self.inputs)  # another may have been first
 
     def complete(self, engine: Engine, ctx: RunContext, lease: Lease) -> None:
         """Do all that is missing, planning again after each stage, and publish."""
@@ -120,6 +142,10 @@ class Run:
         for note in self.plan().graph.notes:
             log.warning(note)
         self.run_id = publish(self.inputs, self.plan(), errors, lease)
+        # A study that has moved is recorded though it had no work, but that alone raises no store's format.
+        if self.owner and not self.owner.recorded and self.inputs.store.format() == FORMAT:
+            with contextlib.suppress(StoreError, TransientError):  # the store may be read-only
+                self.owner = record_owner(self.inputs.study, self.owner)
 
     def record(self) -> RunRecord:
         computed = dict.fromkeys(job.slot[:3] for job in self.computed)
@@ -158,12 +184,12 @@ def open_run(study: StudyLike, models: Sequence[str] = (), *, reread: bool = Fal
     """Read and check a study and its data, and yield its run. Afterwards, apply `keep_runs`."""
     require_posix("Running a study")
     with tempfile.TemporaryDirectory(prefix="farfield-") as spool:
-        inputs = scan_inputs(load_study(study, Path(spool)), download=True, reread=reread)
-        state = Run(inputs, [models] if isinstance(models, str) else models)
+        inputs, owner = scan_own_inputs(load_study(study, Path(spool)), download=True, reread=reread)
+        state = Run(inputs, [models] if isinstance(models, str) else models, owner)
         state.check_models()
         try:
             yield state
         except RunFailedError:  # what did not fail was published
-            thin_earlier_runs(inputs.study)
+            thin_earlier_runs(inputs.study, state.owner)
             raise
-        thin_earlier_runs(inputs.study)
+        thin_earlier_runs(inputs.study, state.owner)

@@ -5,13 +5,13 @@ import logging
 from farfield.errors import require_known, require_posix
 from farfield.flows.scheduler import Batch
 from farfield.flows.state import Run
+from farfield.flows.takeover import scan_own_inputs
 from farfield.steps.base import RunContext
 from farfield.steps.datasets import Screen
 from farfield.steps.training import Train
 from farfield.steps.training_process import train_here
 from farfield.steps.workers import Compute
 from farfield.study import Study
-from farfield.study.inputs import scan_inputs
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,8 @@ def train_alone(study: Study, model: str, device: str) -> None:
     """Train the model, unless it is trained. No other step runs but the `screen` that it may wait for."""
     require_posix("Training")
     require_known("model with `training:`", model, [entry.name for entry in study.models if entry.training])
-    state = Run(scan_inputs(study, download=True), [model])
+    inputs, owner = scan_own_inputs(study, download=True)
+    state = Run(inputs, [model], owner)
     state.check_models()
     ctx = RunContext(state.inputs.store, compute=Compute(device=device))
     with state.leased() as lease:

@@ -1,6 +1,7 @@
 """Catalogs: what a run publishes. They alone map names to keys."""
 
 import functools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,6 +11,7 @@ from farfield._utils.hashing import digest_json
 from farfield.errors import NotComputedError, require_known
 from farfield.storage.inventory import list_files
 from farfield.storage.packs import Pack
+from farfield.storage.provenance import STAMP
 from farfield.storage.records import seal, unseal
 from farfield.storage.store import THINNED, Artifact, Store
 
@@ -75,7 +77,7 @@ class PublishedRun:
 
     @property
     def _name(self) -> str:
-        return f"{_folder(self.study)}/{self.read_at}_{self.version}_{self.published_at}"
+        return f"{study_folder(self.study)}/{self.read_at}_{self.version}_{self.published_at}"
 
 
 @dataclass(frozen=True)
@@ -112,16 +114,16 @@ class RunStore(Store):
             raise
 
 
-def _folder(study: str) -> str:
-    # Only characters that every bucket and file system leaves alone.
+def study_folder(study: str) -> str:
+    """Spell a study's name in characters that every bucket and file system leaves alone."""
     return quote(study, safe="").replace("~", "%7E").replace(".", "%2E").replace("%", "=")
 
 
 def _listed(store: Store, top: str, study: str | None, suffix: str) -> Iterator[PublishedRun]:
-    for item in store.backend.list(top if study is None else f"{top}/{_folder(study)}"):
+    for item in store.backend.list(top if study is None else f"{top}/{study_folder(study)}"):
         folder, _, name = item.path.removeprefix(f"{top}/").partition("/")
-        if name.endswith(suffix) and not name.startswith(".") and name.count("_") == 2:
-            read_at, version, published_at = name.removesuffix(suffix).split("_")
+        if match := re.fullmatch(f"({STAMP})_([^_/]+)_({STAMP}){re.escape(suffix)}", name):
+            read_at, version, published_at = match.groups()
             name = unquote(folder.replace("=", "%"))
             yield PublishedRun(name, read_at, version, published_at, top == THINNED, item.modified, item.size)
 

@@ -1,20 +1,24 @@
 """Removing what no kept run and no pin needs."""
 
 import contextlib
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from farfield.errors import require_known
 from farfield.storage import provenance
-from farfield.storage.backend import SCRATCH, Stored
+from farfield.storage.backend import OWN_SCRATCH, SCRATCH, Stored
 from farfield.storage.catalog import PublishedRun, current_runs, list_runs, read_catalog
 from farfield.storage.inventory import StoredArtifact, attempt_of, measure, stored_keys
+from farfield.storage.last_good import last_good_runs
 from farfield.storage.leases import Lease, collector_lock
-from farfield.storage.ordering import CLOCK_TOLERANCE, clock_offset
+from farfield.storage.ordering import CLOCK_TOLERANCE
 from farfield.storage.pins import list_pins
-from farfield.storage.provenance import parse_time
+from farfield.storage.provenance import STAMP, parse_time
 from farfield.storage.store import HEADER, SHARED, Store, manifest_path
+
+_SET_ASIDE = re.compile(f"set-aside/{STAMP}/")
 
 
 @dataclass(frozen=True)
@@ -44,17 +48,21 @@ def collect(
     drop: Collection[str] = (),
     older_than: timedelta | None = None,
 ) -> Garbage:
-    """Find the garbage, and with `delete` remove it. Age never drops a study's current run."""
+    """Find the garbage, and with `delete` remove it. Age drops no current or last good run of a study."""
+    for name in drop:
+        require_known("run", name, (run.id for run in list_runs(store)))
     with collector_lock(store) if delete else contextlib.nullcontext() as lock:
         runs = list_runs(store)
-        for name in drop:
-            require_known("run", name, (run.id for run in runs))
         expired = set()
         if older_than is not None:
             now = parse_time(provenance.now())
             if lock:  # by the slower clock, so that no more goes than a dry run showed
-                now += min(clock_offset(store), timedelta(0))
+                stored = datetime.fromtimestamp(lock.stored_at(), UTC)
+                now = stored if now - stored > CLOCK_TOLERANCE else now
             expired = _expired(runs, now, older_than)
+            for study in {run.study for run in expired}:
+                left = [run for run in runs if run.study == study and run.id not in drop]
+                expired -= last_good_runs(store, left)
         dropped = [run for run in runs if run.id in drop or run in expired]
         needed = {key for pin in list_pins(store) for key in pin.keys}
         for run in set(runs) - set(dropped):
@@ -66,7 +74,7 @@ def collect(
             for run in dropped:
                 _delete(store, (run.marker_path, run.pack_path, run.catalog_path), lock)
             remove_artifacts(store, garbage.artifacts, lock)
-            _delete(store, [*(file.path for file in garbage.leftovers), *_expired_leases(store, lock)], lock)
+            _delete(store, [*(file.path for file in garbage.leftovers), *lock.expired()], lock)
     return garbage
 
 
@@ -79,7 +87,9 @@ def find_garbage(
 ) -> Garbage:
     """Sort these artifacts into those that go and those that are spared, and find the lost attempts."""
     artifacts, spared = [], []
-    leftovers = store.backend.list(SCRATCH) + (store.backend.list("set-aside") if embeddings else [])
+    leftovers = [file for file in store.backend.list(SCRATCH) if file.path.startswith(OWN_SCRATCH)]
+    if embeddings:
+        leftovers += [file for file in store.backend.list("set-aside") if _SET_ASIDE.match(file.path)]
     for stored in inventory:
         if stored.key not in needed:
             if embeddings or not stored.expensive:
@@ -123,9 +133,3 @@ def _expired(runs: Sequence[PublishedRun], now: datetime, age: timedelta) -> set
         if not may_be_newest and now - parse_time(run.published_at) > age:
             expired.add(run)
     return expired
-
-
-def _expired_leases(store: Store, lock: Lease) -> set[str]:
-    listed = {item.path for item in store.backend.list("leases")}
-    live = {lock.path, *lock.others()}  # asked second, so that a job which arrives in between is spared
-    return listed - live

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from farfield.storage.backend import Stored
 from farfield.storage.records import Manifest
-from farfield.storage.store import HEADER, SHARED, Store, attempt_folder
+from farfield.storage.store import ARTIFACT_FILE, HEADER, KEY, SHARED, Store, attempt_folder
 
 _LISTERS = 8
 
@@ -53,7 +53,7 @@ def attempt_of(file: Stored) -> str:
 
 def stored_keys(store: Store) -> set[str]:
     """The keys of all artifacts, finished or not."""
-    return store.keys() | {name for name in store.backend.names("artifacts") if name.isalnum()}
+    return store.keys() | {name for name in store.backend.names("artifacts") if KEY.fullmatch(name)}
 
 
 def list_files(store: Store, keys: Collection[str]) -> dict[str, list[Stored]]:
@@ -65,9 +65,8 @@ def list_files(store: Store, keys: Collection[str]) -> dict[str, list[Stored]]:
             listings = list(pool.map(store.backend.list, [f"artifacts/{key}" for key in keys]))
     files: dict[str, list[Stored]] = {key: [] for key in keys}
     for file in itertools.chain(*listings):
-        parts = file.path.split("/")
-        if len(parts) > 3 and parts[1] in files:
-            files[parts[1]].append(file)
+        if (match := ARTIFACT_FILE.fullmatch(file.path)) and match[1] in files:
+            files[match[1]].append(file)
     return files
 
 

@@ -2,26 +2,30 @@
 
 Each side first announces itself and then looks for the other, so they cannot both miss each other. A
 collector (gc, thinning or repair) that meets anyone gives up; a job that meets a collector waits for it.
+
+A lease is an empty file whose name says who holds it, so that gc can take one on a full disk.
 """
 
 import contextlib
-import json
 import logging
 import os
+import re
 import socket
 import threading
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import psutil
 
+from farfield._utils.hashing import digest_json
 from farfield.errors import FarfieldError, StoreError, pluralise, require_posix
-from farfield.storage.store import Store
+from farfield.storage.store import Store, open_backend
 
 EXPIRY_SECONDS = 600.0
+_LEASE = re.compile(r"leases/(job|collector)-[0-9a-f]{32}(-(?P<machine>\w+)-(?P<pid>\d+))?\.json")
 log = logging.getLogger(__name__)
 
 
@@ -35,8 +39,10 @@ class Lease:
     def __init__(self, store: Store, kind: Literal["job", "collector"], *, remote: bool = False) -> None:
         require_posix("Writing to a store")
         self._store = store
-        self.path = f"leases/{kind}-{uuid.uuid4().hex}.json"
-        self._content = json.dumps({"machine": _machine(), "pid": os.getpid(), "remote": remote}).encode()
+        self._backend = open_backend(store.location)  # one that is turned away leaves the format as it is
+        machine = None if remote else _machine()
+        holder = f"-{machine}-{os.getpid()}" if machine else ""
+        self.path = f"leases/{kind}-{uuid.uuid4().hex}{holder}.json"
         self._renewed = time.time()
         self._lost = False
 
@@ -51,22 +57,35 @@ class Lease:
 
     def others(self, kind: str = "") -> list[str]:
         """The live leases of other holders. Ages go by the storage's clock, which all holders share."""
-        listed = {item.path: item.modified for item in self._store.backend.list("leases")}
-        now = listed.pop(self.path, None)
-        if now is None:
-            self._lost = True
-            self.check()
+        listed = self._listed()
+        now = listed.pop(self.path)
         return [
             path
             for path, modified in listed.items()
-            if path.startswith(f"leases/{kind}")
-            and (now or 0) - modified < EXPIRY_SECONDS
-            and _may_be_alive(self._store.backend.read(path))
+            if path.startswith(f"leases/{kind}") and now - modified < EXPIRY_SECONDS and _may_be_alive(path)
         ]
+
+    def expired(self) -> set[str]:
+        """Return the leases whose holders are gone."""
+        listed = set(self._listed())
+        return listed - {self.path, *self.others()}  # asked second, to spare a job that arrives in between
+
+    def stored_at(self) -> float:
+        """Return when this lease was last renewed, in seconds by the storage's clock."""
+        return self._listed()[self.path]
+
+    def _listed(self) -> dict[str, float]:
+        """Return the time of each lease, or raise if this one is not among them."""
+        files = self._backend.list("leases")
+        listed = {file.path: file.modified for file in files if _LEASE.fullmatch(file.path)}
+        if self.path not in listed:
+            self._lost = True
+            self.check()
+        return listed
 
     @contextlib.contextmanager
     def held(self) -> Iterator["Lease"]:
-        self._store.backend.replace(self.path, self._content)
+        self._backend.touch(self.path)
         stop = threading.Event()
         renewer = threading.Thread(target=self._renew_until, args=(stop,), daemon=True)
         renewer.start()
@@ -76,15 +95,15 @@ class Lease:
             stop.set()
             renewer.join(timeout=2)
             with contextlib.suppress(FarfieldError):  # it expires anyway
-                self._store.backend.delete(self.path)
+                self._backend.delete(self.path)
 
     def _renew_until(self, stop: threading.Event) -> None:
         while not stop.wait(EXPIRY_SECONDS / 10) and not self._lost:
             with contextlib.suppress(FarfieldError):  # `check` raises if this goes on for too long
-                self._lost = not self._store.backend.exists(self.path)
+                self._lost = not self._backend.exists(self.path)
                 self.check()
                 began = time.time()
-                self._store.backend.replace(self.path, self._content)
+                self._backend.touch(self.path)
                 self._renewed = began
 
 
@@ -110,6 +129,7 @@ def collector_lock(store: Store) -> Iterator[Lease]:
                 "changed. Try again later. A dead job's lease expires within "
                 f"{EXPIRY_SECONDS / 60:.0f} minutes."
             )
+        store.raise_format()
         yield lock
 
 
@@ -117,18 +137,14 @@ def _machine() -> str | None:
     """A name for the space in which process ids mean the same, where the system can give one."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
+        return digest_json([socket.gethostname(), boot, str(Path("/proc/self/ns/pid").readlink())])
     except OSError:
         return None
 
 
-def _may_be_alive(content: bytes | None) -> bool:
-    if content is None:
-        return False
-    try:
-        holder: dict[str, Any] = json.loads(content)
-        if holder["remote"] or holder["machine"] is None or holder["machine"] != _machine():
-            return True
-        return psutil.pid_exists(holder["pid"])
-    except (ValueError, KeyError):
-        return True
+def _may_be_alive(path: str) -> bool:
+    """Return False only for the lease of a process on this machine that has ended."""
+    holder = _LEASE.fullmatch(path)
+    if holder and holder["machine"] and holder["machine"] == _machine():
+        return psutil.pid_exists(int(holder["pid"]))
+    return True

@@ -6,19 +6,20 @@ the data that it names.
 
 import contextlib
 import errno
+import mmap
 import os
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from farfield.errors import StoreError, TransientError
-from farfield.storage.backend import SCRATCH, Stored
+from farfield.storage.backend import Stored, scratch_path
 
 T = TypeVar("T")
 
 _LINKING = ".linking-"
 _RESTARTS = 4
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REMEDIES = {
     errno.ENOSPC: "The disk is full. Free some space and run again: finished work is kept.",
     errno.EDQUOT: "The disk quota is used up. Free some space and run again: finished work is kept.",
@@ -47,10 +48,22 @@ class LocalBackend:
             return (self.root / path).exists()
 
     def create(self, path: str, data: bytes) -> bool:
-        return self._write(path, data, _link_if_absent, durable=True)
+        with self._explained("write", path):
+            return self._write(path, data, _link_if_absent)
 
     def replace(self, path: str, data: bytes) -> None:
-        self._write(path, data, Path.replace, durable=False)
+        with self._explained("write", path):
+            try:
+                self._write(path, data, _rename)
+            except OSError as error:
+                if error.errno not in _NO_ROOM or not _change_one_byte(self.root / path, data):
+                    raise
+
+    def touch(self, path: str) -> None:
+        target = self.root / path
+        with self._explained("write", path):
+            _make_folder(target.parent)
+            target.touch()
 
     def delete(self, path: str) -> None:
         target = self.root / path
@@ -84,7 +97,7 @@ class LocalBackend:
         with contextlib.suppress(FileNotFoundError), os.scandir(f"{self.root}/{folder}") as entries:
             yield from (entry for entry in entries if not entry.name.startswith(_LINKING))
 
-    def _write(self, path: str, data: bytes, give_name: Callable[[Path, Path], T], *, durable: bool) -> T:
+    def _write(self, path: str, data: bytes, give_name: Callable[[Path, Path], T]) -> T:
         """Stage the data, and then give it its name.
 
         It starts again if a file or folder has gone meanwhile: gc empties the scratch folder of a writer that
@@ -93,26 +106,24 @@ class LocalBackend:
         target = self.root / path
 
         def attempt() -> T:
-            with self._staged(data, durable=durable) as staged:
+            with self._staged(data) as staged:
                 _make_folder(target.parent)
                 return give_name(staged, target)
 
-        with self._explained("write", path):
-            for _ in range(_RESTARTS):
-                with contextlib.suppress(FileNotFoundError):
-                    return attempt()
-            return attempt()
+        for _ in range(_RESTARTS):
+            with contextlib.suppress(FileNotFoundError):
+                return attempt()
+        return attempt()
 
     @contextlib.contextmanager
-    def _staged(self, data: bytes, *, durable: bool) -> Iterator[Path]:
-        staged = self.root / SCRATCH / uuid.uuid4().hex
+    def _staged(self, data: bytes) -> Iterator[Path]:
+        staged = self.root / scratch_path()
         _make_folder(staged.parent)
         try:
             with staged.open("wb") as file:
                 file.write(data)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
+                file.flush()
+                os.fsync(file.fileno())
             yield staged
         finally:
             staged.unlink(missing_ok=True)
@@ -126,6 +137,32 @@ class LocalBackend:
             if error.errno in _REMEDIES:
                 raise StoreError(f"{message} {_REMEDIES[error.errno]}") from error
             raise TransientError(f"{message} {error.strerror or error}.") from error
+
+
+def _rename(staged: Path, target: Path) -> None:
+    staged.replace(target)
+    _sync_folder(target.parent)
+
+
+def _change_one_byte(target: Path, data: bytes) -> bool:
+    """Turn a file into `data` in place, if they differ in at most one byte, and return whether they did.
+
+    That needs no free block, and neither a reader nor a crash can see half of it.
+    """
+    old = target.read_bytes() if target.exists() else b""
+    if len(old) != len(data) or sum(a != b for a, b in zip(old, data, strict=True)) > 1:
+        return False
+    with target.open("r+b", buffering=0) as file:
+        try:
+            file.write(data)
+        except OSError as error:
+            if error.errno != errno.EFBIG:
+                raise
+            with mmap.mmap(file.fileno(), 0) as mapped:  # a limit on file sizes stops even writes in place
+                mapped[:] = data
+                mapped.flush()
+        os.fsync(file.fileno())
+    return True
 
 
 def _link_if_absent(staged: Path, target: Path) -> bool:

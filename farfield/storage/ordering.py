@@ -4,13 +4,12 @@ A run's times go by the storage's clock. They are also later than those of every
 the order holds even where that clock, or an earlier writer's, was ahead.
 """
 
-import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from farfield.storage import provenance
-from farfield.storage.backend import SCRATCH
+from farfield.storage.backend import scratch_path
 from farfield.storage.catalog import PublishedRun, list_runs
 from farfield.storage.provenance import format_time, parse_time
 from farfield.storage.store import Store
@@ -47,8 +46,8 @@ def date_run(store: Store, study: str, read: ReadTime, version: str) -> Publishe
 
 def clock_offset(store: Store) -> timedelta:
     """How far the storage's clock is ahead of this machine's, measured by writing a file."""
-    folder = f"{SCRATCH}/clock-{uuid.uuid4().hex}"
-    store.backend.replace(f"{folder}/probe", b"")
+    folder = scratch_path()
+    store.backend.touch(f"{folder}/probe")
     local = parse_time(provenance.now())
     offsets = [datetime.fromtimestamp(probe.modified, UTC) - local for probe in store.backend.list(folder)]
     store.backend.delete(f"{folder}/probe")

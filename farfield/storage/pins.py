@@ -1,14 +1,17 @@
 """Pins: what `embed` and `monitor` stored, which gc and thinning keep until it is forgotten."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from farfield._utils.hashing import digest_json
 from farfield.storage.records import seal, unseal
-from farfield.storage.store import PINNED, Store
+from farfield.storage.store import KEY, PINNED, Store
 
 MONITOR = "monitor:"
 """Before a detector's digest, this is the `model` of the pins that make up a monitor's history."""
+
+_PIN = re.compile(rf"{PINNED}/{KEY.pattern}/{KEY.pattern}\.json")
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def write_pin(store: Store, pin: Pin) -> None:
 def pin_paths(store: Store, data: str | None = None, model: str | None = None) -> list[str]:
     """The files of all pins, or of those of one data set and model."""
     folder = PINNED if data is None or model is None else _folder(data, model)
-    return sorted(item.path for item in store.backend.list(folder) if item.path.endswith(".json"))
+    return sorted(item.path for item in store.backend.list(folder) if _PIN.fullmatch(item.path))
 
 
 def read_pin(store: Store, path: str) -> Pin | None:

@@ -5,6 +5,9 @@ import importlib.metadata
 import platform
 from datetime import UTC, datetime
 
+STAMP = r"\d{8}T\d{6}\.\d{6}Z"
+"""A regular expression for what `now` returns."""
+
 _PACKAGES = ("farfield", "numpy", "scipy", "zarr", "torch", "timm", "pillow")
 
 

@@ -66,6 +66,9 @@ class S3Backend:
                 self._prefix + path, data, use_multipart=len(data) > _LARGEST_PUT, chunk_size=_PART_BYTES
             )
 
+    def touch(self, path: str) -> None:
+        self.replace(path, b"")
+
     def delete(self, path: str) -> None:
         with explained(f"delete {self.address}/{path}"), contextlib.suppress(FileNotFoundError):
             self._bucket.delete(self._prefix + path)

@@ -3,6 +3,8 @@
 import functools
 import io
 import json
+import os
+import re
 import uuid
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from farfield._utils.arrays import Array
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError, StoreError
 from farfield.storage import provenance
-from farfield.storage.backend import SCRATCH, Backend
+from farfield.storage.backend import Backend, GuardedBackend, scratch_path
 from farfield.storage.local import LocalBackend
 from farfield.storage.records import REPAIR, Manifest, Recipe, checksum
 
@@ -21,15 +23,21 @@ if TYPE_CHECKING:
 
     from farfield.storage.zarrs import StoredArray
 
-FORMAT = 1
+FORMAT = 2
 GROUP = "arrays.zarr"
 SHARED = "shared"  # the attempt that all writers of a resumable artifact have in common
 HEADER = "header.json"  # fixes the layout of an embedding in that attempt
 THINNED = "thinned"
 PINNED = "pinned"
+OWNERS = "study-owners"
 MARKER = "farfield-store.json"
 _WRITERS = 8
-FOLDERS = ("artifacts", "manifests", "runs", "extractors", "leases", "set-aside", THINNED, PINNED)
+FOLDERS = ("artifacts", "manifests", "runs", "extractors", "leases", "set-aside", THINNED, PINNED, OWNERS)
+
+# A store may share its folders with a user's files, so upkeep touches only names of these forms.
+KEY = re.compile("[0-9a-f]{32}")
+ARTIFACT_FILE = re.compile(f"artifacts/({KEY.pattern})/({SHARED}|[0-9a-f]{{12}})/.+")
+_MANIFEST = re.compile(rf"{KEY.pattern}\.json")
 
 Named = tuple[tuple[str, ...], Array]
 """An array with the names of its dimensions."""
@@ -57,19 +65,29 @@ def attempt_folder(key: str, attempt: str) -> str:
 
 @dataclass(frozen=True)
 class Store:
-    """A store, by its absolute path or `s3://` address. It holds no state, so it travels to workers."""
+    """A store, by its absolute path or `s3://` address. It holds no connection, so it travels to workers."""
 
     location: str
 
     @property
     def backend(self) -> Backend:
-        return open_backend(self.location)
+        """The store's objects. The first change through it raises the store's format."""
+        return GuardedBackend(open_backend(self.location), self.raise_format)
+
+    @property
+    def real_location(self) -> str:
+        """The one spelling of the location, with links resolved."""
+        return self.location.rstrip("/") if "://" in self.location else os.path.realpath(self.location)
 
     def exists(self) -> bool:
         """Whether there is a store here. One of a newer format is refused."""
+        return self.format() is not None
+
+    def format(self) -> int | None:
+        """Return the store's format version, or None if there is no store. A newer one is refused."""
         marker = self.backend.read(MARKER)
         if marker is None:
-            return False
+            return None
         try:
             version = int(json.loads(marker)["format"])
         except (ValueError, KeyError, TypeError):
@@ -81,11 +99,11 @@ class Store:
                 f"The store {self.location} has format version {version}, and this farfield reads up to "
                 f"version {FORMAT}. Upgrade farfield."
             )
-        return True
+        return version
 
     def initialise(self) -> None:
         """Make the store if need be."""
-        backend = self.backend
+        backend = open_backend(self.location)
         if not self.exists():
             taken = [folder for folder in FOLDERS if backend.list(folder)]
             if taken and not self.exists():  # asked again, since another run may have just made it
@@ -95,10 +113,25 @@ class Store:
                 )
             backend.create(MARKER, json.dumps({"format": FORMAT}).encode())
 
+    def raise_format(self) -> None:
+        """Mark the store with this release's format, so that older releases refuse it. No data moves."""
+        _ = self._raised_format
+
+    @functools.cached_property
+    def _raised_format(self) -> int:
+        if self.format() != FORMAT:
+            self.initialise()
+            # Only the digit changes, which takes no free space. Racing writers all write the same bytes.
+            backend = open_backend(self.location)
+            marker = backend.read(MARKER) or b""
+            if self.format() != FORMAT:
+                backend.replace(MARKER, re.sub(rb"\d+", b"%d" % FORMAT, marker, count=1))
+        return FORMAT
+
     def check_writes(self) -> None:
         """Check that the store honours create-if-absent. Hold a lease, or gc may take the probe midway."""
         backend = self.backend
-        probe = f"{SCRATCH}/probe-{uuid.uuid4().hex}"
+        probe = scratch_path()
         backend.create(probe, b"first")
         backend.create(probe, b"second")
         kept = backend.read(probe)
@@ -112,7 +145,7 @@ class Store:
     def keys(self) -> set[str]:
         """The keys of all complete artifacts."""
         names = self.backend.names("manifests")
-        return {name.removesuffix(".json") for name in names if name.endswith(".json")}
+        return {name.removesuffix(".json") for name in names if _MANIFEST.fullmatch(name)}
 
     def has(self, key: str) -> bool:
         return self.backend.exists(manifest_path(key))

@@ -26,6 +26,7 @@ from farfield.storage.catalog import (
 )
 from farfield.storage.gc import remove_artifacts
 from farfield.storage.inventory import measure
+from farfield.storage.last_good import last_good_runs
 from farfield.storage.leases import Lease, collector_lock
 from farfield.storage.packs import encode_pack
 from farfield.storage.pins import list_pins
@@ -51,7 +52,7 @@ class Kept:
 
 
 def thin(store: Store, study: str, keep_runs: int, kept: Kept) -> list[PublishedRun]:
-    """Thin all of a study's runs but `keep_runs`, and return those that were thinned.
+    """Thin all of a study's runs but `keep_runs` and its last good ones, and return those that were thinned.
 
     Raises `StoreBusyError`, with nothing changed, while any job holds a lease.
     """
@@ -68,11 +69,13 @@ def thin(store: Store, study: str, keep_runs: int, kept: Kept) -> list[Published
 
 
 def _surplus(store: Store, study: str, keep_runs: int) -> list[PublishedRun]:
-    """The whole runs beyond the current one and the newest others."""
+    """Return the whole runs beyond the current one, the newest others and the last good ones."""
     runs = list_runs(store, study)
     latest = current(runs)
     others = [run for run in runs if not run.thinned and run != latest]
-    return others[: max(0, len(others) - (keep_runs - 1))]
+    older = others[: max(0, len(others) - (keep_runs - 1))]
+    good = last_good_runs(store, runs) if older else set()  # most runs so read no catalog
+    return [run for run in older if run not in good]
 
 
 def _pack(store: Store, run: PublishedRun, kept: Kept, lock: Lease) -> None:

@@ -13,7 +13,15 @@ from farfield.storage.catalog import list_runs, read_catalog
 from farfield.storage.checkpoints import list_checkpoints
 from farfield.storage.leases import collector_lock
 from farfield.storage.pins import pin_paths, read_pin
-from farfield.storage.store import HEADER, SHARED, Store, attempt_folder, manifest_path, read_checked
+from farfield.storage.store import (
+    ARTIFACT_FILE,
+    HEADER,
+    SHARED,
+    Store,
+    attempt_folder,
+    manifest_path,
+    read_checked,
+)
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,8 @@ def verify(store: Store, *, repair: bool = False) -> Verification:
     run then computes that artifact again; for an embedding, only the blocks that were set aside.
     """
     with collector_lock(store) if repair else contextlib.nullcontext() as lock:
-        paths = (item.path.split("/") for item in store.backend.list("artifacts"))
-        keys = sorted(store.keys() | {parts[1] for parts in paths if parts[2:3] == [SHARED]})
+        paths = (ARTIFACT_FILE.fullmatch(item.path) for item in store.backend.list("artifacts"))
+        keys = sorted(store.keys() | {match[1] for match in paths if match and match[2] == SHARED})
         damage = [Damage(None, run.path) for run in list_runs(store) if not _reads(read_catalog, store, run)]
         damage += [Damage(None, path) for path in pin_paths(store) if not _reads(read_pin, store, path)]
         with ThreadPoolExecutor(4) as pool, tracking("verify", len(keys), "artifacts") as advance:

@@ -1,7 +1,14 @@
-"""Noticing that a study file has changed since its last run."""
+"""Noticing that a study file has changed since its last run, or differs from another."""
 
+from farfield.study.loading import NOT_RESULTS
 from farfield.study.schema import Study
 from farfield.study.summary import StudySummary
+
+
+def differing_keys(study: Study, other: Study) -> list[str]:
+    """Return the keys in which two studies ask for different results, with their paths made absolute."""
+    ours, theirs = (item.model_dump(exclude=set(NOT_RESULTS)) for item in (study, other))
+    return [key for key in ours if ours[key] != theirs[key]]
 
 
 def changed_keys(study: Study, summary: StudySummary) -> list[str]:

@@ -15,7 +15,7 @@ from farfield.errors import InputError, abbreviate
 from farfield.study import yaml_text
 from farfield.study.schema import Study
 
-_NOT_RESULTS = ("name", "store", "keep_runs")
+NOT_RESULTS = ("name", "store", "keep_runs")
 
 Validated = TypeVar("Validated", bound=BaseModel)
 StudyLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -33,9 +33,15 @@ def load_study(study: StudyLike, spool: Path | None = None) -> Study:
         raise InputError(
             f"{file} must hold keys such as `models:` and `train:`. `farfield init` writes an example."
         )
-    definition = {key: digest_json(value)[:12] for key, value in fields.items() if key not in _NOT_RESULTS}
+    definition = {key: digest_json(value)[:12] for key, value in fields.items() if key not in NOT_RESULTS}
     context = {"folder": file.absolute().parent, "file": str(file), "definition": definition}
     return validate(Study, {"name": file.stem, **fields}, str(file), lines, context)
+
+
+def line_of(file: Path, key: str) -> int | None:
+    """Return the line on which a study file gives one of its top keys, if it does."""
+    _, lines = yaml_text.parse(read_text(file, most_bytes=yaml_text.MOST_BYTES), str(file))
+    return lines.get((key,))
 
 
 def validate(

@@ -1,4 +1,4 @@
-"""A small store and an export of each format version open whole.
+"""A small store of each format version opens whole, and so does the export that came with the first.
 
 Run as a script, this writes the fixture of a new format version. Old ones are never rewritten.
 """
@@ -56,6 +56,7 @@ def test_its_results_open_whole(stored):
     assert all(cli("results", stored.file, "--table", table)[0] == 0 for table in TABLES)
 
 
+@pytest.mark.parametrize("stored", [1], indirect=True)
 def test_its_exported_detector_scores_as_it_did(stored):
     verdicts = farfield.load_detector(stored.folder / "detector").score(
         sorted(stored.folder.glob("data/odd/*/*"))
@@ -69,27 +70,13 @@ def test_its_exported_detector_scores_as_it_did(stored):
 
 
 def write_fixture(folder):
+    """Write a store with a thinned run, a whole one, a pin and the record of its study's owner."""
     study = image_study(folder, train=4, val=2)
-    trained = {
-        "name": "ram",
-        "input_size": 24,
-        "training": {"arch": "small", "anchoring": "ram", "epochs": 2},
-        "layer": "body.2",
-    }
-    models = [write_embeddings(folder, "given", 0, logits=True), TINY | {"layer": "layer1"}, trained]
-    study.edit(models=models, detectors=["knn"], on_error="skip", linear_probe=True)
-    study.edit(
-        shifted={"fog": {"corrupt": ["fog"], "severities": [1]}},
-        probes={"p": {"train": "data/train", "test": {"t": "data/val"}}},
-    ).run()
-    for checkpoints in folder.glob("store/artifacts/*/shared/checkpoints"):  # large, and done with
-        shutil.rmtree(checkpoints)
+    models = [write_embeddings(folder, "given", 0, logits=True), TINY | {"layer": "layer1"}]
+    study.edit(models=models, keep_runs=1, on_error="skip").run()
     study.results().metrics().drop(columns="group").to_csv(folder / "metrics.csv", index=False)
-    detector = farfield.export(
-        study.file, folder / "detector", model="ram", detector="rmd", beta=1, accept=0.8
-    )
-    scores = [verdict.score for verdict in detector.score(sorted(folder.glob("data/odd/*/*")))]
-    (folder / "scores.json").write_text(json.dumps(scores))
+    study.edit(metric="fpr95_openood").run()
+    farfield.embed(folder / "data/odd", models[1], folder / "store", workers=1, quiet=True)
 
 
 if __name__ == "__main__":

@@ -100,6 +100,14 @@ def test_a_conflict_is_not_taken_for_a_stored_object(service, monkeypatch):
         connect().create("b", b"first")
 
 
+def test_the_first_write_to_a_bucket_raises_its_format(service):
+    store, marker = Store("s3://bucket/of-format-1"), "/bucket/of-format-1/farfield-store.json"
+    service.objects[marker] = b'{"format": 1}'
+    assert store.exists() and not store.has("key") and service.objects == {marker: b'{"format": 1}'}
+    store.backend.create("a", b"")
+    assert service.objects[marker] == b'{"format": 2}'
+
+
 def test_a_busy_service_is_retried_for_as_long_as_patience_lasts(service, monkeypatch):
     monkeypatch.setattr(buckets, "PATIENCE", timedelta(seconds=6))
     service.faults = [(503, "SlowDown")] * 7

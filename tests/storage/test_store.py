@@ -23,6 +23,8 @@ from farfield.storage.local import LocalBackend
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store
 from farfield.storage.verify import verify
+from farfield.study import load_study
+from farfield.study.ownership import find_owner
 from support import Study, chunks_of, cli, complete, flip_bit, image_study, python, steps, write_embeddings
 
 
@@ -117,9 +119,9 @@ def test_a_newer_format_and_a_foreign_folder_are_refused(arrays):
     (arrays.folder / "store/runs/mine.txt").write_text("precious")
     with pytest.raises(InputError, match="not a farfield store"):
         arrays.run()
-    (arrays.folder / "store/farfield-store.json").write_text('{"format": 2}')
+    (arrays.folder / "store/farfield-store.json").write_text('{"format": 3}')
     for use in (arrays.run, arrays.results):
-        with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(InputError, match=r"format version 3.*Upgrade"):
             use()
 
 
@@ -210,10 +212,10 @@ def before_write(number, meanwhile):
     assert fired
 
 
-@pytest.mark.parametrize("number", range(3))  # the lease, and the two writes of the probe
+@pytest.mark.parametrize("number", range(3))  # the two writes of the probe, and the record of the owner
 def test_gc_does_not_stop_a_job_that_is_starting(arrays, number):
     arrays.store.initialise()
-    state = Run(arrays.scan())
+    state = Run(arrays.scan(), owner=find_owner(load_study(arrays.file)))
 
     def gc():
         with contextlib.suppress(leases.StoreBusyError):

@@ -186,7 +186,7 @@ def test_a_run_of_format_1_is_thinned_and_keeps_its_tables(tmp_path):
     assert thinned(study) == [True, False]
     assert study.store.keys() == embeddings and not verify(study.store).damage
     assert printed_tables(study, old.id) == tables
-    assert json.loads((tmp_path / "store/farfield-store.json").read_text()) == {"format": 1}
+    assert json.loads((tmp_path / "store/farfield-store.json").read_text()) == {"format": 2}
 
 
 def test_init_keeps_three_runs(tmp_path):

@@ -1,0 +1,142 @@
+"""Finding the study file that owns a study's name in a store.
+
+The first file to run under a name owns it, for as long as that file exists and names that study and store.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from farfield.errors import DamagedArtifactError, InputError, NotComputedError
+from farfield.storage.catalog import Catalog, find_catalog
+from farfield.storage.owners import read_owner, write_owner
+from farfield.storage.store import Store
+from farfield.study.changes import changed_keys
+from farfield.study.loading import load_study
+from farfield.study.schema import Study
+from farfield.study.summary import StudySummary
+
+
+@dataclass(frozen=True)
+class Owner:
+    """A name's `file`, and the `study` that it holds now, which is None while the file is invalid."""
+
+    file: Path
+    study: Study | None
+    recorded: bool
+
+
+def owner_file(store: Store, name: str) -> Path | None:
+    """Return the file that a store records as the owner of a study's name, if that file is at hand."""
+    owner = _recorded_owner(store, name)
+    return owner.file if owner else None
+
+
+def find_owner(study: Study) -> Owner | None:
+    """Return the owner of a study's name: the recorded one, or else the file that should be recorded.
+
+    That is a file nearby which made the latest run, or else the study's own. A mapping owns no name.
+    """
+    return _recorded_owner(Store(study.store), study.name, study) or _presumed_owner(study)
+
+
+def record_owner(study: Study, owner: Owner) -> Owner:
+    """Record `owner` unless another has been recorded since it was found, and return the one that stands."""
+    store = Store(study.store)
+    if owner.recorded:
+        return owner
+    if not write_owner(store, study.name, owner.file, replace=False):
+        if other := _recorded_owner(store, study.name, study):
+            return other
+        write_owner(store, study.name, owner.file, replace=True)
+    return Owner(owner.file, owner.study, recorded=True)
+
+
+def latest_catalog(store: Store, name: str) -> Catalog | None:
+    """Return a study's current catalog, unless it cannot be read. The next one then takes its place."""
+    with contextlib.suppress(DamagedArtifactError, NotComputedError):
+        return find_catalog(store, name)
+    return None
+
+
+def path_of(study: Study) -> Path | None:
+    """Return the absolute path of a study's file, with any links left as they are."""
+    return Path(os.path.normpath(Path(study.folder, Path(study.file).name))) if study.file else None
+
+
+def is_file_of(study: Study, file: Path) -> bool:
+    """Return whether a study was read from this file. A link in another folder leads to other data."""
+    own = path_of(study)
+    return own is not None and _place(own) == _place(file)
+
+
+def _place(file: Path) -> tuple[str, str]:
+    return os.path.realpath(file.parent), os.path.realpath(file)
+
+
+def _recorded_owner(store: Store, name: str, running: Study | None = None) -> Owner | None:
+    record = read_owner(store, name)
+    places = record.places(store) if record else []
+    for file in places:
+        if running and is_file_of(running, file):
+            return Owner(file, running, recorded=True)
+        if not os.path.isfile(file):  # noqa: PTH113 (Path's method raises in a folder that is closed to us)
+            continue
+        try:
+            study = load_study(file)
+        except InputError:
+            if file == places[0]:  # the other place may hold the project that this one was copied from
+                return Owner(file, None, recorded=True)
+        else:
+            if _names(study, store, name):
+                return Owner(file, study, recorded=True)
+    return None
+
+
+def _presumed_owner(study: Study) -> Owner | None:
+    """Choose the likeliest original among the study's file and those nearby.
+
+    A copy keeps the `name:` that `init` took from the original's stem, so a file with that stem comes first.
+    Then come the files that say what the latest run did, the oldest first.
+    """
+    own = path_of(study)
+    candidates = [Owner(own, study, recorded=False)] if own else []
+    catalog = latest_catalog(Store(study.store), study.name)
+    summary = StudySummary.from_json(catalog.outline) if catalog else None
+    if summary is None or not (own or summary.definition):  # no run yet, or a mapping follows a mapping
+        return candidates[0] if candidates else None
+
+    def is_latest(owner: Owner) -> bool:
+        return owner.study is not None and not changed_keys(owner.study, summary)
+
+    nearby = (Owner(file, other, recorded=False) for file, other in _nearby(study))
+    candidates += [owner for owner in nearby if owner.file.stem == study.name or is_latest(owner)]
+    return min(
+        candidates,
+        key=lambda owner: (owner.file.stem != study.name, not is_latest(owner), _modified(owner.file)),
+        default=None,
+    )
+
+
+def _nearby(study: Study) -> Iterator[tuple[Path, Study]]:
+    """Yield the other studies of this name and store that lie beside this study, or beside its store."""
+    store = Store(study.store)
+    folders = {Path(os.path.normpath(study.folder))}
+    if "://" not in store.location:
+        folders |= {Path(store.location).parent, Path(store.location)}
+    for file in sorted(file for folder in folders for file in folder.glob("*.y*ml")):
+        with contextlib.suppress(InputError):
+            if not is_file_of(study, file) and _names(other := load_study(file), store, study.name):
+                yield file, other
+
+
+def _modified(file: Path) -> float:
+    with contextlib.suppress(OSError):
+        return file.stat().st_mtime
+    return float("inf")
+
+
+def _names(study: Study, store: Store, name: str) -> bool:
+    return study.name == name and Store(study.store).real_location == store.real_location
