@@ -15,7 +15,7 @@ from farfield.errors import InputError
 
 MOST_BYTES = int(os.environ.get("MOST_BYTES", "10000000"))
 
-detector = farfield.load_detector(os.environ["DETECTOR"])
+detector = farfield.load_detector(os.environ["DETECTOR"], trust_code=os.environ.get("TRUST_CODE") == "1")
 app = FastAPI(title="farfield", description=detector.describe())
 
 

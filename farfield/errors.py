@@ -30,6 +30,10 @@ class DamagedArtifactError(StoreError):
     """A stored file is missing or fails its checksum."""
 
 
+class OutputError(FarfieldError, OSError):
+    """A table, a page, features or an export could not be written. The earlier output is unchanged."""
+
+
 class NotComputedError(FarfieldError):
     """A result was asked for that no run has produced."""
 

@@ -36,6 +36,9 @@ CORRUPTIONS = (
     "jpeg",
 )
 
+EXPORT_CARD, EXPORT_ARRAYS = "detector.json", "arrays.safetensors"
+"""The two files that every export has."""
+
 TRAIN, VAL, CALIBRATION = "train", "val", "calibration"
 
 PLAIN = "plain"

@@ -30,5 +30,10 @@ SweepDevice = Annotated[
     Option(metavar="cuda|numpy|cpu", help="Where the analysis runs. By default, on a GPU with fast float64."),
 ]
 Compile = Annotated[bool, Option("--compile", help="Run the networks under torch.compile.")]
+TrustCode = Annotated[
+    bool,
+    Option("--trust-code", help="Run the Python code that the export holds or names, as a factory's does."),
+]
+NoPictures = Annotated[bool, Option("--no-pictures", help="Keep all images out of the page.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show tracebacks, and Prefect's and Dask's logs.")]

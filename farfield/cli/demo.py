@@ -7,12 +7,13 @@ from typing import Annotated
 
 from typer import Argument
 
-from farfield.cli.arguments import Verbose
+from farfield.cli.arguments import NoPictures, Verbose
 from farfield.cli.printing import print_rows, say
 
 
 def demo(
     folder: Annotated[Path, Argument(metavar="[DIR]", help="Where to put it.")] = Path("farfield-demo"),
+    no_pictures: NoPictures = False,
     verbose: Verbose = False,
 ) -> None:
     """Compare detectors on handwritten digits, export one, and watch it raise an alarm."""
@@ -28,8 +29,8 @@ def demo(
     study = write_demo(folder)
     _compare(study, verbose=verbose)
     _export(study)
-    _watch(study, verbose=verbose)
-    _report(study)
+    _watch(study, pictures=not no_pictures, verbose=verbose)
+    _report(study, pictures=not no_pictures)
 
 
 def _compare(study: Path, *, verbose: bool) -> None:
@@ -53,23 +54,22 @@ def _export(study: Path) -> None:
     say(export(open_store(study), study.parent / "detector").describe(), prose=True)
 
 
-def _watch(study: Path, *, verbose: bool) -> None:
+def _watch(study: Path, *, pictures: bool, verbose: bool) -> None:
     from farfield import monitor
 
     detector, batches, store = (study.parent / name for name in ("detector", "data/incoming", "store"))
     _heading("3. Watch new images", "monitor", detector, batches, "--store", store)
     say("Monday's are all known digits. About a third of Tuesday's are 6 to 9.", prose=True)
     page = study.parent / "monitor.html"
-    print_rows(
-        [row[:4] for row in monitor(detector, batches, store, page=page, study=study, verbose=verbose).rows]
-    )
+    result = monitor(detector, batches, store, page=page, study=study, pictures=pictures, verbose=verbose)
+    print_rows([row[:4] for row in result.rows])
 
 
-def _report(study: Path) -> None:
+def _report(study: Path, *, pictures: bool) -> None:
     from farfield import open_store
     from farfield.report import write_report
 
-    write_report(open_store(study), study.parent / "report.html")
+    write_report(open_store(study), study.parent / "report.html", pictures=pictures)
     say("\nOpen in a browser", "bold")
     say(f"  {study.parent / 'report.html'}   the study")
     say(f"  {study.parent / 'monitor.html'}  the batches, and their most unusual images")

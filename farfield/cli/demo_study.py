@@ -6,8 +6,14 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits, load_sample_image
 
-from farfield.study.template import write_study
+from farfield.errors import InputError
+from farfield.features.datasets.listing import is_clutter
+from farfield.study.template import study_text
+from farfield.writing import Destination, writing
+from farfield.writing.kinds import STUDY, OutputKind
 
+_IMAGES = OutputKind("demo", members=lambda _: "")
+_OOD_SETS = ("other-digits", "china", "flower")
 _KNOWN_DIGITS = 6
 _PATCH, _PATCHES = 48, 100
 _MODELS = (
@@ -32,11 +38,17 @@ _OTHER_PARTS = ("other-digits", None, None) * 3 + ("other-digits", "incoming/tue
 def write_demo(folder: Path) -> Path:
     """Write the images and the study, where they are not there already, and return the study's path."""
     study, data = folder / "study.yaml", folder / "data"
-    if not (data / "incoming").exists() or not study.exists():
-        write_images(data)
+    if not all((data / name).is_dir() for name in _OOD_SETS):
+        if folder.is_dir() and any(not is_clutter(item.name) for item in folder.iterdir()):
+            raise InputError(
+                f"{folder} holds other files, and is not an earlier demo. Choose another folder."
+            )
+        with writing(Destination(data, _IMAGES)) as (staged,):
+            write_images(staged)
     if not study.exists():
-        ood = {name: str(data / name) for name in ("other-digits", "china", "flower")}
-        write_study(study, str(data / "train"), str(data / "val"), ood, _MODELS)
+        ood = {name: str(data / name) for name in _OOD_SETS}
+        text = study_text(study, str(data / "train"), str(data / "val"), ood, _MODELS)
+        Destination(study, STUDY).write_bytes(text.encode())
     return study
 
 

@@ -56,12 +56,16 @@ def embed(
             )
         return
 
+    destinations = []
     if output:
-        from farfield.query.feature_files import check_destination, write_features
+        from farfield.query.feature_files import feature_destinations, write_features
+        from farfield.writing import input_paths
 
-        check_destination(output)
+        destinations = feature_destinations(output, input_paths(single))
     cached = flow.cache_features(single, Compute(scheduler, workers, device), verbose=verbose)
-    files = [str(file) for file in write_features(cached.features(), output)] if output else []
+    if destinations:
+        write_features(cached.features(), destinations)
+    files = [str(destination.path) for destination in destinations]
     embedding = cached.embedding
     if as_json:
         print_json(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from farfield._utils.hashing import JsonObject
-from farfield.cli.arguments import AsJson, Device, Scheduler, Verbose, WorkerCount
+from farfield.cli.arguments import AsJson, Device, NoPictures, Scheduler, TrustCode, Verbose, WorkerCount
 from farfield.cli.printing import print_json, print_rows, say
 from farfield.errors import FarfieldError, InputError, pluralise
 
@@ -52,6 +52,8 @@ def monitor(
     checkpoint: Annotated[
         Path | None, Option(metavar="FILE", help="Where the backbone's checkpoint now lies.")
     ] = None,
+    trust_code: TrustCode = False,
+    no_pictures: NoPictures = False,
     scheduler: Scheduler = None,
     workers: WorkerCount = None,
     device: Device = "auto",
@@ -68,7 +70,8 @@ def monitor(
         raise InputError("--forget only drops the history, so leave out --cron, -o and --json.")
     if cron is not None and as_json:
         raise InputError("--cron runs until it is stopped, and prints no JSON. Leave out one of the two.")
-    watch = Watch.open(detector, folder, store, output, level, min_share, study, name, checkpoint)
+    trust_code = trust_code or forget  # forgetting loads no network
+    watch = Watch.open(detector, folder, store, output, level, min_share, study, name, checkpoint, trust_code)
     compute = Compute(scheduler, workers, device)
     if forget:
         say(
@@ -84,12 +87,14 @@ def monitor(
             "detector": str(watch.export),
             "folder": str(watch.folder),
             "store": watch.history.store.location,
-            "page": str(watch.page) if watch.page else None,
+            "page": str(watch.page.path) if watch.page else None,
             "level": level,
             "min_share": min_share,
             "study": str(watch.study) if watch.study else None,
             "name": name,
             "checkpoint": str(checkpoint.absolute()) if checkpoint else None,
+            "trust_code": trust_code,
+            "pictures": not no_pictures,
             "scheduler": scheduler,
             "workers": workers,
             "device": device,
@@ -104,7 +109,7 @@ def monitor(
     else:
         _print_batches(result)
     try:
-        watch.write_page(result, scanned)
+        watch.write_page(result, scanned, pictures=not no_pictures)
         raise_failures(result)
     except (FarfieldError, OSError) as error:
         if not result.alarms:

@@ -7,7 +7,7 @@ from typing import IO, TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from farfield._utils.names import FPR_MEANINGS
-from farfield.cli.arguments import AsJson, Device, Models, RunId, StudyName, StudyOrStore
+from farfield.cli.arguments import AsJson, Device, Models, NoPictures, RunId, StudyName, StudyOrStore
 from farfield.cli.printing import print_json, print_rows, print_summary, say
 from farfield.errors import InputError, require_known
 from farfield.query.tables import TABLES, all_samples
@@ -47,6 +47,7 @@ def results(
 ) -> None:
     """Print or export a table."""
     from farfield.query import open_store
+    from farfield.writing.kinds import TABLE
 
     table = "leaderboard" if full_spectrum and table == "summary" else table.replace("-", "_")
     require_known("table", table, TABLES)
@@ -60,7 +61,8 @@ def results(
         for name in filters[column]:
             require_known(column, name, known)
 
-    text = io.StringIO() if output else None  # so that a fault leaves no half-written file
+    destination = opened._destination(output, TABLE) if output else None
+    text = io.StringIO() if output else None
     if against:
         _write_changes(opened, against, filters, kind, text)
     elif (table, kind) == ("summary", "text") and not (model or dataset):
@@ -69,8 +71,8 @@ def results(
         _write_leaderboard(opened, full_spectrum, filters, kind, text)
     else:
         _write_table(opened, "by_dataset" if table == "summary" and dataset else table, filters, kind, text)
-    if output and text:
-        output.write_text(text.getvalue(), encoding="utf-8")
+    if destination and text:
+        destination.write_bytes(text.getvalue().encode())
 
 
 def _write_table(opened: "Results", name: str, filters: Filters, kind: str, file: IO[str] | None) -> None:
@@ -147,12 +149,13 @@ def report(
     ] = None,
     study: StudyName = None,
     run: RunId = None,
+    no_pictures: NoPictures = False,
 ) -> None:
     """Write one self-contained HTML page about the study."""
     from farfield.query import open_store
     from farfield.report import write_report
 
-    write_report(open_store(source, study, run), output, figures=figures)
+    write_report(open_store(source, study, run), output, figures=figures, pictures=not no_pictures)
     say(f"Wrote {output}")
 
 

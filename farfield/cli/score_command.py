@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from farfield.cli.arguments import AsJson, Device
+from farfield.cli.arguments import AsJson, Device, TrustCode
 from farfield.cli.printing import print_json, print_rows, say
 from farfield.errors import pluralise, require_known
 
@@ -45,23 +45,30 @@ def score(
         Path | None, Option(metavar="OTHER", help="List the images on which that export disagrees.")
     ] = None,
     other_checkpoint: Annotated[Path | None, Option(metavar="FILE", help="--checkpoint for OTHER.")] = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Say of each image whether it is out of distribution."""
-    from farfield.deploy.row_files import check_destination, for_json
+    from farfield.deploy import load_detector
+    from farfield.deploy.image_sets import entry_paths
+    from farfield.deploy.row_files import for_json, verdict_destination
+    from farfield.deploy.scoring_job import ScoringJob
+    from farfield.writing import input_paths
 
     require_known("--on-error mode", on_error, ["fail", "skip"])
+    destination = None
     if output:
-        check_destination(output)
-
-    from farfield.deploy import load_detector
-    from farfield.deploy.scoring_job import ScoringJob
-
-    detectors = [load_detector(detector, checkpoint=checkpoint, device=device)]
-    if against:
-        detectors.append(load_detector(against, checkpoint=other_checkpoint, device=device))
+        destination = verdict_destination(
+            output, entry_paths(images) + input_paths(checkpoint, other_checkpoint)
+        )
+    exports = [(detector, checkpoint), (against, other_checkpoint)]
+    detectors = [
+        load_detector(folder, checkpoint=weights, device=device, trust_code=trust_code)
+        for folder, weights in exports
+        if folder
+    ]
     job = ScoringJob(detectors, images, skips=on_error == "skip")
-    if output:
-        job.write(output)
+    if destination:
+        job.write(destination)
         if as_json:
             counts = list(vars(job.tally).items())
             print_json({"file": str(output), **dict(counts if against else counts[:3])})

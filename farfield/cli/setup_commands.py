@@ -40,7 +40,9 @@ def init(
     from farfield.features.backbones.description import describe_unresolved
     from farfield.features.backbones.options import Feature
     from farfield.features.backbones.sources import TransformersSource
-    from farfield.study.template import scalar, write_study
+    from farfield.study.template import scalar, study_text
+    from farfield.writing import Destination, input_paths
+    from farfield.writing.kinds import STUDY
 
     if not (train := train or folder):
         raise InputError("Say where your images are, as in `farfield init photos/`.")
@@ -52,6 +54,9 @@ def init(
     ):
         train, val = str(whole / "train"), val or str(whole / found[0])
         sets = sets or ({"ood": str(whole / "ood")} if (whole / "ood").is_dir() else {})
+    if output.exists():
+        raise InputError(f"{output} exists already. Edit it, or choose another name with --output.")
+    destination = Destination(output, STUDY, input_paths(train, val, *sets.values()))
     train_classes: Sequence[str] = ()
     for name, path in {"train": train, "val": val, **sets}.items():
         if path and not path.startswith("torchvision:"):
@@ -62,7 +67,8 @@ def init(
         f"{{name: {_RESNET}, timm: {_RESNET}, fuse: true}}",
         f"{{name: {_DINO_NAME}, hf: {_DINO}, fuse: true}}",
     ]
-    write_study(output, train, val, sets, [scalar(name) for name in model] if model else defaults)
+    models = [scalar(name) for name in model] if model else defaults
+    destination.write_bytes(study_text(output, train, val, sets, models).encode())
     for name in model or [_RESNET]:
         _show_model(name, train_classes)
     if not model:

@@ -27,26 +27,8 @@ from farfield.features.pieces import GivenPicture
 log = logging.getLogger(__name__)
 
 
-def locate_source(backbone: Mapping[str, Any], folder: Path, checkpoint: str | None = None) -> Source:
-    """The export's source, with the paths at which its files now lie."""
-    source = Source.from_json(backbone["source"])
-    if checkpoint and source.kind == "hf":
-        source = dataclasses.replace(source, name=checkpoint)
-    elif checkpoint or source.checkpoint:
-        source = dataclasses.replace(source, checkpoint=checkpoint or str(folder / (source.checkpoint or "")))
-        if not Path(source.checkpoint or "").is_file():
-            raise InputError(
-                f"The backbone's checkpoint {source.checkpoint} is missing. Say where it is with "
-                "--checkpoint, or export with --weights."
-            )
-    if source.name.startswith("./"):
-        source = dataclasses.replace(source, name=str(folder / source.name))
-    return dataclasses.replace(source, folder=source.folder and str(folder / source.folder))
-
-
-def load_backbone(backbone: Mapping[str, Any], folder: Path, checkpoint: str | None = None) -> Network:
-    """The network that the detector was fitted on. Any other is refused."""
-    source = locate_source(backbone, folder, checkpoint)
+def load_backbone(backbone: Mapping[str, Any], source: Source) -> Network:
+    """Load the network that the detector was fitted on, from where its files lie. Any other is refused."""
     network = load_expected(source, backbone["network"], backbone["revision"])
     if not backbone.get("checked"):
         _warn_of_faults(source, network, Feature.from_json(backbone["feature"]))
@@ -74,21 +56,20 @@ def _warn_of_faults(source: Source, network: Network, feature: Feature) -> None:
     )
 
 
-def pack_weights(backbone: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def pack_weights(backbone: Mapping[str, Any], source: Source, folder: Path) -> Source:
     """Write the weights into `folder`, and return the source that loads them from there."""
-    source, network = dict(backbone["source"]), load_backbone(backbone, folder)
+    network = load_backbone(backbone, source)
     if network.save:
         network.save(str(folder / "backbone"))
-        return source | {"name": "./backbone"}
+        return dataclasses.replace(source, name=str(folder / "backbone"))
     tensors = {name: tensor.clone() for name, tensor in plain_tensors(network.module.state_dict()).items()}
-    (folder / "weights.safetensors").write_bytes(safetensors.torch.save(tensors))
-    if source["kind"] == "factory" and (
-        code := Path(source_file(source["name"], source["folder"]))
-    ).parent == Path(source["folder"]):
-        shutil.copy(code, folder)
-        source["folder"] = "."
-    source.pop("weights", None)  # the packed file holds that entry alone
-    return source | {"checkpoint": "weights.safetensors"}
+    (file := folder / "weights.safetensors").write_bytes(safetensors.torch.save(tensors))
+    if source.folder and (code := Path(source_file(source.name, source.folder))).parent == Path(
+        source.folder
+    ):
+        shutil.copyfile(code, folder / code.name)
+        source = dataclasses.replace(source, folder=str(folder))
+    return dataclasses.replace(source, checkpoint=str(file), weights=None)  # the file holds that entry alone
 
 
 def features_of(backbone: Mapping[str, Any]) -> list[Feature]:

@@ -15,11 +15,13 @@ from farfield._utils.html import html_view
 from farfield._utils.names import FUSED, VARIANTS
 from farfield._utils.progress import tracking
 from farfield.deploy.folder import checksum_of, read_folder, under
+from farfield.deploy.local_files import locate_source, refuse_code
 from farfield.detectors.fusion import Fusion, layer_distances
 from farfield.detectors.gaussians import Gaussians
 from farfield.detectors.scoring import Scorer
 from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold
+from farfield.features.backbones.sources import Source
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,10 +43,28 @@ class Verdict:
 
 
 def load_detector(
-    folder: str | os.PathLike[str], *, checkpoint: str | os.PathLike[str] | None = None, device: str = "auto"
+    folder: str | os.PathLike[str],
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    device: str = "auto",
+    trust_code: bool = False,
 ) -> "Detector":
-    """What `farfield export` wrote. `checkpoint` says where the backbone's weights now lie, if they moved."""
-    detector = Detector(Path(folder), os.fspath(checkpoint) if checkpoint else None, device)
+    """Load what `farfield export` wrote.
+
+    Parameters
+    ----------
+    folder
+        The export.
+    checkpoint
+        Where the backbone's weights now lie, if they moved.
+    device
+        Where the network runs: `auto`, `cpu`, `cuda` or `mps`.
+    trust_code
+        Run the Python code that the export holds or names. An export of a `factory` is refused without it.
+    """
+    detector = Detector(
+        Path(folder), os.fspath(checkpoint) if checkpoint else None, device, trust_code=trust_code
+    )
     if detector.card.backbone:
         _ = detector._embedder  # other weights are refused now, and not at the first image
     return detector
@@ -56,10 +76,14 @@ class Detector:
     `card` says what it is, `threshold` how it was calibrated, and `checksum` tells it from other exports.
     """
 
-    def __init__(self, folder: Path, checkpoint: str | None = None, device: str = "auto") -> None:
+    def __init__(
+        self, folder: Path, checkpoint: str | None = None, device: str = "auto", *, trust_code: bool = False
+    ) -> None:
         self._folder, self._checkpoint, self._device = folder.absolute(), checkpoint, device
         self.card, self._arrays = read_folder(folder)
         self.checksum = checksum_of(folder)
+        if self.card.backbone and not trust_code:
+            refuse_code(Source.from_json(self.card.backbone["source"]), self._folder, self.checksum)
         self.threshold = Threshold(self._arrays["calibration"], self.card.accept, self.card.confidence)
         self._gaussians = Gaussians(**under("gaussians", self._arrays), **self.card.gaussians)
         self._whitening = (
@@ -146,9 +170,7 @@ class Detector:
         embedder = None
         if backbone:
             described = self._described_backbone()
-            embedder = Embedder(
-                load_backbone(described, self._folder, self._checkpoint), features_of(described)
-            )
+            embedder = Embedder(load_backbone(described, self.source), features_of(described))
         if self.card.kind == FUSED:
             return DetectorModule(embedder, FusedScore(self._fits, self._fusion), self.card.threshold)
         if self.card.kind in VARIANTS:
@@ -214,9 +236,15 @@ class Detector:
         return self.card.backbone
 
     @functools.cached_property
+    def source(self) -> Source:
+        """What its network is loaded from, with the paths at which those files now lie."""
+        source = Source.from_json(self._described_backbone()["source"])
+        return locate_source(source, self._folder, self.checksum, self._checkpoint)
+
+    @functools.cached_property
     def _embedder(self) -> "ImageEmbedder":
         """Each has a network of its own, so it is harmless if two threads build one at once."""
         from farfield.deploy.backbone import ImageEmbedder, load_backbone
 
         backbone = self._described_backbone()
-        return ImageEmbedder(backbone, load_backbone(backbone, self._folder, self._checkpoint), self._device)
+        return ImageEmbedder(backbone, load_backbone(backbone, self.source), self._device)

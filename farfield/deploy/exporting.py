@@ -1,28 +1,28 @@
 """From a run to an exported detector."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import logging
 import os
-import shutil
 import tempfile
-import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from farfield._utils.arrays import Array
 from farfield._utils.names import FUSED, INNER_LAYER, LAST_LAYER, PLAIN, TRAIN, VAL, beta_name
 from farfield.deploy.choosing import HALF_OF_VAL, choose_and_calibrate
 from farfield.deploy.detector import Detector
-from farfield.deploy.folder import ONNX, Card, is_export, prefixed, write_folder
+from farfield.deploy.folder import ONNX, Card, checksum_of, prefixed, write_folder
+from farfield.deploy.local_files import for_card, remember_paths
 from farfield.detectors.calibrating import Candidate
 from farfield.detectors.registry import RIVALS
-from farfield.errors import InputError
+from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold, TooFewSamplesError
-from farfield.features.backbones.sources import (
-    TrainedSource,
-)
+from farfield.features.backbones.sources import Source, TrainedSource
 from farfield.query import Results, open_store
 from farfield.query.recommendation import has_recommendation
 from farfield.query.view import View
@@ -33,6 +33,8 @@ from farfield.steps.networks import Resolve
 from farfield.steps.rivals import FitRival, ScoreRival
 from farfield.steps.training import WEIGHTS, Train
 from farfield.study import StudyLike
+from farfield.writing import writing
+from farfield.writing.kinds import EXPORT
 
 _ONNX_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 
@@ -58,9 +60,14 @@ def export(
     `confidence`, the threshold accepts that share so surely, and not merely on average. `onnx` adds
     `detector.onnx`, which needs no torch; if that fails, nothing is written.
     """
-    results, target = study if isinstance(study, Results) else open_store(study), Path(folder).absolute()
-    if target.exists() and not (target.is_dir() and (is_export(target) or not any(target.iterdir()))):
-        raise InputError(f"{target} exists, and is not an earlier export. Choose another folder.")
+    results = study if isinstance(study, Results) else open_store(study)
+    destination = results._destination(folder, EXPORT)
+    if results._changed:
+        raise InputError(
+            f"The study has changed since its last run, in {abbreviate(results._changed)}, so that run's "
+            f"detector is not this study's. Run it first. To export the old one, add --run {results.run}, or "
+            "in Python give `open_store` that `run=`."
+        )
     if onnx and (absent := [name for name in _ONNX_PACKAGES if not importlib.util.find_spec(name)]):
         raise InputError(f"Exporting to ONNX needs {', '.join(absent)}: pip install 'farfield[onnx]'.")
     chosen, scores, source = choose_and_calibrate(results, model, detector, beta, for_onnx=onnx)
@@ -72,20 +79,21 @@ def export(
                 "All of val recommends %s. This choice saw only half of it, and differs.", advised.choice
             )
 
-    staged = target.with_name(f".{target.name}-{uuid.uuid4().hex[:8]}")
-    staged.mkdir(parents=True)
-    try:
-        backbone = _backbone(results, chosen.model, staged, weights=weights)
-        if results._view.summary.detectors.get(chosen.detector) == FUSED:
-            fields, arrays = _fused(results._view, chosen.model)
-            if backbone:
-                backbone["inner_feature"] = results._view.load(
-                    Resolve, chosen.model, None, INNER_LAYER
-                ).feature.settings()
-        else:
-            fields, arrays = _fitted(results, chosen)
+    is_fused = results._view.summary.detectors.get(chosen.detector) == FUSED
+    fields, arrays = _fused(results._view, chosen.model) if is_fused else _fitted(results, chosen)
+    with writing(destination) as (staged,), _as_os_errors():
+        staged.mkdir()
+        backbone, local = _backbone(results, chosen.model, staged, weights=weights)
+        if backbone and local:
+            project = Path(results._defined.folder).resolve() if results._defined else None
+            backbone["source"] = for_card(local, staged, destination.target, project).to_json()
+            if is_fused:
+                inner = results._view.load(Resolve, chosen.model, None, INNER_LAYER)
+                backbone["inner_feature"] = inner.feature.settings()
         card = Card(
-            *chosen[:2],
+            # A local `hf` model without a name is called by its path.
+            Path(chosen.model).name if chosen.model.startswith(("/", "~", "..")) else chosen.model,
+            chosen.detector,
             beta=chosen.beta,
             classes=results._view.index(chosen.model, TRAIN).classes,
             width=results._view.embedding(chosen.model, TRAIN).width,
@@ -98,23 +106,24 @@ def export(
             **fields,
         )
         write_folder(staged, card, arrays | {"calibration": threshold.scores})
-        if onnx:
+        if local:
+            remember_paths(local, staged, checksum_of(staged))
+        if onnx and local:
             from farfield.deploy.onnx_export import write_onnx
 
-            write_onnx(Detector(staged, device="cpu"), staged / ONNX, results._defined)
-        target.mkdir(exist_ok=True)
-        (target / ONNX).unlink(missing_ok=True)
-        for item in sorted(staged.iterdir(), key=_order_of_moving):
-            shutil.rmtree(target / item.name, ignore_errors=True)
-            item.replace(target / item.name)
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
-    return Detector(target)
+            converted = Detector(staged, device="cpu", trust_code=True)
+            converted.source = local  # the card's paths start at the final folder
+            write_onnx(converted, staged / ONNX, results._defined)
+    return Detector(destination.target, trust_code=True)  # the code is the caller's own study's
 
 
-def _order_of_moving(file: Path) -> tuple[bool, bool]:
-    """The card follows the files that it covers, and an ONNX file never lies beside another's card."""
-    return file.name == ONNX, file.suffix == ".json"
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """Report a failed write by safetensors, as on a full disk, like any other."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
 
 
 def _calibrate(
@@ -141,9 +150,10 @@ def embed_images(results: Results, model: str, images: Sequence[str], device: st
     from farfield.deploy.backbone import ImageEmbedder, load_backbone
 
     with tempfile.TemporaryDirectory() as folder:
-        if (backbone := _backbone(results, model, Path(folder), weights=False)) is None:
+        backbone, source = _backbone(results, model, Path(folder), weights=False)
+        if backbone is None or source is None:
             raise InputError(f"{model} came as precomputed embeddings, so there is no network for images.")
-        return ImageEmbedder(backbone, load_backbone(backbone, Path(folder)), device)(images)
+        return ImageEmbedder(backbone, load_backbone(backbone, source), device)(images)
 
 
 def _fitted(results: Results, chosen: Candidate) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -187,15 +197,18 @@ def _fused(view: View, model: str) -> tuple[dict[str, Any], dict[str, Array]]:
     return fields, arrays
 
 
-def _backbone(results: Results, model: str, folder: Path, *, weights: bool) -> dict[str, Any] | None:
+def _backbone(
+    results: Results, model: str, folder: Path, *, weights: bool
+) -> tuple[dict[str, Any] | None, Source | None]:
+    """Describe a model's network, and give its source with absolute paths. Weights go into `folder`."""
     view = results._view
     if not view.entry(Resolve, model):
-        return None
+        return None, None
     resolved = view.load(Resolve, model)
     source = resolved.source
     if isinstance(source, TrainedSource):
         (folder / WEIGHTS).write_bytes(view.load(Train, model, TRAIN).weights)
-        source = dataclasses.replace(source, checkpoint=WEIGHTS)
+        source = dataclasses.replace(source, checkpoint=str(folder / WEIGHTS))
     elif source.checkpoint or not resolved.name:  # the store knows local files by digest alone
         study = results._defined
         entry = next((entry for entry in study.models if entry.name == model), None) if study else None
@@ -212,7 +225,6 @@ def _backbone(results: Results, model: str, folder: Path, *, weights: bool) -> d
             folder=local.folder if entry.factory else None,
         )
     backbone: dict[str, Any] = {
-        "source": source.to_json(),
         "network": resolved.network,
         "revision": resolved.revision,
         "feature": resolved.feature.settings(),
@@ -224,5 +236,5 @@ def _backbone(results: Results, model: str, folder: Path, *, weights: bool) -> d
     if not isinstance(source, TrainedSource) and (weights or not (source.pretrained or source.checkpoint)):
         from farfield.deploy.backbone import pack_weights
 
-        backbone["source"] = pack_weights(backbone, folder)
-    return backbone
+        source = pack_weights(backbone, source, folder)
+    return backbone, source

@@ -11,14 +11,13 @@ import safetensors.numpy
 
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_file, digest_json
-from farfield._utils.names import FUSED
+from farfield._utils.names import EXPORT_ARRAYS, EXPORT_CARD, FUSED
 from farfield.errors import InputError
 
 FORMAT = 2
 """Format 2 adds `fused`, `confidence` and `pixel_range`. An export with none of them is written as format 1,
 which release 0.1.0 reads."""
 ONNX = "detector.onnx"
-_CARD, _ARRAYS = "detector.json", "arrays.safetensors"
 
 
 @dataclass(frozen=True)
@@ -58,26 +57,28 @@ class Card:
 
 def write_folder(folder: Path, card: Card, arrays: Mapping[str, Array]) -> None:
     safetensors.numpy.save_file(
-        {name: np.ascontiguousarray(values) for name, values in arrays.items()}, folder / _ARRAYS
+        {name: np.ascontiguousarray(values) for name, values in arrays.items()}, folder / EXPORT_ARRAYS
     )
-    (folder / _ARRAYS).chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
-    fields = {"format": FORMAT, **vars(card), "arrays": digest_file(folder / _ARRAYS).hex()}
+    for file in folder.rglob("*.safetensors"):
+        file.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
+    fields = {"format": FORMAT, **vars(card), "arrays": digest_file(folder / EXPORT_ARRAYS).hex()}
     if card.fits_format_1:
         fields["format"] = 1
         del fields["inner"], fields["confidence"]
-    (folder / _CARD).write_text(json.dumps(fields | {"checksum": digest_json(fields)}, indent=2) + "\n")
+    (folder / EXPORT_CARD).write_text(json.dumps(fields | {"checksum": digest_json(fields)}, indent=2) + "\n")
 
 
 def read_folder(folder: Path) -> tuple[Card, dict[str, Array]]:
-    if not (folder / _CARD).is_file():
+    if not (folder / EXPORT_CARD).is_file():
         raise InputError(
-            f"{folder} is not an exported detector, since it has no {_CARD}. `farfield export` writes one."
+            f"{folder} is not an exported detector, since it has no {EXPORT_CARD}. "
+            "`farfield export` writes one."
         )
     try:
-        fields = json.loads((folder / _CARD).read_bytes())
+        fields = json.loads((folder / EXPORT_CARD).read_bytes())
         newer, claimed = fields["format"] > FORMAT, fields.pop("checksum", None)
         whole = newer or (
-            claimed == digest_json(fields) and fields["arrays"] == digest_file(folder / _ARRAYS).hex()
+            claimed == digest_json(fields) and fields["arrays"] == digest_file(folder / EXPORT_ARRAYS).hex()
         )
     except (OSError, ValueError, KeyError, TypeError):
         newer = whole = False
@@ -91,16 +92,12 @@ def read_folder(folder: Path) -> tuple[Card, dict[str, Array]]:
             f"{folder} is damaged or was edited: its files fail their checksums. Export it again."
         )
     del fields["format"], fields["arrays"]
-    return Card(**fields), safetensors.numpy.load_file(folder / _ARRAYS)
+    return Card(**fields), safetensors.numpy.load_file(folder / EXPORT_ARRAYS)
 
 
 def checksum_of(folder: Path) -> str:
     """What identifies an export. It covers the card, and through that the arrays and the weights."""
-    return str(json.loads((folder / _CARD).read_bytes())["checksum"])
-
-
-def is_export(folder: Path) -> bool:
-    return (folder / _CARD).is_file()
+    return str(json.loads((folder / EXPORT_CARD).read_bytes())["checksum"])
 
 
 def prefixed(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Array]:

@@ -15,6 +15,7 @@ from farfield.features.datasets.options import Dataset
 from farfield.features.pieces import GivenPicture, ListedPicture, Picture
 from farfield.study.loading import validate
 from farfield.study.single_set import data_fields
+from farfield.writing import input_paths
 
 log = logging.getLogger(__name__)
 
@@ -59,15 +60,9 @@ def picture_of(listing: Listing, row: int) -> Picture:
     return ListedPicture(listing.take(slice(row, row + 1)))
 
 
-def refuse_overwriting(file: Path, entries: Sequence[str]) -> None:
-    """Raise if the file is itself one of the lists or tables to be scored."""
-    for entry in entries:
-        if (
-            not _is_loose_image(entry)
-            and (path := _options(entry).path)
-            and Path(path).resolve() == file.resolve()
-        ):
-            raise InputError(f"{file} is among the inputs. Choose another file to write.")
+def entry_paths(entries: Sequence[str]) -> list[str]:
+    """Return the paths that the data sets among these entries name. No output replaces an image anyway."""
+    return input_paths(*(_options(entry) for entry in entries if not _is_loose_image(entry)))
 
 
 def _options(entry: str) -> Dataset:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from farfield.deploy.detector import Verdict
-from farfield.errors import FarfieldError, InputError
+from farfield.errors import InputError, OutputError
 
 
 class Journal:
@@ -40,6 +40,7 @@ def open_journal(output: Path, checksums: Sequence[str]) -> Iterator[Journal]:
     """
     file = output.with_name(f"{output.name}.resume")
     try:
+        file.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.closing(sqlite3.connect(file, timeout=0)) as database:
             journal = Journal(database)
             if _begin(database, " ".join(checksums)) != " ".join(checksums):
@@ -59,7 +60,9 @@ def open_journal(output: Path, checksums: Sequence[str]) -> Iterator[Journal]:
             raise InputError(f"Another process is writing {output}.") from None
         if error.sqlite_errorcode in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
             raise InputError(f"{file} is damaged. Delete it to start again.") from None
-        raise FarfieldError(f"Cannot write {file}: {error}.") from None
+        if file.is_file() and not file.stat().st_size:  # the disk had no room to begin it
+            file.unlink()
+        raise OutputError(f"Cannot write {file}: {error}. Nothing was replaced.") from None
 
 
 def _begin(database: sqlite3.Connection, owner: str) -> str:

@@ -20,9 +20,8 @@ from farfield.study import StudyLike
 class MonitoredDetector:
     """Opening one imports no torch, so that a call with no new images is quick."""
 
-    def __init__(self, folder: Path, checkpoint: str | None = None) -> None:
-        self._folder, self._checkpoint = folder.absolute(), checkpoint
-        self._detector = Detector(folder, checkpoint)
+    def __init__(self, folder: Path, checkpoint: str | None = None, *, trust_code: bool = False) -> None:
+        self._detector = Detector(folder, checkpoint, trust_code=trust_code)
         self.card, self.threshold = self._detector.card, self._detector.threshold
         if self.card.backbone is None:
             raise InputError(
@@ -65,14 +64,14 @@ class MonitoredDetector:
 
     def network(self, store: str) -> ExportedNetwork:
         """Its network, once it has been loaded and found to be the one that it was fitted on."""
-        from farfield.deploy.backbone import load_backbone, locate_source
+        from farfield.deploy.backbone import load_backbone
 
-        load_backbone(self._backbone, self._folder, self._checkpoint)
+        load_backbone(self._backbone, self._detector.source)
         network = self._backbone["network"]
         train = self.train_images(store)  # an upgraded store may keep the rows under an older digest
         widths = [self.card.width, *(len(fit.mean) for fit in self._detector._fits[1:])]
         return ExportedNetwork(
-            backbone=Backbone(locate_source(self._backbone, self._folder, self._checkpoint)),
+            backbone=Backbone(self._detector.source),
             network=network,
             revision=self._backbone["revision"],
             digest=train.resolved.digest if train else digest_json(network),

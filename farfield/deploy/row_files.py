@@ -10,6 +10,8 @@ from pathlib import Path
 from farfield.errors import InputError
 from farfield.features.datasets.accounting import valid_text
 from farfield.query.formats import inert
+from farfield.writing import Destination, writing
+from farfield.writing.kinds import VERDICTS
 
 Cell = str | float | bool | None
 Record = Mapping[str, Cell]
@@ -17,21 +19,17 @@ Record = Mapping[str, Cell]
 _ROW_GROUP = 8192
 
 
-def check_destination(file: Path) -> None:
+def verdict_destination(file: Path, inputs: Sequence[str]) -> Destination:
+    """Check the file that verdicts are to be written to."""
     if file.suffix.lower() not in _WRITERS:
         raise InputError(f"Cannot tell the format of {file}. End its name in .parquet, .csv or .jsonl.")
-    if file.is_dir():
-        raise InputError(f"{file} is a folder. Name a file.")
+    return Destination(file, VERDICTS, inputs)
 
 
-def write_records(file: Path, columns: Sequence[str], records: Iterable[Record]) -> None:
-    """Stream into `FILE.partial`, which becomes the file once it is whole."""
-    partial = file.with_name(f"{file.name}.partial")
-    try:
-        _WRITERS[file.suffix.lower()](partial, columns, map(_with_valid_text, records))
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
+def write_records(destination: Destination, columns: Sequence[str], records: Iterable[Record]) -> None:
+    """Stream the records into a file, which appears once it is whole."""
+    with writing(destination) as (staged,):
+        _WRITERS[destination.path.suffix.lower()](staged, columns, map(_with_valid_text, records))
 
 
 def for_json(record: Record) -> Record:

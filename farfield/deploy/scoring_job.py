@@ -5,15 +5,15 @@ import dataclasses
 import logging
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from farfield._utils.progress import tracking
 from farfield.deploy.batches import Row, score_listings
 from farfield.deploy.detector import Detector
-from farfield.deploy.image_sets import read_image_sets, refuse_overwriting
+from farfield.deploy.image_sets import read_image_sets
 from farfield.deploy.journal import Journal, open_journal
 from farfield.deploy.row_files import Record, write_records
 from farfield.errors import InputError, pluralise
+from farfield.writing import Destination
 
 _COLUMNS = [field.name for field in dataclasses.fields(Row)]
 
@@ -46,7 +46,7 @@ class ScoringJob:
     """Scores images with one detector, or with two to compare them. `tally` counts what is done so far."""
 
     def __init__(self, detectors: Sequence[Detector], images: Sequence[str], *, skips: bool) -> None:
-        self._detectors, self._images, self._skips = detectors, images, skips
+        self._detectors, self._skips = detectors, skips
         self._listings = [read_image_sets(images, item._described_backbone()) for item in detectors]
         self._compares = len(detectors) > 1
         self.tally = Tally()
@@ -78,12 +78,11 @@ class ScoringJob:
                 elif row.is_ood != other.is_ood:
                     yield vars(row) | {f"other_{name}": getattr(other, name) for name in _COLUMNS[1:]}
 
-    def write(self, file: Path) -> None:
+    def write(self, destination: Destination) -> None:
         """Stream the records into a file. An earlier attempt that did not finish is resumed."""
-        refuse_overwriting(file, self._images)
-        file.parent.mkdir(parents=True, exist_ok=True)
+        file = destination.path.expanduser()
         with open_journal(file, [detector.checksum for detector in self._detectors]) as journal:
             if kept := len(journal):
                 log.info("Resuming %s, with %s kept.", file, pluralise(kept, "verdict"))
             with contextlib.closing(self.records(journal)) as records:
-                write_records(file, self.columns, records)
+                write_records(destination, self.columns, records)

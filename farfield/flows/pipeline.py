@@ -71,6 +71,8 @@ def monitor(
     workers: int | None = None,
     device: str = "auto",
     verbose: bool = False,
+    trust_code: bool = False,
+    pictures: bool = True,
 ) -> None:
     """Test each new batch, and emit an event for each alarm. The parameters are `farfield.monitor`'s."""
     from farfield.flows.monitoring.run import Watch, raise_failures
@@ -80,8 +82,10 @@ def monitor(
             state.complete(engine.as_tasks(ctx), ctx, lease)
 
     with reporting.to_prefect(verbose=verbose):
-        watch = Watch.open(detector, folder, store, page, level, min_share, study, name, checkpoint)
+        watch = Watch.open(
+            detector, folder, store, page, level, min_share, study, name, checkpoint, trust_code
+        )
         result, scanned = watch.check(complete)
         alarms.announce(result)
-        watch.write_page(result, scanned)
+        watch.write_page(result, scanned, pictures=pictures)
     raise_failures(result)

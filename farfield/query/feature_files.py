@@ -1,9 +1,7 @@
 """Writing cached features to a file that other tools read: Parquet, `.npy` or zarr."""
 
-import shutil
-import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,28 +11,26 @@ import xarray as xr
 
 from farfield._utils.arrays import Array, spans
 from farfield.errors import InputError
+from farfield.writing import Destination, kinds, writing
 
 _BLOCK_BYTES = 64 << 20
+_KINDS = {".parquet": kinds.FEATURE_PARQUET, ".npy": kinds.FEATURE_NPY, ".zarr": kinds.FEATURE_ZARR}
 
 
-def check_destination(file: Path) -> None:
-    """Refuse a name that could not be written, before any long work."""
-    if file.suffix not in _WRITERS:
-        raise InputError(f"Features are written as {', '.join(_WRITERS)}, and {file} is none of these.")
-    if file.is_dir() and not (file.suffix == ".zarr" and (file / "zarr.json").exists()):
-        raise InputError(f"{file} is a folder, which would be replaced. Choose another name.")
-    if not file.absolute().parent.is_dir():
-        raise InputError(f"The folder {file.parent} does not exist.")
+def feature_destinations(file: Path, inputs: Sequence[str]) -> list[Destination]:
+    """Check the files that features under this name would be written to."""
+    if file.suffix not in _KINDS:
+        raise InputError(f"Features are written as {', '.join(_KINDS)}, and {file} is none of these.")
+    destinations = [Destination(file, _KINDS[file.suffix], inputs)]
+    if file.suffix == ".npy":
+        destinations.append(Destination(kinds.paths_file(file), kinds.FEATURE_PATHS, inputs))
+    return destinations
 
 
-def write_features(features: xr.Dataset, file: Path) -> list[Path]:
-    """Write the rows with their paths, a block at a time, and return the files. Each appears whole."""
-    check_destination(file)
-    with tempfile.TemporaryDirectory(prefix=".farfield-", dir=file.parent) as staging:
-        _WRITERS[file.suffix](features, Path(staging, file.name))
-        if file.is_dir():
-            shutil.rmtree(file)
-        return [staged.replace(file.with_name(staged.name)) for staged in sorted(Path(staging).iterdir())]
+def write_features(features: xr.Dataset, destinations: Sequence[Destination]) -> None:
+    """Write the rows with their paths, a block at a time."""
+    with writing(*destinations) as staged:
+        _WRITERS[destinations[0].path.suffix](features, *staged)
 
 
 def _text_columns(features: xr.Dataset) -> list[str]:
@@ -58,12 +54,12 @@ def _write_parquet(features: xr.Dataset, file: Path) -> None:
             writer.write_table(pa.table({**columns, "embedding": embedding}, schema))
 
 
-def _write_npy(features: xr.Dataset, file: Path) -> None:
-    """The rows, and beside them NAME.paths.txt with a line for each."""
+def _write_npy(features: xr.Dataset, file: Path, paths_file: Path) -> None:
+    """Write the rows, and a line for each into `paths_file`."""
     paths = features["path"].values
     if broken := next((path for path in paths if path.splitlines() != [path]), None):
         raise InputError(f"The path {broken!r} holds a line break, so write Parquet or zarr instead of .npy.")
-    file.with_suffix(".paths.txt").write_text("".join(f"{path}\n" for path in paths), encoding="utf-8")
+    paths_file.write_text("".join(f"{path}\n" for path in paths), encoding="utf-8")
     header = {"descr": "<f4", "fortran_order": False, "shape": features["embedding"].shape}
     with file.open("wb") as opened:
         np.lib.format.write_array_header_1_0(opened, header)
@@ -78,4 +74,8 @@ def _write_zarr(features: xr.Dataset, file: Path) -> None:
         xr.Dataset({"embedding": features["embedding"], **texts}).to_zarr(file, zarr_format=3)
 
 
-_WRITERS = {".parquet": _write_parquet, ".npy": _write_npy, ".zarr": _write_zarr}
+_WRITERS: dict[str, Callable[..., None]] = {
+    ".parquet": _write_parquet,
+    ".npy": _write_npy,
+    ".zarr": _write_zarr,
+}

@@ -32,6 +32,8 @@ from farfield.storage.provenance import parse_time
 from farfield.storage.store import Store
 from farfield.study import Study, StudyLike, load_study
 from farfield.study.changes import changed_keys
+from farfield.writing import Destination, input_paths
+from farfield.writing.kinds import OutputKind
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -86,6 +88,7 @@ def open_store(source: StudyLike, study: str | None = None, run: str | None = No
     results = Results(View(RunStore(store.location, catalog.run), catalog), defined)
     is_current = run is None and name == (defined and defined.name)
     if defined and is_current and (changed := changed_keys(defined, results._view.summary)):
+        results._changed = changed
         results._outdated.append(
             f"The study has changed since this run, in {abbreviate(changed)}. These results are those of "
             "the old study: `farfield run` brings them up to date."
@@ -102,11 +105,16 @@ class Results:
 
     def __init__(self, view: View, defined: Study | None = None) -> None:
         self._view, self._defined = view, defined
+        self._changed: list[str] = []
         self._outdated: list[str] = []
 
     def __repr__(self) -> str:
         models, datasets = abbreviate(self.models), abbreviate(self.datasets)
         return f"<Results of {self.study}, run {self.run}: {models}; on {datasets}>"
+
+    def _destination(self, path: str | os.PathLike[str], kind: OutputKind) -> Destination:
+        """Check a path to write to, which must not be the study file or one of its inputs."""
+        return Destination(Path(path), kind, input_paths(self._defined))
 
     def _repr_html_(self) -> str:
         lines = [f"Models: {abbreviate(self.models)}.", f"Data sets: {abbreviate(self.datasets)}."]

@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +18,7 @@ from farfield.report.drawing import rendered
 from farfield.report.monitor_figures import class_mix, flag_rates
 from farfield.report.rendering import write_page
 from farfield.report.thumbnails import encoded, listing_at_hand
+from farfield.writing import Destination
 
 _EACH = 4  # images of a batch
 _SIDE = 128  # pixels
@@ -45,18 +45,21 @@ class _Unusual:
 
 def write_monitor_page(
     result: Monitoring,
-    file: str | os.PathLike[str],
+    destination: Destination,
     listings: Mapping[str, Listing],
     train: TrainImages | None,
+    *,
+    pictures: bool,
 ) -> None:
     """Write the page. Pictures come from the `listings` of the batches that are still in the folder."""
+    listings = listings if pictures else {}
     newest_first = result.batches[::-1]
     alarms = [batch for batch in newest_first if batch.alarm]
     wanted = [*newest_first[: _MOST_PICTURED // 2], *alarms, *newest_first]
     pictured = list(dict.fromkeys(batch.batch for batch in wanted))[:_MOST_PICTURED]
     lowest = {name: result.stored[name].verdicts.nsmallest(_EACH, "score") for name in pictured}
     unusual = {name: _unusual(rows, listings.get(name)) for name, rows in lowest.items()}
-    train_listing = listing_at_hand(train.results, TRAIN) if train else None
+    train_listing = listing_at_hand(train.results, TRAIN) if train and pictures else None
     if train:
         unusual |= _with_nearest(unusual, lowest, result, train, train_listing)
 
@@ -65,7 +68,8 @@ def write_monitor_page(
     header, *rows = result.rows
     write_page(
         "monitor.html",
-        file,
+        destination,
+        pictures=pictures,
         result=result,
         batches=[(batch, f"batch-{number}") for number, batch in enumerate(newest_first)],
         alarms=alarms,

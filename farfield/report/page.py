@@ -24,6 +24,7 @@ from farfield.report.figures import FIGURES
 from farfield.report.leaderboard import leaderboard
 from farfield.report.rendering import write_page
 from farfield.report.thumbnails import worst_cases
+from farfield.writing.kinds import FIGURE, PAGE
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,27 @@ class _Drawn:
 
 
 def write_report(
-    results: Results, file: str | os.PathLike[str], *, figures: str | os.PathLike[str] | None = None
+    results: Results,
+    file: str | os.PathLike[str],
+    *,
+    figures: str | os.PathLike[str] | None = None,
+    pictures: bool = True,
 ) -> None:
-    """Write the page. With `figures`, each figure is also written into that folder as SVG and PDF."""
+    """Write a study's report, as one HTML file.
+
+    Parameters
+    ----------
+    results
+        The run to report, from `farfield.open_store`.
+    file
+        Where to write the page.
+    figures
+        A folder into which each figure is also written, as SVG and PDF.
+    pictures
+        False keeps the study's images out of the page. Their names and scores stay.
+    """
+    page = results._destination(file, PAGE)
+    figure_files = {}
     drawn = {}
     with tracking("report", len(FIGURES), "figures") as advance:
         for name, entry in FIGURES.items():
@@ -51,9 +70,11 @@ def write_report(
             caption = " ".join((inspect.getdoc(entry.draw) or "").split())
             drawn[name] = _Drawn(entry.title, entry.section, caption, source)
             if figures:
-                Path(figures).mkdir(parents=True, exist_ok=True)
-                Path(figures, f"{name}.svg").write_bytes(svg)
-                Path(figures, f"{name}.pdf").write_bytes(rendered(figure, "pdf"))
+                figure_files[Path(figures, f"{name}.svg")] = svg
+                figure_files[Path(figures, f"{name}.pdf")] = rendered(figure, "pdf")
+    destinations = [results._destination(path, FIGURE) for path in figure_files]
+    for destination in destinations:
+        destination.write_bytes(figure_files[destination.path])
 
     advised = results.recommendation() if has_recommendation(results._view) else None
     ranking, provenance = results.ranking(), results.provenance()
@@ -76,14 +97,15 @@ def write_report(
     }
     write_page(
         "report.html",
-        file,
+        page,
+        pictures=pictures,
         results=results,
         advised=advised,
         meaning=FPR_MEANINGS[results.metric],
         notes=list(cautions(results)),
         figures=drawn,
         tables={name: cells(table) for name, table in tables.items() if len(table)},
-        worst=list(worst_cases(results, detection.focus(results))) if advised else [],
+        worst=list(worst_cases(results, detection.focus(results), pictures=pictures)) if advised else [],
         provenance=provenance,
     )
 

@@ -2,14 +2,14 @@
 
 import base64
 import hashlib
-import os
 from importlib import resources
-from pathlib import Path
 
 import jinja2
 
+from farfield.writing import Destination
 
-def write_page(template: str, file: str | os.PathLike[str], **values: object) -> None:
+
+def write_page(template: str, destination: Destination, **values: object) -> None:
     """Write a page that extends `base.html`. Its policy lets only the script that sorts tables run."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
@@ -21,5 +21,4 @@ def write_page(template: str, file: str | os.PathLike[str], **values: object) ->
     script = resources.files(__package__).joinpath("templates/sort.js").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = pages.get_template(template).render(script=script, script_digest=digest, **values)
-    Path(file).parent.mkdir(parents=True, exist_ok=True)
-    Path(file).write_text(page, encoding="utf-8")
+    destination.write_bytes(page.encode())

@@ -28,13 +28,13 @@ class Thumbnail:
     source: str | None
 
 
-def worst_cases(results: Results, focus: Focus) -> Iterator[tuple[str, list[Thumbnail]]]:
+def worst_cases(results: Results, focus: Focus, *, pictures: bool) -> Iterator[tuple[str, list[Thumbnail]]]:
     """For val its lowest scores, and for each OOD set its highest."""
     for dataset, scores in {VAL: focus.id_scores, **focus.ood_scores}.items():
         rows = np.argsort(scores if dataset == VAL else -scores, kind="stable")[:_EACH]
         paths = samples(results._view, focus.model, dataset)["path"]
         digests = results._view.embedding(focus.model, dataset).digests
-        listing = listing_at_hand(results, dataset) if digests else None
+        listing = listing_at_hand(results, dataset) if digests and pictures else None
         places = find_rows(digests.take(rows), listing.digests) if digests and listing else [-1] * len(rows)
         yield (
             dataset,

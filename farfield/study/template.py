@@ -6,8 +6,6 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from farfield.errors import InputError
-
 
 def scalar(text: str) -> str:
     """Text as YAML, quoted unless it plainly needs no quotes."""
@@ -18,10 +16,8 @@ def scalar(text: str) -> str:
     )
 
 
-def write_study(
-    file: Path, train: str, val: str | None, ood: Mapping[str, str], models: Sequence[str]
-) -> None:
-    """Write a new study. Paths are as the shell sees them, and `models` are already YAML."""
+def study_text(file: Path, train: str, val: str | None, ood: Mapping[str, str], models: Sequence[str]) -> str:
+    """Compose a new study for `file`. Paths are as the shell sees them, and `models` are already YAML."""
 
     def located(path: str) -> str:
         if path.startswith(("s3://", "torchvision:")):
@@ -56,9 +52,4 @@ def write_study(
         "# detectors: [knn, vim]  # rivals to compare with",
         "# on_error: skip  # leave out images that cannot be decoded",
     ]
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("x", encoding="utf-8") as opened:
-            opened.write("\n".join(lines) + "\n")
-    except FileExistsError:
-        raise InputError(f"{file} exists already. Edit it, or choose another name with --output.") from None
+    return "\n".join(lines) + "\n"

@@ -46,7 +46,7 @@ def scores_by_the_manual(folder, files):
 
 
 def assert_same_verdicts(folder, files):
-    verdicts = farfield.load_detector(folder).score(files)
+    verdicts = farfield.load_detector(folder, trust_code=True).score(files)
     for verdict, (_, score, p_value, is_ood, nearest) in zip(
         verdicts, scores_by_the_manual(folder, files), strict=True
     ):

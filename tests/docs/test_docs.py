@@ -25,6 +25,7 @@ from farfield.query.tables import TABLES
 from farfield.study import Model, Study, load_study
 from support import ROOT, cli, draw, write_images
 
+SMALL_MODEL = "{name: resnet18-small, timm: resnet18.a1_in1k, input_size: 32, fuse: true}"
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], key=lambda page: page.stem != "tutorial")
 
 
@@ -83,7 +84,7 @@ def test_examples_run(page, workspace):
 
 
 def test_the_demo_compares_exports_and_raises_an_alarm_with_little_noise(workspace, monkeypatch):
-    monkeypatch.setattr("farfield.cli.demo_study.write_study", write_short)
+    monkeypatch.setattr("farfield.cli.demo_study._MODELS", [SMALL_MODEL])
     monkeypatch.setattr("farfield.flows.run.run_locally", in_this_process)
     status, out, err = cli("demo", "shown")
     assert status == 0, err
@@ -94,12 +95,6 @@ def test_the_demo_compares_exports_and_raises_an_alarm_with_little_noise(workspa
     for line in re.findall(r"(?m)^  farfield ((?:score|results) .*)", out):
         assert cli(*shlex.split(line))[0] == 0
     shutil.rmtree(workspace / "shown")
-
-
-def write_short(file, train, val, ood, models):
-    from farfield.study.template import write_study
-
-    write_study(file, train, val, ood, [models[1].replace("64", "32")])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -143,13 +143,13 @@ def test_a_model_is_spelt_so_that_it_can_be_given_again(model):
         (["nowhere", "--model", MODEL], "nowhere"),
         (["{hold_out: 0.2}", "--model", MODEL], "needs a `path`"),
         (["photos", "--model", MODEL, "-o", "out.csv"], ".parquet, .npy, .zarr"),
-        (["photos", "--model", MODEL, "-o", "mine.zarr"], "would be replaced"),
+        (["photos", "--model", MODEL, "-o", "mine.zarr"], "not an earlier folder of features"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_work(tmp_path, monkeypatch, arguments, words):
     monkeypatch.chdir(tmp_path)
     write_images(tmp_path / "photos", 1)
-    (tmp_path / "mine.zarr").mkdir()
+    (tmp_path / "mine.zarr/notes").mkdir(parents=True)
     status, _, err = cli("embed", *arguments)
     assert status == 2 and words in err and not (tmp_path / "store").exists()
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from farfield._utils.arrays import Array
+from farfield._utils.plugins import source_digest, source_file
 from farfield.errors import InputError, explain
 from farfield.features.backbones.checks import check_feature, probe_images, repeatable_embedding
 from farfield.features.backbones.heads import find_head, linear_head
@@ -39,6 +40,12 @@ def identify(source: Source, network: Network) -> dict[str, Any]:
 
 def load_expected(source: Source, expected: Mapping[str, Any], revision: str | None) -> Network:
     """The network that was resolved earlier. Any other is refused."""
+    code = expected["preprocessing"].get("source")
+    if isinstance(source, FactorySource) and source_digest(source.name, source.folder) != code:
+        raise InputError(
+            f"{source_file(source.name, source.folder)} has changed since its network was recorded, so it "
+            "was not run. Restore it, or run the study with the change."
+        )
     network = load_network(dataclasses.replace(source, revision=revision))
     for name, value in identify(source, network).items():
         if value == expected.get(name):

@@ -29,6 +29,12 @@ from farfield.features.fingerprints import file_digests
 Reader = Callable[[Sequence[str], Dataset], Listing]
 _MOST_STRAY_PICTURES = 20
 
+LABEL_FILE_NAMES = (
+    *("metadata.csv", "metadata.jsonl", "labels.npy", "val_annotations.txt"),
+    *("image_class_labels.txt", "train_test_split.txt", "batches.meta.txt", "fine_label_names.txt"),
+)
+"""The files that are read for their labels if they lie in or beside a data set, without being named."""
+
 
 def _read_lists(files: Sequence[str], options: Dataset) -> Listing:
     return Listing.joined([read_list(file, options) for file in files])

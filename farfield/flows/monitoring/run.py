@@ -22,6 +22,8 @@ from farfield.storage.pins import pin_paths
 from farfield.storage.store import Store
 from farfield.study import load_study
 from farfield.study.batches import ScannedFolder, scan_batches
+from farfield.writing import Destination, input_paths
+from farfield.writing.kinds import PAGE
 
 PathLike = str | os.PathLike[str]
 
@@ -39,6 +41,8 @@ def monitor(
     study: PathLike | None = None,
     name: str | None = None,
     checkpoint: PathLike | None = None,
+    trust_code: bool = False,
+    pictures: bool = True,
     scheduler: str | None = None,
     workers: int | None = None,
     device: str = "auto",
@@ -63,6 +67,10 @@ def monitor(
         What to keep the history under. The default is the folder's absolute path.
     checkpoint
         Where the backbone's weights now lie, if they moved.
+    trust_code
+        Run the Python code that the export holds or names. An export of a `factory` is refused without it.
+    pictures
+        False keeps all images out of the page.
     scheduler, workers, device, quiet, verbose
         As in `farfield.run`.
 
@@ -71,11 +79,11 @@ def monitor(
     RunFailedError
         If a whole batch could not be scored. The others were, and its `record` has them.
     """
-    watch = Watch.open(detector, folder, store, page, level, min_share, study, name, checkpoint)
+    watch = Watch.open(detector, folder, store, page, level, min_share, study, name, checkpoint, trust_code)
     compute = Compute(scheduler, workers, device)
     with contextlib.nullcontext() if quiet else showing_progress(verbose=verbose):
         result, scanned = watch.check(lambda state: run_locally(state, compute, verbose=verbose))
-        watch.write_page(result, scanned)
+        watch.write_page(result, scanned, pictures=pictures)
     raise_failures(result)
     return result
 
@@ -94,7 +102,7 @@ class Watch:
     folder: Path
     history: History
     test: DriftTest
-    page: Path | None
+    page: Destination | None
     study: Path | None
 
     @classmethod
@@ -109,17 +117,18 @@ class Watch:
         study: PathLike | None,
         name: str | None,
         checkpoint: PathLike | None,
+        trust_code: bool,
     ) -> "Watch":
         """Check the arguments of `monitor`. It reads no images, and writes nothing."""
         require_posix("Monitoring")
         if not all(os.fspath(path).strip() for path in (export, folder, store)):
             raise InputError("The paths of the detector, the folder and the store must not be empty.")
-        detector = MonitoredDetector(_absolute(export), str(_absolute(checkpoint)) if checkpoint else None)
+        weights = str(_absolute(checkpoint)) if checkpoint else None
+        detector = MonitoredDetector(_absolute(export), weights, trust_code=trust_code)
         test = DriftTest(len(detector.threshold.scores), detector.threshold.rank, level, min_share)
         if page and (_absolute(page).is_dir() or Path(page).suffix.lower() not in (".html", ".htm")):
             raise InputError(f"The page must be a file that ends in .html, and {os.fspath(page)} is not.")
-        if study:
-            load_study(study)
+        inputs = input_paths(_absolute(folder), weights, load_study(study) if study else None)
         location = os.fspath(store) if "://" in os.fspath(store) else str(_absolute(store))
         history = History(Store(location), valid_text(name or str(_absolute(folder))), detector.digest)
         history.store.exists()  # a store of a newer format is refused
@@ -129,7 +138,7 @@ class Watch:
             _absolute(folder),
             history,
             test,
-            _absolute(page) if page else None,
+            Destination(_absolute(page), PAGE, inputs) if page else None,
             _absolute(study) if study else None,
         )
 
@@ -186,12 +195,12 @@ class Watch:
             self.history, title, self.test, batches, images_embedded, failed, notes, stored
         ), scanned
 
-    def write_page(self, result: Monitoring, scanned: ScannedFolder) -> None:
+    def write_page(self, result: Monitoring, scanned: ScannedFolder, *, pictures: bool) -> None:
         if self.page:
             from farfield.report.monitor_page import write_monitor_page
 
             listings = {name: batch.listing for name, batch in scanned.batches.items()}
-            write_monitor_page(result, self.page, listings, self._train_images())
+            write_monitor_page(result, self.page, listings, self._train_images(), pictures=pictures)
 
     def forget(self) -> int:
         """Drop the history, so that gc may take its rows. Return how many batches it had."""
