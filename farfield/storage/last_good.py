@@ -18,7 +18,7 @@ def last_good_runs(store: Store, runs: Sequence[PublishedRun]) -> set[PublishedR
     """
     models: set[str] | None = None
     best: dict[str, tuple[float, PublishedRun]] = {}
-    complete = set()
+    complete: set[PublishedRun] = set()
     for catalog in _newest_first(store, runs):
         if models is None:
             models = {entry.model for entry in catalog.entries if entry.model}

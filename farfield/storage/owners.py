@@ -2,13 +2,16 @@
 
 import contextlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from farfield._utils.hashing import digest_json
 from farfield.errors import DamagedArtifactError
 from farfield.storage.records import seal, unseal
-from farfield.storage.store import OWNERS, Store
+from farfield.storage.store import KEY, OWNERS, Store
+
+_RECORD = re.compile(rf"{OWNERS}/{KEY.pattern}\.json")
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,20 @@ class OwnerRecord:
 
 def read_owner(store: Store, study: str) -> OwnerRecord | None:
     """Return the record of a name. A damaged one counts as none, and the next run replaces it."""
-    if (data := store.backend.read(_path(study))) is not None:
-        with contextlib.suppress(DamagedArtifactError):
-            return OwnerRecord(**unseal(data, f"The owner of {study}"))
+    with contextlib.suppress(DamagedArtifactError):
+        return read_owner_at(store, _path(study))
     return None
+
+
+def read_owner_at(store: Store, path: str) -> OwnerRecord | None:
+    """Return the record at a path, if there is one. Raise if it is damaged."""
+    data = store.backend.read(path)
+    return None if data is None else OwnerRecord(**unseal(data, f"The record {path}"))
+
+
+def owner_paths(store: Store) -> list[str]:
+    """Return the paths of all records."""
+    return sorted(item.path for item in store.backend.list(OWNERS) if _RECORD.fullmatch(item.path))
 
 
 def write_owner(store: Store, study: str, file: Path, *, replace: bool) -> bool:

@@ -12,6 +12,7 @@ from farfield.storage.blocks import Blocks
 from farfield.storage.catalog import list_runs, read_catalog
 from farfield.storage.checkpoints import list_checkpoints
 from farfield.storage.leases import collector_lock
+from farfield.storage.owners import owner_paths, read_owner_at
 from farfield.storage.pins import pin_paths, read_pin
 from farfield.storage.store import (
     ARTIFACT_FILE,
@@ -26,7 +27,7 @@ from farfield.storage.store import (
 
 @dataclass(frozen=True)
 class Damage:
-    """A file that is missing or fails its checksum. `key` is None for a catalog, a pack or a pin."""
+    """A file that is missing or fails its checksum. `key` is None for one that is no part of an artifact."""
 
     key: str | None
     path: str
@@ -49,6 +50,9 @@ def verify(store: Store, *, repair: bool = False) -> Verification:
         keys = sorted(store.keys() | {match[1] for match in paths if match and match[2] == SHARED})
         damage = [Damage(None, run.path) for run in list_runs(store) if not _reads(read_catalog, store, run)]
         damage += [Damage(None, path) for path in pin_paths(store) if not _reads(read_pin, store, path)]
+        damage += [
+            Damage(None, path) for path in owner_paths(store) if not _reads(read_owner_at, store, path)
+        ]
         with ThreadPoolExecutor(4) as pool, tracking("verify", len(keys), "artifacts") as advance:
             for done, damaged in enumerate(pool.map(lambda key: set(_damaged_paths(store, key)), keys)):
                 damage += [Damage(keys[done], path) for path in sorted(damaged)]
