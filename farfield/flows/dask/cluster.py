@@ -126,10 +126,9 @@ def open_workers(state: Run, compute: Compute, lease: Lease, *, verbose: bool) -
             if not devices and "cuda" in (compute.device, compute.sweep_device):
                 raise InputError("CUDA was asked for, but torch finds no GPU here. Try --device auto.")
             loaders = {module for job in state.plan().todo for module in job.step.imports()}
-            address, gpus, watch = stack.enter_context(
+            client, gpus, watch = stack.enter_context(
                 local_cluster(compute, devices, loaders, usable_workers(state, len(devices)), verbose=verbose)
             )
-            client = stack.enter_context(_connect(address))
         yield DaskWorkers(client, gpus, watch)
 
 

@@ -10,11 +10,13 @@ import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from distributed import LocalCluster
+import dask.config
+from distributed import Client, LocalCluster
 from distributed.system import MEMORY_LIMIT
 
 from farfield._utils import children
 from farfield.errors import ClusterLostError
+from farfield.flows.dask import security
 from farfield.flows.dask.accelerators import NO_GPU
 from farfield.steps.workers import Compute
 
@@ -53,8 +55,8 @@ def local_cluster(
     usable: int = _MOST_WORKERS,
     *,
     verbose: bool,
-) -> Iterator[tuple[str, int, Callable[[], int]]]:
-    """Yield the scheduler's address, the number of GPUs, and a function that replaces and counts workers.
+) -> Iterator[tuple[Client, int, Callable[[], int]]]:
+    """Yield a client, the number of GPUs, and a function that replaces and counts workers.
 
     The workers that run networks (the GPUs', or else all) import `modules` as they start, which would
     otherwise hold up each one's first task.
@@ -62,18 +64,7 @@ def local_cluster(
     environments = worker_environments(compute, gpus, children.usable_cores(), usable)
     has_gpu = [number < len(gpus) for number in range(len(environments))]
     lock, processes, deaths = threading.Lock(), dict[int, "subprocess.Popen[bytes]"](), 0
-    with (
-        tempfile.TemporaryFile() as output,
-        LocalCluster(
-            n_workers=0,
-            processes=False,
-            protocol="tcp",
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            silence_logs=0 if verbose else 100,
-        ) as cluster,
-    ):
+    with tempfile.TemporaryFile() as output, _start_scheduler(verbose=verbose) as cluster:
 
         def revive() -> int:
             nonlocal deaths
@@ -88,16 +79,35 @@ def local_cluster(
                         cluster.scheduler_address,
                         str(int(has_gpu[number])),
                         *(modules if has_gpu[number] or not any(has_gpu) else ()),
-                        env=environment,
+                        env=environment | security.to_environment(cluster.security),
                         output=None if verbose else output,
                     )
             return len(has_gpu)
 
         try:
             revive()
-            yield cluster.scheduler_address, sum(has_gpu), revive
+            with Client(cluster.scheduler_address, security=cluster.security, set_as_default=False) as client:
+                yield client, sum(has_gpu), revive
         finally:
             with lock:
                 environments.clear()
                 for process in processes.values():
                     children.stop(process)
+
+
+def _start_scheduler(*, verbose: bool) -> LocalCluster:
+    """Start a scheduler with no workers, which admits only those who hold its new key."""
+    with dask.config.set(security.CONFIG):
+        cluster = LocalCluster(
+            n_workers=0,
+            processes=False,
+            protocol="tls",
+            security=security.generate_security(),
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=0 if verbose else 100,
+        )
+    assert cluster.scheduler is not None
+    cluster.scheduler.loop.add_callback(cluster.scheduler.http_server.stop)
+    return cluster
