@@ -1,13 +1,15 @@
 """Scheduled runs for an installed package."""
 
+import contextlib
 import json
 import logging
-import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from farfield._utils import children
 from farfield._utils.hashing import JsonObject
 from farfield.errors import FarfieldError, InputError, require_posix
+from farfield.flows.prefect.schedules import Schedule
 from farfield.study import load_study
 
 log = logging.getLogger(__name__)
@@ -28,7 +30,7 @@ def serve_flow(
     from prefect.client.schemas.schedules import CronSchedule
     from pydantic import ValidationError
 
-    from farfield.flows.prefect.server import prefect_api
+    from farfield.flows.prefect.server import client_environment, prefect_api
 
     try:
         CronSchedule(cron=cron, timezone=timezone)
@@ -37,13 +39,13 @@ def serve_flow(
             f"Cannot schedule {cron!r} in {timezone!r}. Give five cron fields, as in '0 2 * * *', and "
             "a zone such as Europe/Paris."
         ) from None
-    with prefect_api(verbose=verbose, port=port) as connect, connect() as url:
-        deployment = [flow, name, cron, timezone, parameters]
-        environment = {"PREFECT_API_URL": url} | (
-            {} if verbose else {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING"}
-        )
+    schedule = Schedule(flow, name, cron, timezone, parameters)
+    with _locked(schedule), prefect_api(verbose=verbose, port=port) as connect, connect() as url:
+        environment = client_environment()
+        if not verbose:
+            environment["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "WARNING"
         # In a child, so that the runs which it starts end with this process too.
-        runner = children.spawn(__name__, json.dumps(deployment), env=environment)
+        runner = children.spawn("farfield.flows.runner_process", json.dumps(vars(schedule)), env=environment)
         try:
             log.info(
                 "Serving %s on the schedule %r (%s). Watch it at %s",
@@ -57,24 +59,18 @@ def serve_flow(
             children.stop(runner, patience=3)  # time to pause its schedule
 
 
-def _run(flow: str, name: str, cron: str, timezone: str, parameters: JsonObject) -> None:
-    from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
-    from prefect.schedules import Cron
-    from prefect.types.entrypoint import EntrypointType
+@contextlib.contextmanager
+def _locked(schedule: Schedule) -> Iterator[None]:
+    """Be the only process that serves a schedule. The system frees the lock, however the process ends."""
+    from filelock import FileLock, Timeout
 
-    from farfield.flows import pipeline
+    from farfield.flows.prefect.access import serving_folder
 
-    getattr(pipeline, flow).serve(
-        name="".join(character if character.isalnum() else "-" for character in name),
-        schedule=Cron(cron, timezone=timezone),
-        parameters=dict(parameters),
-        # After an outage the missed runs would otherwise all start together.
-        global_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
-        entrypoint_type=EntrypointType.MODULE_PATH,
-        print_starting_message=False,
-    )
-
-
-if __name__ == "__main__":
-    children.end_with_parent()
-    _run(*json.loads(sys.argv[1]))
+    try:
+        lock = FileLock(serving_folder() / f"{schedule.identity}.lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"{schedule.name} is already being served on this machine. Stop that process first."
+        ) from None
+    with lock:
+        yield

@@ -178,7 +178,7 @@ def test_serve_deploys_runs_and_dies_whole(tmp_path, api):
         env=api | {"PREFECT_RUNNER_POLL_FREQUENCY": "1"},
     )
     try:
-        (deployment,) = wait_for(lambda: ask(api, "deployments", deployments={"name": {"any_": ["served"]}}))
+        (deployment,) = wait_for(lambda: ask(api, "deployments", deployments={"name": {"like_": "served-"}}))
         assert deployment["schedules"][0]["schedule"]["timezone"] == "Europe/Paris"
         assert deployment["parameters"]["sweep_device"] == "cpu"
         post(api, f"deployments/{deployment['id']}/create_flow_run", {})

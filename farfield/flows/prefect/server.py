@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from pathlib import Path
 
 import httpx
 from filelock import FileLock
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import get_current_settings, temporary_settings
 
 from farfield._utils import children
 from farfield.errors import FarfieldError, InputError
+from farfield.flows.prefect.access import server_home, server_password, split_credentials
 
 _START_SECONDS = 180
 log = logging.getLogger(__name__)
@@ -26,24 +26,31 @@ Connect = Callable[[], AbstractContextManager[str]]
 
 @contextlib.contextmanager
 def prefect_api(*, verbose: bool = False, port: int | None = None) -> Iterator[Connect]:
-    """Yields a function that waits for the API and points Prefect at it, so that other set-up can overlap.
+    """Yield a function that waits for the API and points Prefect at it, so that other set-up can overlap.
 
-    A configured API is used as it is. With a `port`, our own server has the UI and the scheduler too.
+    A configured API is used as it is. Our own server has a password, and with a `port` it has the UI and the
+    scheduler too. The URL that the function yields holds no password.
     """
     if configured := get_current_settings().api.url:
-        yield lambda: _connected(configured, verbose=verbose, check=True)
+        # Prefect prints its URL in logs and errors, but not its auth string.
+        address, credentials = split_credentials(configured)
+        yield lambda: _connected(address, credentials, verbose=verbose, check=True)
         return
     log.info("Starting Prefect.")
-    home = _home()
+    home = server_home()
+    password, kept_in = server_password(lasting=bool(port))
     listener = _listen(port or 0)
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+    origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    url = f"{origin}/api"
     # Two servers must not migrate one database at once.
     starting = FileLock(home / "farfield-start.lock").acquire().lock
     with listener, tempfile.TemporaryFile() as output, contextlib.ExitStack() as stack:
         stack.callback(starting.release, force=True)
         environment = {
             "PREFECT_HOME": str(home),
-            "PREFECT_UI_API_URL": url,
+            "PREFECT_SERVER_API_AUTH_STRING": password,
+            "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": origin,
+            "PREFECT_SERVER_UI_API_URL": "/api",  # the page's own origin, also as localhost or by a tunnel
             "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
             "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
         }
@@ -72,8 +79,10 @@ def prefect_api(*, verbose: bool = False, port: int | None = None) -> Iterator[C
                     )
                 time.sleep(0.05)
             starting.release()
+            if port:
+                log.info("To open Prefect's UI, go to %s and log in with the text in %s", origin, kept_in)
             try:
-                with _connected(url, verbose=verbose, check=False):
+                with _connected(url, password, verbose=verbose, check=False):
                     yield url
             finally:
                 children.stop(server, patience=2)  # time to record the last task states
@@ -81,18 +90,11 @@ def prefect_api(*, verbose: bool = False, port: int | None = None) -> Iterator[C
         yield connect
 
 
-def _home() -> Path:
-    """The user's own PREFECT_HOME, or else a folder on local disk, since SQLite is unsafe on a network's."""
-    if chosen := os.environ.get("PREFECT_HOME"):
-        Path(chosen).expanduser().mkdir(parents=True, exist_ok=True)
-        return Path(chosen).expanduser()
-    home = Path(tempfile.gettempdir(), f"farfield-prefect-{os.getuid()}")
-    home.mkdir(mode=0o700, exist_ok=True)
-    if home.lstat().st_uid != os.getuid():
-        raise InputError(
-            f"{home} belongs to another user. Set PREFECT_HOME to a folder of your own on local disk."
-        )
-    return home
+def client_environment() -> dict[str, str]:
+    """Return the variables that point a child process at the API that is connected."""
+    api = get_current_settings().api
+    password = {"PREFECT_API_AUTH_STRING": api.auth_string.get_secret_value()} if api.auth_string else {}
+    return {"PREFECT_API_URL": str(api.url), **password}
 
 
 def _listen(wanted: int) -> socket.socket:
@@ -114,13 +116,13 @@ def _answers(url: str) -> bool:
 
 
 @contextlib.contextmanager
-def _connected(url: str, *, verbose: bool, check: bool) -> Iterator[str]:
+def _connected(url: str, password: str | None, *, verbose: bool, check: bool) -> Iterator[str]:
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
     with (
         _without_proxy(url),
-        temporary_settings({PREFECT_API_URL: url}),
+        temporary_settings({"api.url": url, "api.auth_string": password} if password else {"api.url": url}),
         contextlib.nullcontext() if verbose else _hushed(),
     ):
         if check:
