@@ -12,6 +12,7 @@ from farfield.steps.networks import Resolve, ResolvedNetwork
 from farfield.storage.catalog import find_catalog
 from farfield.storage.store import Store
 from farfield.study import Study
+from farfield.study.ownership import possible_names
 
 
 def fetch_all(study: Study, models: Collection[str] = ()) -> Iterator[str]:
@@ -49,7 +50,7 @@ def fetch_all(study: Study, models: Collection[str] = ()) -> Iterator[str]:
 def _pinned_revisions(study: Study) -> dict[tuple[str | None, str | None], str | None]:
     """The commits that earlier runs pinned, which may no longer be the hub's latest."""
     store = Store(study.store)
-    catalog = find_catalog(store, study.name) if store.exists() else None
+    catalog = find_catalog(store, possible_names(study)[0].name) if store.exists() else None
     entries = Resolve.entries(catalog) if catalog else []
     networks = [
         Ref(entry.key, ResolvedNetwork).load(store)

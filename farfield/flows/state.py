@@ -109,7 +109,7 @@ class Run:
     def _record_owner(self) -> None:
         if self.owner and not self.owner.recorded:
             self.owner = record_owner(self.inputs.study, self.owner)
-            refuse_takeover(self.inputs.study, self.owner, lambda: self.inputs)  # another may have been first
+            refuse_takeover(self.inputs, self.owner)  # another may have been first
 
     def complete(self, engine: Engine, ctx: RunContext, lease: Lease) -> None:
         """Do all that is missing, planning again after each stage, and publish."""

@@ -1,7 +1,8 @@
-"""Refusing a study whose runs would take the place of another study file's results."""
+"""Keeping a study's runs from taking the place of another study file's results."""
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -22,56 +23,69 @@ from farfield.storage.store import Store
 from farfield.study import Study
 from farfield.study.changes import differing_keys
 from farfield.study.inputs import StudyInputs, scan_inputs
-from farfield.study.loading import line_of
-from farfield.study.ownership import Owner, find_owner, is_file_of, latest_catalog
+from farfield.study.ownership import Owner, find_owner, is_file_of, latest_catalog, possible_names
 from farfield.study.summary import StudySummary
 
 Samples = Mapping[tuple[str | None, str | None], Array]
 """The digests of each set's images or precomputed rows, by its model (None for images) and its name."""
 
+log = logging.getLogger(__name__)
+
 
 def scan_own_inputs(
     study: Study, *, download: bool = False, reread: bool = False
 ) -> tuple[StudyInputs, Owner | None]:
-    """Scan a study's inputs and find the owner of its name. Raise `InputError` if it may not use the name."""
+    """Scan a study's inputs under the first name that it may use, and return them with that name's owner.
+
+    A file always finds a name. A mapping could not be told from the next one, so it raises `InputError`.
+    """
     Store(study.store).exists()  # a store of a newer format is refused before anything is read
-    owner = find_owner(study)
-    scan = functools.cache(lambda: scan_inputs(study, download=download, reread=reread))
-    if owner:
-        refuse_takeover(study, owner, scan)
-    return scan(), owner
+    for named in possible_names(study):
+        owner = find_owner(named)
+        scan = functools.cache(functools.partial(scan_inputs, named, download=download, reread=reread))
+        if owner is None or not (conflict := _conflict(named, owner, scan)):
+            if named.name != study.name:
+                log.warning(
+                    "Another study file has the name %r in this store, so the runs of %s are kept apart, as "
+                    "%r. To choose their name, change its `name:`.",
+                    *(study.name, study.file, named.name),
+                )
+            return scan(), owner
+    raise _refusal(study, owner, conflict)
 
 
-def refuse_takeover(study: Study, owner: Owner, scan: Callable[[], StudyInputs]) -> None:
-    """Raise unless the study is the owner, or says the same as the owner or the latest run, of like data."""
+def refuse_takeover(inputs: StudyInputs, owner: Owner) -> None:
+    """Raise `InputError` if another study has come to own this one's name since it was scanned."""
+    if conflict := _conflict(inputs.study, owner, lambda: inputs):
+        raise _refusal(inputs.study, owner, conflict)
+
+
+def _conflict(study: Study, owner: Owner, scan: Callable[[], StudyInputs]) -> str | None:
+    """Return why a study may not use a name, or None.
+
+    It may if it is the owner, or if it says the same as the owner or the latest run, of mostly the same data.
+    """
     differing = differing_keys(study, owner.study) if owner.study else None
     if is_file_of(study, owner.file) or differing == []:
-        return
+        return None
     catalog = latest_catalog(Store(study.store), study.name)
     texts = [
         owner.study and owner.study.definition,
         catalog and StudySummary.from_json(catalog.outline).definition,
     ]
     if study.definition is None or study.definition not in texts:
-        why = f"differs from it in {abbreviate(differing)}" if differing else "differs from its latest run"
-        raise InputError(_refusal(study, owner, why))
+        return f"differs from it in {abbreviate(differing)}" if differing else "differs from its latest run"
     if not Path(study.folder).samefile(owner.file.parent) and _has_other_data(scan(), owner, catalog):
-        raise InputError(_refusal(study, owner, "its paths lead to other data"))
+        return "its paths lead to other data"
+    return None
 
 
-def _refusal(study: Study, owner: Owner, why: str) -> str:
-    stem = Path(study.file).stem if study.file else study.name
-    name = f"{stem}-2" if stem == study.name else stem
-    if study.file is None:
-        remedy = f'set "name": "{name}" in the mapping'
-    elif line := line_of(Path(study.file), "name"):
-        remedy = f"change line {line} of {study.file} to `name: {name}`"
-    else:
-        remedy = f"add the line `name: {name}` to {study.file}"
-    return (
+def _refusal(study: Study, owner: Owner | None, conflict: str | None) -> InputError:
+    assert owner
+    return InputError(
         f"The name {study.name!r} in the store {study.store} belongs to {owner.file}. "
-        f"{study.file or 'This study'} has that name too, but {why}, so it would take the place of that "
-        f"file's results. Give it a name of its own: {remedy}. It will still share all that is stored."
+        f"{study.file or 'This study'} has that name too, but {conflict}, so it would take the place of that "
+        "file's results. Give it a `name` of its own. It will still share all that is stored."
     )
 
 

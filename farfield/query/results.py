@@ -32,6 +32,7 @@ from farfield.storage.provenance import parse_time
 from farfield.storage.store import Store
 from farfield.study import Study, StudyLike, load_study
 from farfield.study.changes import changed_keys
+from farfield.study.ownership import possible_names, recorded_owner
 from farfield.writing import Destination, input_paths
 from farfield.writing.kinds import OutputKind
 
@@ -60,7 +61,7 @@ def locate(source: StudyLike) -> tuple[Store, Study | None]:
         raise NotComputedError(
             f"The study {study.name} has no results in {study.store} yet. `farfield run` computes them."
         )
-    return store, study
+    return store, possible_names(study)[0]
 
 
 def open_store(source: StudyLike, study: str | None = None, run: str | None = None) -> "Results":
@@ -114,7 +115,8 @@ class Results:
 
     def _destination(self, path: str | os.PathLike[str], kind: OutputKind) -> Destination:
         """Check a path to write to, which must not be the study file or one of its inputs."""
-        return Destination(Path(path), kind, input_paths(self._defined))
+        owner = None if self._defined else recorded_owner(self._view.store, self.study)
+        return Destination(Path(path), kind, input_paths(owner.study if owner else self._defined))
 
     def _repr_html_(self) -> str:
         lines = [f"Models: {abbreviate(self.models)}.", f"Data sets: {abbreviate(self.datasets)}."]

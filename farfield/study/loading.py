@@ -38,12 +38,6 @@ def load_study(study: StudyLike, spool: Path | None = None) -> Study:
     return validate(Study, {"name": file.stem, **fields}, str(file), lines, context)
 
 
-def line_of(file: Path, key: str) -> int | None:
-    """Return the line on which a study file gives one of its top keys, if it does."""
-    _, lines = yaml_text.parse(read_text(file, most_bytes=yaml_text.MOST_BYTES), str(file))
-    return lines.get((key,))
-
-
 def validate(
     kind: type[Validated],
     fields: Mapping[str, object],

@@ -1,10 +1,13 @@
 """Finding the study file that owns a study's name in a store.
 
 The first file to run under a name owns it, for as long as that file exists and names that study and store.
+An edited copy of that file keeps its runs apart, under `NAME (copy 1)`, which it then owns in the same way.
 """
 
 import contextlib
+import itertools
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,10 +31,26 @@ class Owner:
     recorded: bool
 
 
-def owner_file(store: Store, name: str) -> Path | None:
-    """Return the file that a store records as the owner of a study's name, if that file is at hand."""
-    owner = _recorded_owner(store, name)
-    return owner.file if owner else None
+def possible_names(study: Study) -> list[Study]:
+    """Return the study under each name that it may run as, ending with a copy's name that is still free.
+
+    A name that its file owns comes first, and then one whose owner says the same as it does.
+    """
+    if study.file is None:
+        return [study]
+    store, named = Store(study.store), [study]
+    for number in itertools.count(1):
+        named.append(study.model_copy(update={"name": f"{study.name} (copy {number})"}))
+        if read_owner(store, named[-1].name) is None:
+            break
+
+    def rank(candidate: Study) -> int:
+        owner = recorded_owner(store, candidate.name, study)
+        if owner and is_file_of(study, owner.file):
+            return 0
+        return 1 if owner and owner.study and owner.study.definition == study.definition else 2
+
+    return sorted(named, key=rank) if len(named) > 2 else named
 
 
 def find_owner(study: Study) -> Owner | None:
@@ -39,7 +58,7 @@ def find_owner(study: Study) -> Owner | None:
 
     That is a file nearby which made the latest run, or else the study's own. A mapping owns no name.
     """
-    return _recorded_owner(Store(study.store), study.name, study) or _presumed_owner(study)
+    return recorded_owner(Store(study.store), study.name, study) or _presumed_owner(study)
 
 
 def record_owner(study: Study, owner: Owner) -> Owner:
@@ -48,7 +67,7 @@ def record_owner(study: Study, owner: Owner) -> Owner:
     if owner.recorded:
         return owner
     if not write_owner(store, study.name, owner.file, replace=False):
-        if other := _recorded_owner(store, study.name, study):
+        if other := recorded_owner(store, study.name, study):
             return other
         write_owner(store, study.name, owner.file, replace=True)
     return Owner(owner.file, owner.study, recorded=True)
@@ -76,7 +95,8 @@ def _place(file: Path) -> tuple[str, str]:
     return os.path.realpath(file.parent), os.path.realpath(file)
 
 
-def _recorded_owner(store: Store, name: str, running: Study | None = None) -> Owner | None:
+def recorded_owner(store: Store, name: str, running: Study | None = None) -> Owner | None:
+    """Return the owner that a store records for a name, if that file is at hand. It may be `running`."""
     record = read_owner(store, name)
     places = record.places(store) if record else []
     for file in places:
@@ -139,4 +159,6 @@ def _modified(file: Path) -> float:
 
 
 def _names(study: Study, store: Store, name: str) -> bool:
-    return study.name == name and Store(study.store).real_location == store.real_location
+    """Return whether a study could own this name in this store."""
+    is_its_name = re.fullmatch(rf"{re.escape(study.name)}( \(copy \d+\))?", name)
+    return bool(is_its_name) and Store(study.store).real_location == store.real_location

@@ -15,7 +15,7 @@ from farfield.storage.catalog import list_runs
 from farfield.storage.local import LocalBackend
 from farfield.storage.owners import read_owner, write_owner
 from farfield.storage.store import MARKER, OWNERS, Store
-from farfield.study.ownership import owner_file
+from farfield.study.ownership import recorded_owner
 from support import TINY, Study, cli, embedding_study, image_study, write_embeddings, write_images
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -46,12 +46,16 @@ def checkout_of(study):
     return Study(shutil.copytree(study.folder, study.folder.parent / "second") / study.file.name)
 
 
-def assert_refused(study, owner):
-    before = list_runs(owner.store)
-    with pytest.raises(InputError, match="belongs to") as refusal:
-        farfield.run(study.file if isinstance(study, Study) else study, **QUICK)
-    assert str(owner.file) in str(refusal.value) and list_runs(owner.store) == before
-    return str(refusal.value)
+def owner_file(store, name):
+    owner = recorded_owner(store, name)
+    return owner and owner.file
+
+
+def assert_kept_apart(study, owner, name="study (copy 1)"):
+    before = list_runs(owner.store, "study")
+    record = study.run()
+    assert (record["study"], record["run"]) == (name, study.results().run) == (name, study.run()["run"])
+    assert list_runs(owner.store, "study") == before and owner_file(owner.store, name) == study.file
 
 
 def as_format_1(study):
@@ -59,28 +63,27 @@ def as_format_1(study):
     Path(study.store.location, MARKER).write_text('{"format": 1}')
 
 
-def test_an_edited_copy_is_refused_everywhere_until_it_has_a_name_of_its_own(original):
-    trained = {"name": "new", "training": {"arch": "small"}}
-    copy = copy_of(original).edit(betas=[2])
-    line = copy.file.read_text().splitlines().index("name: study") + 1
-    assert "differs from it in betas, so" in (message := assert_refused(copy, original))
-    assert f"change line {line} of {copy.file} to `name: other`" in message
-    with pytest.raises(InputError, match="belongs to"):
-        farfield.plan(copy.file)
-    training = copy_of(original, "training.yaml").edit(models=[trained], train="absent", val="absent")
-    for command in (["run", copy.file], ["plan", copy.file], ["train", training.file, "--model", "new"]):
-        status, _, err = cli(*command)
-        assert status == 2 and "belongs to" in err
-    assert copy.edit(name="other").run()["computed"]
-    assert owner_file(original.store, "study") == original.file
-    assert owner_file(original.store, "other") == copy.file and owner_file(original.store, "none") is None
+def test_an_edited_copy_gets_runs_of_its_own_and_the_original_keeps_its(original, tmp_path):
+    own_run, copy = original.results().run, copy_of(original)
+    for beta in (2, 3, 4, 5):  # more runs than `keep_runs`
+        assert_kept_apart(copy.edit(betas=[beta]), original)
+    assert farfield.export(original.file, tmp_path / "a").card.origin["run"] == own_run
+    assert farfield.export(copy.file, tmp_path / "b").card.origin["run"] == copy.results().run != own_run
+    status, out, err = cli("plan", copy.file)
+    assert status == 0 and "Nothing to do" in out and "kept apart, as 'study (copy 1)'" in err
+    assert_kept_apart(copy_of(original, "third.yaml").edit(betas=[6]), original, "study (copy 2)")
+
+    second = Study(checkout_of(original).folder / "other.yaml")
+    assert second.run()["run"] == second.results().run == copy.results().run
+    assert copy.edit(name="other").run()["study"] == "other"
+    assert owner_file(original.store, "study") == original.file and not owner_file(original.store, "none")
 
 
 def test_a_copy_that_first_runs_unedited_gains_nothing(original):
     copy = copy_of(original)
     write_embeddings(original.folder, "m0", 5)
     assert copy.run()["computed"]
-    assert_refused(copy.edit(betas=[2]), original)
+    assert_kept_apart(copy.edit(betas=[2]), original)
     assert original.edit(betas=[3]).run()["computed"]
 
 
@@ -89,7 +92,7 @@ def test_another_file_may_say_what_the_owner_does_or_what_the_latest_run_did(ori
     original.edit(betas=[2])
     assert behind.run()["computed"] == []
     assert copy_of(original, "ahead.yaml").run()["computed"]
-    assert_refused(behind, original)
+    assert_kept_apart(behind, original)
 
 
 @pytest.mark.parametrize("recorded", [True, False])
@@ -106,7 +109,7 @@ def test_a_study_that_moves_keeps_its_results_and_its_name(original, edits):
     moved = Study(original.file.rename(original.folder / "moved.yaml")).edit(**edits)
     assert "import" not in {item["step"] for item in moved.run()["computed"]}
     assert owner_file(moved.store, "study") == moved.file
-    assert_refused(checkout_of(moved).edit(betas=[3]), moved)
+    assert_kept_apart(checkout_of(moved).edit(betas=[3]), moved)
 
 
 def test_a_project_that_is_copied_with_its_store_is_independent(original, tmp_path):
@@ -120,7 +123,7 @@ def test_a_project_that_is_copied_with_its_store_is_independent(original, tmp_pa
 def test_a_store_that_moves_alone_keeps_its_owner(original, tmp_path):
     write_owner(original.store, "study", original.file, replace=True)
     original.edit(store=str(Path(original.store.location).rename(tmp_path / "elsewhere")))
-    assert_refused(checkout_of(original).edit(betas=[2]), original)
+    assert_kept_apart(checkout_of(original).edit(betas=[2]), original)
 
 
 def test_a_name_is_free_once_its_owner_has_taken_another(original):
@@ -129,7 +132,7 @@ def test_a_name_is_free_once_its_owner_has_taken_another(original):
     assert copy.run()["computed"] and owner_file(copy.store, "study") == copy.file
 
 
-def test_the_same_text_is_refused_only_on_unrelated_rows(original):
+def test_the_same_text_is_kept_apart_only_on_unrelated_rows(original):
     second = checkout_of(original)
     assert second.run()["computed"] == []
     given = dict(np.load(original.folder / "m0-train.npz"))
@@ -138,12 +141,10 @@ def test_the_same_text_is_refused_only_on_unrelated_rows(original):
         np.savez(second.folder / "m0-train.npz", **given)
         assert second.run()["computed"]
     write_embeddings(second.folder, "m0", 7)
-    assert "lead to other data" in assert_refused(second, original)
-    write_embeddings(original.folder, "m0", 7)
-    assert second.run()["computed"] and owner_file(original.store, "study") == original.file
+    assert_kept_apart(second, original)
 
 
-def test_the_same_text_is_refused_only_on_unrelated_images(tmp_path):
+def test_the_same_text_is_kept_apart_only_on_unrelated_images(tmp_path):
     first = image_study(tmp_path / "first", train=4, val=2).edit(store="../store", models=[TINY])
     first.run()
     second = checkout_of(first)
@@ -151,13 +152,14 @@ def test_the_same_text_is_refused_only_on_unrelated_images(tmp_path):
     assert second.run()["images_embedded"] == 3
     shutil.rmtree(second.folder / "data/train")
     write_images(second.folder / "data/train", 4, 200)
-    assert f"add the line `name: study-2` to {second.file}" in assert_refused(second, first)
+    assert_kept_apart(second, first)
 
 
 def test_a_mapping_may_use_an_owned_name_only_for_the_same_study(original, monkeypatch):
     monkeypatch.chdir(original.folder)
     assert farfield.run(original.fields, **QUICK)["computed"] == []
-    assert '"name": "study-2"' in assert_refused(original.fields | {"betas": [2]}, original)
+    with pytest.raises(InputError, match=f"belongs to {original.file}.* differs from it in betas"):
+        farfield.run(original.fields | {"betas": [2]}, **QUICK)
     for beta in (2, 3):
         assert farfield.run(original.fields | {"name": "free", "betas": [beta]}, **QUICK)["computed"]
     assert read_owner(original.store, "free") is None
@@ -168,7 +170,7 @@ def test_in_a_store_of_format_1_the_file_that_made_the_latest_run_is_the_owner(o
     original = Study(original.file.rename(original.folder / f"{stem}.yaml"))
     as_format_1(original)
     copy = copy_of(original).edit(betas=[2])
-    assert_refused(copy, original)
+    assert_kept_apart(copy, original)
     write_embeddings(original.folder, "m0", 5)
     assert copy_of(original, "unedited.yaml").run()["computed"]
     assert owner_file(original.store, "study") == original.file
@@ -194,18 +196,22 @@ def test_an_owner_that_is_invalid_for_a_moment_keeps_its_name(original, text):
     copy, valid = copy_of(original), original.file.read_text()
     original.file.write_text(text)
     assert copy.run()["computed"] == []
-    with pytest.raises(InputError, match="belongs to"):
-        copy.edit(betas=[2]).run()
+    assert copy.edit(betas=[2]).run()["study"] == "study (copy 1)"
     original.file.write_text(valid)
     assert owner_file(original.store, "study") == original.file
 
 
 def test_of_two_first_runs_the_one_that_starts_work_first_owns_the_name(arrays):
     copy = copy_of(arrays.edit(name="study")).edit(betas=[2])
-    with open_run(copy.file) as late, open_run(arrays.file) as early, early.leased():
-        assert_refused(copy, arrays)
-        with pytest.raises(InputError, match="belongs to"), late.leased():
-            pass
+    with (
+        open_run(copy.file) as late,
+        open_run(arrays.file) as early,
+        early.leased(),
+        pytest.raises(InputError, match="belongs to"),
+        late.leased(),
+    ):
+        pass
+    assert_kept_apart(copy, arrays)
 
 
 def test_a_moved_study_with_nothing_to_do_runs_on_a_read_only_store(original, monkeypatch):
@@ -219,6 +225,6 @@ def test_a_moved_study_with_nothing_to_do_runs_on_a_read_only_store(original, mo
 def test_a_damaged_record_is_replaced(original):
     (record,) = Path(original.store.location, OWNERS).iterdir()
     record.write_text("damaged")
-    assert_refused(copy_of(original).edit(betas=[2]), original)
+    assert_kept_apart(copy_of(original).edit(betas=[2]), original)
     original.run()
     assert owner_file(Store(original.store.location), "study") == original.file

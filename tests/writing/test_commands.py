@@ -156,7 +156,7 @@ def test_no_label_file_is_replaced_or_made():
     Path("rows.paths.txt").write_text("data/val/cat/5000.png\n")
     assert "among the inputs" in cli("embed", "rows.paths.txt", "--model", MODEL, "-o", "rows.npy")[2]
     Path("data/val/notes.csv").write_text("file,by\n")
-    for command in (COMMANDS["score.csv"], COMMANDS["results.csv"]):
+    for command in (COMMANDS["score.csv"], COMMANDS["results.csv"], ["results", "store"]):
         assert_refused(command, "data/val/metadata.csv", "labels of")
         assert_refused(command, "data/val/notes.csv", "part of the input")
     for _ in range(2):
