@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 import farfield
+from compatibility.fixtures import load_export, unpack
 from farfield.deploy.folder import FORMAT
 from support import ROOT, image_study
 
@@ -31,12 +32,12 @@ def build():
 
 
 def verdicts(folder):
-    return farfield.load_detector(folder / "detector").score(sorted(folder.glob("*.png")))
+    return load_export(folder / "detector").score(sorted(folder.glob("*.png")))
 
 
 @pytest.mark.parametrize("version", range(2, FORMAT + 1))
 def test_an_export_scores_as_it_did(version, tmp_path):
-    shutil.unpack_archive(ROOT / f"tests/fixtures/export-{version}.tar.xz", tmp_path, filter="data")
+    unpack(f"export-{version}", tmp_path)
     assert json.loads((tmp_path / "detector/detector.json").read_text())["format"] == version
     expected = json.loads((tmp_path / "verdicts.json").read_text())
     scored = verdicts(tmp_path)

@@ -2,20 +2,20 @@
 
 import dataclasses
 import json
-import shutil
 
 import numpy as np
 import pytest
 import safetensors.torch
 
 import farfield
+from compatibility.fixtures import load_export, unpack
 from farfield.errors import InputError
 from farfield.features.backbones import from_timm
 from farfield.flows.local import in_this_thread
 from farfield.flows.state import Run
 from farfield.steps.base import RunContext
 from farfield.steps.networks import Resolve
-from support import ROOT, Study, draw, steps
+from support import Study, draw, steps
 
 RIGHT = ["dino", "swiglu", "vit", "logits"]
 WRONG = ["wrong-jepa", "wrong-head"]
@@ -23,12 +23,11 @@ WRONG = ["wrong-jepa", "wrong-head"]
 
 @pytest.fixture
 def folder(tmp_path):
-    shutil.unpack_archive(ROOT / "tests/fixtures/transformers-5.17.tar.xz", tmp_path, filter="data")
-    return tmp_path
+    return unpack("transformers-5.17", tmp_path)
 
 
 def scores(export, folder):
-    return [verdict.score for verdict in farfield.load_detector(export).score(sorted(folder.glob("odd/*/*")))]
+    return [verdict.score for verdict in load_export(export).score(sorted(folder.glob("odd/*/*")))]
 
 
 @pytest.mark.parametrize("name", RIGHT + WRONG)
