@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.baselines import timed
-from farfield.flows.prefect.server import prefect_api
+from farfield.flows.prefect.server import client_environment, prefect_api
 from farfield.flows.state import Run
 from farfield.steps.networks import Resolve
 from farfield.study import load_study
@@ -89,8 +89,8 @@ def step(folder: Path):
 
     command("run", study, "--engine", "local")
     print(f"one more beta with the local engine: {median('--engine', 'local')}")
-    with prefect_api() as connect, connect() as url:
-        print(f"with a Prefect server running: {median(env={'PREFECT_API_URL': url})}")
+    with prefect_api() as connect, connect():
+        print(f"with a Prefect server running: {median(env=client_environment())}")
     home = {"PREFECT_HOME": str(folder / "prefect")}
     print(f"starting its own, in a new home: {one_beta(env=home):.1f} s; afterwards: {median(env=home)}")
     print(f"a run with nothing to do: {command('run', study)[1]:.1f} s")
