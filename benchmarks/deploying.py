@@ -80,7 +80,7 @@ def onnx(options, scratch):
     import torch
 
     import farfield
-    from farfield.features.transforms import split_transform
+    from farfield.features.extraction.transforms import split_transform
 
     files = sorted(Path(options.rest[0]).absolute().rglob("*.[jJ]*"))
     files = files[:: len(files) // 24][:24]

@@ -16,18 +16,18 @@ import farfield
 from benchmarks.baselines import timed
 from benchmarks.photos import plain_loop
 from farfield._utils.children import KEEP_FREED_MEMORY, usable_cores
-from farfield.features.backbones.loading import load_network
-from farfield.features.backbones.options import Feature
-from farfield.features.backbones.sources import TimmSource
-from farfield.features.extractor import Extractor
+from farfield.features.extraction.extractor import Extractor
+from farfield.features.networks.loading import load_network
+from farfield.features.networks.options import Feature
+from farfield.features.networks.sources import TimmSource
 from farfield.flows.dask.cluster import open_context
 from farfield.flows.local import in_threads
 from farfield.flows.scheduler import next_stage
 from farfield.flows.state import open_run
+from farfield.steps.core.workers import Compute
 from farfield.steps.datasets import Index
 from farfield.steps.embedding import Embed
 from farfield.steps.networks import Resolve
-from farfield.steps.workers import Compute
 
 
 def embed_with_farfield(images, models, **options):

@@ -27,7 +27,7 @@ GROUPS = ("near", "far", "all")
 
 def three_terms(results: Results, model: str, dataset: str) -> Array:
     """-(u(md, last) + u(rmd, last) + u(md, inner)): the inner `md` at full weight, and no inner `rmd`."""
-    view = results._view
+    view = results.view
     layers = [
         layer_distances(view.load(FitLayer, model, "train", layer).gaussians, rows.values[:])
         for layer, rows in (

@@ -10,9 +10,9 @@ from benchmarks.extraction import embed_with_farfield
 from benchmarks.loading import loader_seconds
 from benchmarks.photos import IMAGENET_SIZE, plain_loop, write_photos
 from farfield._utils.children import usable_cores
-from farfield.features.backbones.loading import load_network
-from farfield.features.extractor import Extractor
-from farfield.features.precision import computing_in
+from farfield.features.extraction.extractor import Extractor
+from farfield.features.extraction.precision import computing_in
+from farfield.features.networks.loading import load_network
 from farfield.study import Model
 
 _BATCH = 256

@@ -6,7 +6,7 @@ import torch
 from benchmarks import baselines
 from benchmarks.sweep import PHASES, run_phases, scored_sets, stored_scores, study_of
 from benchmarks.workload import BETAS, Workload
-from farfield.steps.workers import Compute
+from farfield.steps.core.workers import Compute
 
 SMALL = Workload(20_000, 2_720, 128, 50)
 

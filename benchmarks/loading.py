@@ -19,15 +19,15 @@ from benchmarks.extraction import embed_with_farfield
 from benchmarks.photos import CAMERA_SIZE, IMAGENET_SIZE, Files, write_photos
 from farfield._utils.arrays import spans
 from farfield._utils.children import usable_cores
-from farfield.features.backbones.loading import load_network
-from farfield.features.backbones.options import Feature
-from farfield.features.backbones.sources import TimmSource
-from farfield.features.datasets.formats import read_dataset
-from farfield.features.datasets.options import Dataset
-from farfield.features.extractor import Extractor
-from farfield.features.extractor_group import ExtractorGroup
-from farfield.features.loader import Loader
-from farfield.features.transforms import split_transform
+from farfield.features.data.formats import read_dataset
+from farfield.features.data.options import Dataset
+from farfield.features.extraction.extractor import Extractor
+from farfield.features.extraction.extractor_group import ExtractorGroup
+from farfield.features.extraction.loader import Loader
+from farfield.features.extraction.transforms import split_transform
+from farfield.features.networks.loading import load_network
+from farfield.features.networks.options import Feature
+from farfield.features.networks.sources import TimmSource
 
 USUAL = {"input_size": 224, "crop_pct": 0.875, "interpolation": "bicubic"}
 SMALL_BACKBONES = ("resnet18", "mobilenetv3_large_100", "efficientnet_b0", "regnetx_004")

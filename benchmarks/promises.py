@@ -14,7 +14,7 @@ import numpy as np
 import yaml
 
 import farfield
-from farfield.features.datasets.listing import is_image
+from farfield.features.data.listing import is_image
 
 MODEL = "{timm: resnet18.a1_in1k, input_size: 98}"
 SPLITS, BATCHES, BATCH_IMAGES, OOD_SHARE = 200, 20, 200, 0.2

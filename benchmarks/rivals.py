@@ -16,11 +16,11 @@ from benchmarks.sweep import SIZES, peak_memory, run_phases, scored_sets, study_
 from farfield._utils.children import usable_cores
 from farfield.detectors.registry import RIVALS
 from farfield.flows.state import open_run
+from farfield.steps.core.workers import Compute
 from farfield.steps.datasets import Index
 from farfield.steps.heads import ProbeHead, StoredHead
 from farfield.steps.precomputed import Import
 from farfield.steps.rivals import FitRival, ScoreRival
-from farfield.steps.workers import Compute
 
 PHASES = {"import": (Index, Import), "fit": FitRival, "score": ScoreRival}
 # The arguments are the authors' settings for ImageNet.

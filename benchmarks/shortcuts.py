@@ -15,11 +15,11 @@ from torch.nn import functional
 from farfield._utils.arrays import spans
 from farfield.detectors import Mahalanobis
 from farfield.evaluation import ood_metrics
-from farfield.features.backbones.loading import load_network
-from farfield.features.datasets.formats import read_dataset
-from farfield.features.extractor import Extractor
-from farfield.features.extractor_group import embed_images
-from farfield.features.views import example_image
+from farfield.features.data.formats import read_dataset
+from farfield.features.extraction.extractor import Extractor
+from farfield.features.extraction.extractor_group import embed_images
+from farfield.features.extraction.views import example_image
+from farfield.features.networks.loading import load_network
 from farfield.study import load_study
 
 VARIANTS = ("tf32", "bfloat16", "fast", "compile")

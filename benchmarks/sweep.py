@@ -19,12 +19,12 @@ from farfield.flows.dask.cluster import open_context
 from farfield.flows.local import in_threads
 from farfield.flows.scheduler import next_stage
 from farfield.flows.state import open_run
-from farfield.steps.base import Step
+from farfield.steps.core.base import Step
+from farfield.steps.core.workers import Compute
 from farfield.steps.datasets import Index
 from farfield.steps.fits import Fit, SumMoments
 from farfield.steps.precomputed import Import
 from farfield.steps.scores import Score
-from farfield.steps.workers import Compute
 
 SIZES = {
     "quick": Workload(60_000, 6_800, 256, 100),

@@ -18,7 +18,7 @@ RETURNED = (
     "farfield.query.recommendation.Recommendation",
     "farfield.query.changes.Comparison",
     "farfield.flows.preview.StudyPlan",
-    "farfield.query.history.Monitoring",
+    "farfield.monitoring.history.Monitoring",
 )
 
 

@@ -22,8 +22,8 @@ from farfield.flows.causes import explain_plan
 from farfield.flows.local import in_this_thread
 from farfield.flows.plan import make_plan
 from farfield.flows.state import Run
-from farfield.steps.base import RunContext
-from farfield.steps.workers import InProcess
+from farfield.steps.core.base import RunContext
+from farfield.steps.core.workers import InProcess
 from farfield.storage.store import Store
 from farfield.study import load_study
 from farfield.study.inputs import scan_inputs

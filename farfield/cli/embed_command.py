@@ -37,8 +37,8 @@ def embed(
 ) -> None:
     """Cache the features of any data set, labelled or not. Only new images are embedded."""
     from farfield.flows import embed as flow
-    from farfield.steps.workers import Compute
-    from farfield.study.single_set import load_single_set
+    from farfield.flows.embed import load_single_set
+    from farfield.steps.core.workers import Compute
 
     single = load_single_set(data, model, store, on_error)
     if forget:

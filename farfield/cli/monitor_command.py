@@ -12,7 +12,7 @@ from farfield.cli.printing import print_json, print_rows, say
 from farfield.errors import FarfieldError, InputError, pluralise
 
 if TYPE_CHECKING:
-    from farfield.query.history import Monitoring
+    from farfield.monitoring.history import Monitoring
 
 ALARM_STATUS = 3
 _LATEST = 20  # batches in the printed table, besides the new ones
@@ -62,9 +62,9 @@ def monitor(
 ) -> None:
     """Score each new batch under FOLDER, and test it for drift. It exits with 3 on a new alarm."""
     from farfield.flows.local import run_locally
-    from farfield.flows.monitoring.run import Watch, raise_failures
-    from farfield.query.history import count_batches
-    from farfield.steps.workers import Compute
+    from farfield.monitoring.history import count_batches
+    from farfield.monitoring.watch import Watch, raise_failures
+    from farfield.steps.core.workers import Compute
 
     if forget and (cron or output or as_json):
         raise InputError("--forget only drops the history, so leave out --cron, -o and --json.")
@@ -120,7 +120,7 @@ def monitor(
 
 
 def _print_batches(result: "Monitoring") -> None:
-    from farfield.query.history import count_batches
+    from farfield.monitoring.history import count_batches
 
     header, *rows = result.rows
     first = len(rows) - _LATEST

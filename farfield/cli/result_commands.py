@@ -47,6 +47,7 @@ def results(
 ) -> None:
     """Print or export a table."""
     from farfield.query import open_store
+    from farfield.query.results import output_destination
     from farfield.writing.kinds import TABLE
 
     table = "leaderboard" if full_spectrum and table == "summary" else table.replace("-", "_")
@@ -61,7 +62,7 @@ def results(
         for name in filters[column]:
             require_known(column, name, known)
 
-    destination = opened._destination(output, TABLE) if output else None
+    destination = output_destination(opened, output, TABLE) if output else None
     text = io.StringIO() if output else None
     if against:
         _write_changes(opened, against, filters, kind, text)

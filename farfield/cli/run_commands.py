@@ -163,7 +163,7 @@ def serve(
 ) -> None:
     """Run the study on a schedule, until stopped. Each run reads it afresh."""
     from farfield.flows.serve import serve as serve_study
-    from farfield.steps.workers import Compute
+    from farfield.steps.core.workers import Compute
 
     options = vars(Compute(scheduler, workers, device, sweep_device, compile))
     parameters = {"models": model, **options, "verbose": verbose, "reread": reread}

@@ -37,9 +37,9 @@ def init(
     output: Annotated[Path, Option("--output", "-o", metavar="FILE")] = Path("study.yaml"),
 ) -> None:
     """Write a commented study for your own images."""
-    from farfield.features.backbones.description import describe_unresolved
-    from farfield.features.backbones.options import Feature
-    from farfield.features.backbones.sources import TransformersSource
+    from farfield.features.networks.description import describe_unresolved
+    from farfield.features.networks.options import Feature
+    from farfield.features.networks.sources import TransformersSource
     from farfield.study.template import scalar, study_text
     from farfield.writing import Destination, input_paths
     from farfield.writing.kinds import STUDY
@@ -78,9 +78,9 @@ def init(
 
 def _show_dataset(name: str, path: str, *, is_ood: bool) -> Sequence[str]:
     """Print how a set is read, and return its classes."""
-    from farfield.features.datasets.contents import content_notes
-    from farfield.features.datasets.formats import read_dataset
-    from farfield.features.datasets.options import Dataset
+    from farfield.features.data.contents import content_notes
+    from farfield.features.data.formats import read_dataset
+    from farfield.features.data.options import Dataset
     from farfield.study.readings import Reading
 
     listing = read_dataset(Dataset.model_validate(path), needs_labels=not is_ood)
@@ -91,7 +91,7 @@ def _show_dataset(name: str, path: str, *, is_ood: bool) -> Sequence[str]:
 
 
 def _show_model(name: str, train_classes: Sequence[str]) -> None:
-    from farfield.features.backbones.preview import preview
+    from farfield.features.networks.preview import preview
 
     try:
         say(preview(name, train_classes).text(name))

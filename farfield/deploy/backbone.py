@@ -14,15 +14,16 @@ from farfield._utils.arrays import Array
 from farfield._utils.plugins import source_file
 from farfield.anchoring.saving import plain_tensors
 from farfield.deploy.given_images import ImageLike, for_loader
+from farfield.deploy.image_sets import decoding_of
 from farfield.errors import InputError
-from farfield.features.backbones.loading import load_expected, resolve
-from farfield.features.backbones.network import Network
-from farfield.features.backbones.options import Feature
-from farfield.features.backbones.sources import Source
-from farfield.features.devices import choose_device
-from farfield.features.extractor import Extractor
-from farfield.features.extractor_group import embed_images
-from farfield.features.pieces import GivenPicture
+from farfield.features.extraction.devices import choose_device
+from farfield.features.extraction.extractor import Extractor
+from farfield.features.extraction.extractor_group import embed_images
+from farfield.features.extraction.pieces import GivenPicture
+from farfield.features.networks.loading import load_expected, resolve
+from farfield.features.networks.network import Network
+from farfield.features.networks.options import Feature
+from farfield.features.networks.sources import Source
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +107,4 @@ class ImageEmbedder:
         return self._picture(image).open(self._extractor.view.least_side)
 
     def _picture(self, image: ImageLike) -> GivenPicture:
-        return GivenPicture(
-            for_loader(image), self._backbone["exif_rotation"], self._backbone.get("pixel_range")
-        )
+        return GivenPicture(for_loader(image), decoding_of(self._backbone))

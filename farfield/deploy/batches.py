@@ -14,10 +14,10 @@ from farfield.deploy.detector import Detector, Verdict
 from farfield.deploy.image_sets import picture_of
 from farfield.deploy.journal import Journal
 from farfield.errors import InputError
-from farfield.features.datasets.listing import Listing
-from farfield.features.extractor_group import ExtractorGroup
-from farfield.features.fingerprints import file_stamps
-from farfield.features.pieces import Images
+from farfield.features.data.fingerprints import file_stamps
+from farfield.features.data.listing import Listing
+from farfield.features.extraction.extractor_group import ExtractorGroup
+from farfield.features.extraction.pieces import Images
 
 _WORTH_FREEZING = 200  # images
 _USUAL_BLOCK = 256
@@ -103,7 +103,7 @@ def _blocks(
             if journal is None:
                 yield _Block(part, [], {})
                 continue
-            setting = f"{checksum} {part.exif_rotation} {part.pixel_range} ".encode()
+            setting = f"{checksum} {part.decoding.exif_rotation} {part.decoding.pixel_range} ".encode()
             keys = [digest_bytes(setting + _version(part, row)) for row in range(len(part))]
             kept = {row: verdict for row, key in enumerate(keys) if (verdict := journal.get(key))}
             yield _Block(part, keys, kept)

@@ -11,7 +11,7 @@ from farfield._utils.hashing import digest_bytes
 from farfield._utils.names import CALIBRATION, FUSED, TRAIN, VAL, VARIANTS, beta_name
 from farfield.detectors.calibrating import Candidate, choose, halves
 from farfield.errors import InputError, pluralise, require_known
-from farfield.features.fingerprints import as_digests, find_rows
+from farfield.features.data.fingerprints import as_digests, find_rows
 from farfield.query import Results
 from farfield.query.view import View
 from farfield.steps.metrics import Metrics
@@ -32,7 +32,7 @@ def choose_and_calibrate(
 ) -> tuple[Candidate, Array, str]:
     """The best candidate that fits what was asked, ID scores that had no part in choosing it, and their
     source."""
-    view = results._view
+    view = results.view
     candidates = _candidates(results, model, detector, beta)
     if for_onnx:
         candidates = _convertible(view, candidates)
@@ -93,7 +93,7 @@ def choose_and_calibrate(
 def _candidates(
     results: Results, model: str | None, detector: str | None, beta: float | None
 ) -> list[Candidate]:
-    view, kinds = results._view, results._view.summary.detectors
+    view, kinds = results.view, results.view.summary.detectors
     view.check_names(model)
     if detector is not None:
         require_known("detector", detector, [*VARIANTS, *kinds])

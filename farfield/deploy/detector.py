@@ -21,7 +21,7 @@ from farfield.detectors.gaussians import Gaussians
 from farfield.detectors.scoring import Scorer
 from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold
-from farfield.features.backbones.sources import Source
+from farfield.features.networks.sources import Source
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -165,7 +165,7 @@ class Detector:
         """
         from farfield.deploy.backbone import features_of, load_backbone
         from farfield.deploy.module import DetectorModule, FusedScore, MahalanobisScore, RivalScore
-        from farfield.features.backbones.network import Embedder
+        from farfield.features.networks.network import Embedder
 
         embedder = None
         if backbone:

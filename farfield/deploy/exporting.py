@@ -22,9 +22,10 @@ from farfield.detectors.calibrating import Candidate
 from farfield.detectors.registry import RIVALS
 from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold, TooFewSamplesError
-from farfield.features.backbones.sources import Source, TrainedSource
+from farfield.features.networks.sources import Source, TrainedSource
 from farfield.query import Results, open_store
 from farfield.query.recommendation import has_recommendation
+from farfield.query.results import output_destination
 from farfield.query.view import View
 from farfield.steps.fits import Fit, StoredFit
 from farfield.steps.fused import FitLayer, FusedScales
@@ -61,10 +62,10 @@ def export(
     `detector.onnx`, which needs no torch; if that fails, nothing is written.
     """
     results = study if isinstance(study, Results) else open_store(study)
-    destination = results._destination(folder, EXPORT)
-    if results._changed:
+    destination = output_destination(results, folder, EXPORT)
+    if results.changed_keys:
         raise InputError(
-            f"The study has changed since its last run, in {abbreviate(results._changed)}, so that run's "
+            f"The study has changed since its last run, in {abbreviate(results.changed_keys)}, so that run's "
             f"detector is not this study's. Run it first. To export the old one, add --run {results.run}, or "
             "in Python give `open_store` that `run=`."
         )
@@ -72,37 +73,37 @@ def export(
         raise InputError(f"Exporting to ONNX needs {', '.join(absent)}: pip install 'farfield[onnx]'.")
     chosen, scores, source = choose_and_calibrate(results, model, detector, beta, for_onnx=onnx)
     threshold = _calibrate(results, chosen.model, scores, source, accept, confidence)
-    if not (model or detector or onnx or beta is not None) and has_recommendation(results._view):
+    if not (model or detector or onnx or beta is not None) and has_recommendation(results.view):
         advised = results.recommendation()
         if chosen != (advised.model, advised.detector, advised.beta):
             log.info(
                 "All of val recommends %s. This choice saw only half of it, and differs.", advised.choice
             )
 
-    is_fused = results._view.summary.detectors.get(chosen.detector) == FUSED
-    fields, arrays = _fused(results._view, chosen.model) if is_fused else _fitted(results, chosen)
+    is_fused = results.view.summary.detectors.get(chosen.detector) == FUSED
+    fields, arrays = _fused(results.view, chosen.model) if is_fused else _fitted(results, chosen)
     with writing(destination) as (staged,), _as_os_errors():
         staged.mkdir()
         backbone, local = _backbone(results, chosen.model, staged, weights=weights)
         if backbone and local:
-            project = Path(results._defined.folder).resolve() if results._defined else None
+            project = Path(results.definition.folder).resolve() if results.definition else None
             backbone["source"] = for_card(local, staged, destination.target, project).to_json()
             if is_fused:
-                inner = results._view.load(Resolve, chosen.model, None, INNER_LAYER)
+                inner = results.view.load(Resolve, chosen.model, None, INNER_LAYER)
                 backbone["inner_feature"] = inner.feature.settings()
         card = Card(
             # A local `hf` model without a name is called by its path.
             Path(chosen.model).name if chosen.model.startswith(("/", "~", "..")) else chosen.model,
             chosen.detector,
             beta=chosen.beta,
-            classes=results._view.index(chosen.model, TRAIN).classes,
-            width=results._view.embedding(chosen.model, TRAIN).width,
+            classes=results.view.index(chosen.model, TRAIN).classes,
+            width=results.view.embedding(chosen.model, TRAIN).width,
             accept=accept,
             confidence=confidence,
             threshold=threshold.value,
             calibrated_on=source,
             backbone=backbone,
-            origin={"study": results.study, "run": results.run, **results._view.catalog.provenance},
+            origin={"study": results.study, "run": results.run, **results.view.catalog.provenance},
             **fields,
         )
         write_folder(staged, card, arrays | {"calibration": threshold.scores})
@@ -113,7 +114,7 @@ def export(
 
             converted = Detector(staged, device="cpu", trust_code=True)
             converted.source = local  # the card's paths start at the final folder
-            write_onnx(converted, staged / ONNX, results._defined)
+            write_onnx(converted, staged / ONNX, results.definition)
     return Detector(destination.target, trust_code=True)  # the code is the caller's own study's
 
 
@@ -138,7 +139,7 @@ def _calibrate(
                 f"{error.shortfall} They are {source}, which needs {error.needed - len(scores):,} more. "
                 "Or ask for less."
             ) from None
-        more = 2 * error.needed - 1 - results._view.embedding(model, VAL).rows
+        more = 2 * error.needed - 1 - results.view.embedding(model, VAL).rows
         raise InputError(
             f"{error.shortfall} They are {source}, so val needs {more:,} more. Or add a `calibration` set "
             f"of {error.needed:,}, or ask for less."
@@ -158,7 +159,7 @@ def embed_images(results: Results, model: str, images: Sequence[str], device: st
 
 def _fitted(results: Results, chosen: Candidate) -> tuple[dict[str, Any], dict[str, Array]]:
     """A rival keeps the Gaussians at beta = 0 too, to name the nearest class."""
-    view = results._view
+    view = results.view
     fits: dict[str, StoredFit | None] = {"gaussians": view.plain_fit(chosen.model), "whitening": None}
     fields: dict[str, Any] = {"kind": chosen.detector, "arguments": {}}
     arrays: dict[str, Array] = {}
@@ -201,7 +202,7 @@ def _backbone(
     results: Results, model: str, folder: Path, *, weights: bool
 ) -> tuple[dict[str, Any] | None, Source | None]:
     """Describe a model's network, and give its source with absolute paths. Weights go into `folder`."""
-    view = results._view
+    view = results.view
     if not view.entry(Resolve, model):
         return None, None
     resolved = view.load(Resolve, model)
@@ -210,7 +211,7 @@ def _backbone(
         (folder / WEIGHTS).write_bytes(view.load(Train, model, TRAIN).weights)
         source = dataclasses.replace(source, checkpoint=str(folder / WEIGHTS))
     elif source.checkpoint or not resolved.name:  # the store knows local files by digest alone
-        study = results._defined
+        study = results.definition
         entry = next((entry for entry in study.models if entry.name == model), None) if study else None
         if study is None or entry is None:
             raise InputError(

@@ -8,7 +8,7 @@ from PIL import Image
 
 from farfield._utils.arrays import Array
 from farfield.errors import InputError
-from farfield.features import pieces
+from farfield.features.extraction import pieces
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Array
 """A file's path, a file's content, a PIL image, or uint8 pixels of the shape (H, W), or (H, W, C) in RGB."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from farfield._utils.caches import cache_folder
 from farfield._utils.plugins import source_file
 from farfield.errors import InputError
-from farfield.features.backbones.sources import FactorySource, Source, TransformersSource
+from farfield.features.networks.sources import FactorySource, Source, TransformersSource
 
 
 def for_card(source: Source, staged: Path, export: Path, project: Path | None) -> Source:

@@ -9,8 +9,8 @@ from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_bytes, digest_json
 from farfield.deploy.detector import Detector
 from farfield.errors import InputError
-from farfield.features.backbones.options import Feature
-from farfield.features.datasets.options import ReadingOptions
+from farfield.features.data.options import ReadingOptions
+from farfield.features.networks.options import Feature
 from farfield.query.training_images import TrainImages, find_train_images
 from farfield.steps.monitoring import ExportedNetwork
 from farfield.steps.networks import Backbone

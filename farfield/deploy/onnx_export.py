@@ -13,12 +13,12 @@ from PIL import Image
 
 from farfield._utils.arrays import Array, spans
 from farfield.deploy.detector import Detector, Verdict
-from farfield.deploy.image_sets import decoded_as, picture_of
+from farfield.deploy.image_sets import decoding_of, picture_of
 from farfield.deploy.onnx_graph import PixelsToVerdicts, convert, first_line
 from farfield.deploy.onnx_input import split_for_onnx
 from farfield.errors import InputError
-from farfield.features.datasets.formats import read_dataset
-from farfield.features.precision import computing_in
+from farfield.features.data.formats import read_dataset
+from farfield.features.extraction.precision import computing_in
 from farfield.study import Study
 
 TOLERANCE = 1e-3  # of max(|score|, 1)
@@ -102,7 +102,9 @@ def _study_images(study: Study, backbone: Mapping[str, Any]) -> list[Image.Image
     if options is None:
         return []
     try:
-        listing = decoded_as(read_dataset(options, needs_labels=False, digests=False), backbone)
+        listing = read_dataset(options, needs_labels=False, digests=False).replace(
+            decoding=decoding_of(backbone)
+        )
     except InputError:
         return []
     images = []

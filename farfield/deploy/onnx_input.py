@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from farfield._utils.arrays import Array
 from farfield.errors import InputError
-from farfield.features.backbones.network import Network
-from farfield.features.transforms import Normalisation, ProcessorTransform
-from farfield.features.views import Resize
+from farfield.features.extraction.transforms import Normalisation
+from farfield.features.extraction.views import Resize
+from farfield.features.networks.network import Network, ProcessorTransform
 
 _MOST_MEAN_LEVELS = 0.5  # torch and Pillow round their resizes differently, but only on a few pixels
 _PROBE_SHAPES = ((301, 403), (414, 290), (300, 391), (300, 306))  # whose margins round in each way

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from farfield._utils.hashing import canonical_json
 from farfield._utils.names import TRAIN
 from farfield.errors import FarfieldError, abbreviate
-from farfield.features.datasets.listing import Listing
+from farfield.features.data.listing import Listing
 from farfield.flows.plan import Plan
 from farfield.flows.publish import last_catalog
-from farfield.steps.base import AnyJob, Ref
+from farfield.steps.core.base import AnyJob, Ref
 from farfield.steps.datasets import Contents, Index, RowIndex, describe_difference
 from farfield.steps.fits import Fit, SumMoments
 from farfield.steps.networks import Resolve

@@ -1,28 +1,37 @@
 """`embed`: the first steps of a study, for one data set and one model, kept by a pin in place of a run."""
 
 import contextlib
+import json
 import logging
 import os
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from farfield._utils.display import showing_progress
+from farfield._utils.names import TRAIN
+from farfield._utils.options import Location, Options
 from farfield.errors import InputError, RunFailedError, abbreviate, pluralise, require_posix
-from farfield.features.fingerprints import find_rows
+from farfield.features.data.fingerprints import find_rows
+from farfield.features.data.options import Dataset
 from farfield.flows.local import run_locally
 from farfield.flows.plan import Plan
 from farfield.flows.state import Run
+from farfield.steps.core.graph import Graph
+from farfield.steps.core.workers import Compute
 from farfield.steps.datasets import Index, RowIndex, add_indexes
 from farfield.steps.embedding import Embed, add_embeddings
-from farfield.steps.graph import Graph
 from farfield.steps.networks import Resolve, ResolvedNetwork
 from farfield.steps.rows import Embedding
-from farfield.steps.workers import Compute
 from farfield.storage.leases import Lease
+from farfield.storage.ordering import begin_reading
 from farfield.storage.pins import MONITOR, Pin, list_pins, pin_paths, write_pin
 from farfield.storage.store import Store
+from farfield.study import Model, load_study
+from farfield.study.entries import EntryLike, parse_dataset, parse_model, read_single_set
+from farfield.study.inputs import StudyInputs, identify
+from farfield.study.loading import validate
 from farfield.study.readings import Reading
-from farfield.study.single_set import Entry, SingleSet, load_single_set, scan_single_set
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -30,9 +39,52 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+class SingleSet(Options):
+    data: Dataset
+    model: Model
+    store: Location
+
+    @property
+    def path(self) -> str:
+        return self.data.path or ""
+
+    @property
+    def name(self) -> str:
+        """What to call the set. A model that is to be trained learns from it, as from a study's train set."""
+        return TRAIN if self.model.training else PurePosixPath(self.path).name or self.path
+
+    @property
+    def model_text(self) -> str:
+        """The one spelling of the model, which `embed` accepts again."""
+        fields = self.model.model_dump(mode="json", exclude={"name"}, exclude_defaults=True)
+        if fields.keys() == {"timm"}:
+            return str(self.model.timm)
+        return f"hf:{self.model.hf}" if fields.keys() == {"hf"} else json.dumps(fields, sort_keys=True)
+
+
+def load_single_set(
+    data: EntryLike, model: EntryLike, store: str | os.PathLike[str], on_error: str | None = None
+) -> SingleSet:
+    fields = {"data": parse_dataset(data, on_error), "model": parse_model(model), "store": store}
+    return validate(SingleSet, fields, "embed")
+
+
+def scan_single_set(single: SingleSet) -> StudyInputs:
+    study = load_study(
+        {"store": single.store, "models": [single.model], "train": single.data, "val": single.data}
+    )
+    read_at = begin_reading(Store(study.store), study.name)
+    network = identify(single.model, study)
+    image_set, notes = read_single_set(single.data, for_training=bool(single.model.training))
+    named = tuple(f"{single.name}: {note}" for note in notes)
+    return StudyInputs(
+        study, read_at, {single.name: image_set}, {}, {single.model.name: network}, {}, {}, {}, named
+    )
+
+
 def embed(
-    data: Entry,
-    model: Entry,
+    data: EntryLike,
+    model: EntryLike,
     store: str | os.PathLike[str] = "store",
     *,
     on_error: str | None = None,

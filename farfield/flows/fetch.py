@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 
 from farfield.anchoring.architectures import SMALL_IMAGE_NETWORKS
 from farfield.errors import InputError, explain, require_known
-from farfield.features.backbones.loading import load_network
-from farfield.features.datasets import published
-from farfield.steps.base import Ref
+from farfield.features.data import published
+from farfield.features.networks.loading import load_network
+from farfield.steps.core.base import Ref
 from farfield.steps.networks import Resolve, ResolvedNetwork
 from farfield.storage.catalog import find_catalog
 from farfield.storage.store import Store

@@ -1,13 +1,13 @@
 """The whole pipeline. Each `add_` function stands beside the steps that it adds, in `farfield.steps`."""
 
 from farfield._utils.names import VAL
+from farfield.steps.core.graph import Graph
 from farfield.steps.datasets import add_indexes
 from farfield.steps.descriptions import describe_model, describe_waiting
 from farfield.steps.embedding import add_embeddings
 from farfield.steps.fits import add_fits
 from farfield.steps.fused import add_fused
 from farfield.steps.geometry import add_ablations, add_geometry
-from farfield.steps.graph import Graph
 from farfield.steps.heads import add_head
 from farfield.steps.metrics import IdOnly, add_metrics
 from farfield.steps.plugin_detectors import add_plugins

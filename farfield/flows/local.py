@@ -8,8 +8,8 @@ from farfield.errors import PASSING_FAULTS
 from farfield.flows.resources import with_sweep_device
 from farfield.flows.scheduler import MOST_AT_ONCE, RETRY_DELAYS, Batch, Engine
 from farfield.flows.state import Run
-from farfield.steps.base import RunContext
-from farfield.steps.workers import Compute
+from farfield.steps.core.base import RunContext
+from farfield.steps.core.workers import Compute
 
 # A Dask cluster takes some seconds to start, which work below these sizes would not win back.
 _FEW_ROWS = 50_000

@@ -9,7 +9,7 @@ from farfield.flows.dask.cluster import open_context
 from farfield.flows.prefect import alarms, engine, reporting
 from farfield.flows.scheduler import MOST_AT_ONCE
 from farfield.flows.state import Run, open_run
-from farfield.steps.workers import Compute
+from farfield.steps.core.workers import Compute
 from farfield.storage.store import Store
 from farfield.study import load_study
 
@@ -75,7 +75,7 @@ def monitor(
     pictures: bool = True,
 ) -> None:
     """Test each new batch, and emit an event for each alarm. The parameters are `farfield.monitor`'s."""
-    from farfield.flows.monitoring.run import Watch, raise_failures
+    from farfield.monitoring.watch import Watch, raise_failures
 
     def complete(state: Run) -> None:
         with open_context(state, Compute(scheduler, workers, device), verbose=verbose) as (ctx, lease):

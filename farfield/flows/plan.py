@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from farfield.errors import require_known
 from farfield.flows.graph import build_graph
-from farfield.steps.base import AnyJob
+from farfield.steps.core.base import AnyJob
+from farfield.steps.core.graph import Graph
 from farfield.steps.cross_model import add_comparisons
-from farfield.steps.graph import Graph
 from farfield.study.inputs import StudyInputs
 
 

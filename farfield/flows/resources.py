@@ -8,11 +8,11 @@ from farfield._utils.names import TRAIN
 from farfield.flows.scheduler import MOST_AT_ONCE, group_into_batches
 from farfield.flows.state import Run
 from farfield.geometry.devices import has_fast_float64
-from farfield.steps.base import RunContext
+from farfield.steps.core.base import RunContext
+from farfield.steps.core.workers import InProcess
 from farfield.steps.datasets import Screen
 from farfield.steps.fits import Fit
 from farfield.steps.rivals import FitRival
-from farfield.steps.workers import InProcess
 
 _IMAGES_FOR_A_WORKER = 256
 _LARGE_SWEEP_ROWS = 200_000  # with fewer, the CPU is done before torch has loaded and found a GPU

@@ -7,7 +7,7 @@ from farfield._utils.display import showing_progress
 from farfield.errors import require_known
 from farfield.flows.local import run_locally
 from farfield.flows.state import RunRecord, open_run
-from farfield.steps.workers import Compute
+from farfield.steps.core.workers import Compute
 from farfield.study import StudyLike
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 
 from farfield.errors import ClusterLostError, StoreError
-from farfield.steps.base import AnyJob, RunContext, label
+from farfield.steps.core.base import AnyJob, RunContext, label
 
 MOST_AT_ONCE = 8
 RETRY_DELAYS = (1, 10)  # seconds

@@ -25,7 +25,7 @@ from farfield.flows.plan import Plan, make_plan
 from farfield.flows.publish import fault_entries, publish
 from farfield.flows.scheduler import Batch, Engine, next_stage, schedule
 from farfield.flows.takeover import refuse_takeover, scan_own_inputs
-from farfield.steps.base import AnyJob, RunContext, label
+from farfield.steps.core.base import AnyJob, RunContext, label
 from farfield.storage.leases import Lease, job_lease
 from farfield.storage.store import FORMAT
 from farfield.study import StudyLike, load_study

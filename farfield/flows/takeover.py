@@ -12,8 +12,8 @@ from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_bytes
 from farfield._utils.names import TRAIN
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError, abbreviate
-from farfield.features.fingerprints import as_digests, find_rows
-from farfield.features.precomputed import read_blocks
+from farfield.features.data.fingerprints import as_digests, find_rows
+from farfield.features.data.precomputed import read_blocks
 from farfield.flows.publish import version_of
 from farfield.steps.datasets import Index, RowIndex
 from farfield.steps.precomputed import Import

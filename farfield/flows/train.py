@@ -6,11 +6,11 @@ from farfield.errors import require_known, require_posix
 from farfield.flows.scheduler import Batch
 from farfield.flows.state import Run
 from farfield.flows.takeover import scan_own_inputs
-from farfield.steps.base import RunContext
+from farfield.steps.core.base import RunContext
+from farfield.steps.core.workers import Compute
 from farfield.steps.datasets import Screen
 from farfield.steps.training import Train
 from farfield.steps.training_process import train_here
-from farfield.steps.workers import Compute
 from farfield.study import Study
 
 log = logging.getLogger(__name__)

@@ -22,8 +22,8 @@ _FAR_WORSE = 0.15
 
 
 def cautions(results: Results) -> Iterator[str]:
-    yield from results._outdated
-    yield from results._view.summary.notes
+    yield from results.outdated
+    yield from results.view.summary.notes
     for find in (_omissions, _unequal_sets, _doubts, _close_calls, _better_plugins, _large_k, _absent_rivals):
         yield from find(results)
 
@@ -33,20 +33,20 @@ def _omissions(results: Results) -> Iterator[str]:
         yield f"Not finished, so some or all of their results are missing here: {abbreviate(missing)}."
     for dataset, count in results.skipped()["dataset"].value_counts().items():
         yield f"{pluralise(count, 'undecodable image')} in {dataset} left out. See the table `skipped`."
-    selection = results._view.find(Selection)
-    if selection and selection.no_regression and results._view.summary.datasets_with_role("ood"):
+    selection = results.view.find(Selection)
+    if selection and selection.no_regression and results.view.summary.datasets_with_role("ood"):
         yield f"The regression was skipped: {selection.no_regression}."
 
 
 def _doubts(results: Results) -> Iterator[str]:
-    ranking, targets, summary = results.ranking(), results.beta_targets(), results._view.summary
+    ranking, targets, summary = results.ranking(), results.beta_targets(), results.view.summary
     if few := ranking.loc[ranking["few_rows"].astype(bool), "model"].tolist():
         shrunk = "Ledoit-Wolf shrinkage was applied. " if summary.shrinkage == "auto" else ""
         models = abbreviate(few)
         yield f"Few train rows for their width (N - K < 4d): {models}. {shrunk}More images would help."
     if len(summary.betas) > 2 and (edges := targets["on_edge"].sum()):
         yield f"Best betas on the edge of the grid: {edges} of {len(targets)}. A wider one might do better."
-    for entry, val in results._view.each(Accuracy):
+    for entry, val in results.view.each(Accuracy):
         by_nearest = val.nearest_class_accuracy or 0
         if entry.dataset == VAL and val.accuracy < by_nearest - _FAR_WORSE:
             yield (
@@ -68,7 +68,7 @@ def _unequal_sets(results: Results) -> Iterator[str]:
 
 def _close_calls(results: Results) -> Iterator[str]:
     """Without OOD sets the backbone is chosen by accuracy, which may differ by chance."""
-    view = results._view
+    view = results.view
     on_val = {entry.model: item.accuracy for entry, item in view.each(Accuracy) if entry.dataset == VAL}
     if len(results.metrics()) or len(on_val) < 2 or not has_recommendation(view):
         return
@@ -86,9 +86,9 @@ def _close_calls(results: Results) -> Iterator[str]:
 
 
 def _better_plugins(results: Results) -> Iterator[str]:
-    plugins = [name for name, kind in results._view.summary.detectors.items() if ":" in kind]
+    plugins = [name for name, kind in results.view.summary.detectors.items() if ":" in kind]
     metrics = on_shared_sets(results.metrics())
-    if not (metrics["detector"].isin(plugins).any() and has_recommendation(results._view)):
+    if not (metrics["detector"].isin(plugins).any() and has_recommendation(results.view)):
         return
     advised = results.recommendation()
     means = (
@@ -113,7 +113,7 @@ def _better_plugins(results: Results) -> Iterator[str]:
 
 
 def _large_k(results: Results) -> Iterator[str]:
-    view, too_large = results._view, dict[str, list[str]]()
+    view, too_large = results.view, dict[str, list[str]]()
     for entry, scores in view.each(ScoreRival):
         if entry.dataset != VAL or view.summary.detectors.get(entry.part or "") != "knn":
             continue
@@ -132,7 +132,7 @@ def _large_k(results: Results) -> Iterator[str]:
 
 
 def _absent_rivals(results: Results) -> Iterator[str]:
-    view, absent = results._view, dict[tuple[str, str], list[str]]()
+    view, absent = results.view, dict[tuple[str, str], list[str]]()
     for name, kind in view.summary.detectors.items():
         if name in DEFAULT_RIVALS or kind == FUSED:
             continue

@@ -101,11 +101,11 @@ def summary_sections(results: Results, *, brief: bool = False) -> list[Section]:
             ]
     elif len(accuracy := results.accuracy().query(f"dataset == '{VAL}'")):
         sections.append(Section("Accuracy on val", accuracy[["model", "accuracy", "source"]]))
-    summary = results._view.summary
+    summary = results.view.summary
     studies_safety = summary.training or summary.datasets_with_role("shifted", "probe_test")
     if studies_safety and len(safety := safety_table(results)):
         sections.append(Section("Safety: mean and deviation over seeds", safety))
-    if has_recommendation(results._view):
+    if has_recommendation(results.view):
         sections.append(Section("Recommendation", lines=(str(results.recommendation()),)))
     if notes := tuple(cautions(results)):
         sections.append(Section("Beware", lines=notes))
@@ -122,13 +122,11 @@ def _rival_sections(metrics: pd.DataFrame, metric: str) -> list[Section]:
 
 
 def _next_command(results: Results) -> str:
-    study = results._defined
-    if study and study.file and (results._outdated or len(results.unfinished())):
+    study = results.definition
+    if study and study.file and (results.outdated or len(results.unfinished())):
         return shlex.join(["farfield", "run", study.file])
-    source = (
-        [study.file] if study and study.file else [results._view.store.location, "--study", results.study]
-    )
-    if not has_recommendation(results._view):
+    source = [study.file] if study and study.file else [results.view.store.location, "--study", results.study]
+    if not has_recommendation(results.view):
         return shlex.join(["farfield", "results", *source, "--table", "unfinished"])
     return shlex.join(["farfield", "export", *source, "-o", "detector"])
 

@@ -34,7 +34,7 @@ def all_samples(
 
     from farfield.steps.scores import Score
 
-    scored = dict.fromkeys((entry.model, entry.dataset) for entry, _ in results._view.each(Score))
+    scored = dict.fromkeys((entry.model, entry.dataset) for entry, _ in results.view.each(Score))
     tables = {
         (model, dataset): results.samples(model, dataset)
         for model in models or results.models

@@ -9,7 +9,7 @@ from farfield._utils.arrays import Array
 from farfield._utils.hashing import JsonObject
 from farfield._utils.names import TRAIN
 from farfield.errors import FarfieldError
-from farfield.features.backbones.options import Feature
+from farfield.features.networks.options import Feature
 from farfield.geometry.neighbours import nearest_in_blocks
 from farfield.geometry.radial import radial_map
 from farfield.query import arrays
@@ -29,7 +29,7 @@ class TrainImages:
 
     def nearest(self, rows: Array) -> pd.DataFrame:
         """The `path`, `label` and `digest` of the train image nearest to each row, by cosine."""
-        view = self.results._view
+        view = self.results.view
         train = view.embedding(self.model, TRAIN)
         assert train.digests is not None
         blocks = (radial_map(block, 1.0) for _, block in train.blocks())
@@ -46,10 +46,10 @@ def find_train_images(
     for run_id in (run, None):
         try:
             results = open_store(source, study, run_id)
-            for entry, resolved in results._view.each(Resolve):
+            for entry, resolved in results.view.each(Resolve):
                 alike = resolved.network == network and resolved.feature == feature
                 if entry.model and not entry.part and alike:
-                    results._view.embedding(entry.model, TRAIN).values[:1]  # a thinned run has lost them
+                    results.view.embedding(entry.model, TRAIN).values[:1]  # a thinned run has lost them
                     return TrainImages(results, entry.model, resolved, is_origin=results.run == run)
         except FarfieldError:
             continue

@@ -8,11 +8,11 @@ import pandas as pd
 
 from farfield._utils.names import PLAIN, TRAIN, beta_name
 from farfield.errors import NotComputedError, require_known
-from farfield.steps.base import Loaded, Ref, Step, label
+from farfield.steps.core.base import Loaded, Ref, Step, label
+from farfield.steps.core.outputs import Output
 from farfield.steps.datasets import Index, RowIndex
 from farfield.steps.embedding import Embed
 from farfield.steps.fits import Fit, StoredFit
-from farfield.steps.outputs import Output
 from farfield.steps.precomputed import Import
 from farfield.steps.rows import Embedding
 from farfield.storage.catalog import Catalog, Entry

@@ -62,7 +62,7 @@ def focus(
     model, detector = model or results.recommendation().model, detector or "md"
     beta = (1.0 if beta is None else beta) if detector in VARIANTS else None
     if beta is not None:
-        require_known("beta", beta_name(beta), map(beta_name, results._view.summary.betas))
+        require_known("beta", beta_name(beta), map(beta_name, results.view.summary.betas))
 
     def scores(dataset: str) -> Array:
         shown = results.scores(model, dataset, detector)
@@ -172,7 +172,7 @@ def fpr_by_class(
     """The classes of each OOD set that slip through most often, at the threshold that keeps 95% of val."""
     shown, tables = focus(results, model, detector, beta), {}
     for name, ood_scores in shown.ood_scores.items():
-        labels = samples(results._view, shown.model, name)["label"]
+        labels = samples(results.view, shown.model, name)["label"]
         if labels.nunique() > 1:
             rates = pd.Series(ood_scores >= shown.threshold).groupby(labels).agg(["mean", "size"])
             tables[name] = rates.sort_values(["mean", "size"], ascending=False).head(10)[::-1]
@@ -206,7 +206,7 @@ def accuracy_against_fpr(results: Results) -> Figure:
 def best_betas(results: Results) -> Figure:
     """The best beta of every model on each OOD set. A larger dot is more models; a wide spread means that no
     one beta suits them all."""
-    targets, betas = nonempty(results.beta_targets(), _OOD), results._view.summary.betas
+    targets, betas = nonempty(results.beta_targets(), _OOD), results.view.summary.betas
     variants, sets = targets["detector"].unique(), list(targets["dataset"].unique())
     figure, grid = panels(variants, "best beta", "", share_y=True, height=0.3 * len(sets) + 0.5)
     for axes, variant in zip(grid, variants, strict=True):
@@ -228,7 +228,7 @@ def best_betas(results: Results) -> Figure:
 def predicted_against_best(results: Results) -> Figure:
     """The regression's beta for an OOD set that it has not seen, against that set's best. Points on the
     diagonal are exact, and a larger one is more cases."""
-    chosen, betas = results.beta_predictions(), results._view.summary.betas
+    chosen, betas = results.beta_predictions(), results.view.summary.betas
     nonempty(chosen[chosen["selector"] == "regression"], "3 models and 2 OOD sets")
     pairs = chosen.pivot(
         index=["detector", "model", "dataset"], columns="selector", values="beta"

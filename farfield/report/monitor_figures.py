@@ -1,15 +1,20 @@
 """The figures of a monitor's page. Each is drawn for a wide screen or a narrow one."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from farfield.query.history import Monitoring
 from farfield.report.drawing import COLOURS, INK, Picture, distinct, styled, with_legend
+
+if TYPE_CHECKING:
+    from farfield.monitoring.history import Monitoring
 
 _WIDE, _NARROW = 9.6, 4.0  # inches
 _CLASS_COLOURS = (*COLOURS, "#9ad0c2", "#8b4a2b", "#f0e442", "#1b3a57")

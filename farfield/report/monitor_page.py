@@ -1,24 +1,29 @@
 """A monitor's page: its batches over time, and the most unusual images of each."""
 
+from __future__ import annotations
+
 import base64
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from farfield._utils.names import TRAIN
-from farfield.features.datasets.listing import Listing
-from farfield.features.fingerprints import as_digests, find_rows
-from farfield.query.history import Monitoring, TestedBatch
+from farfield.features.data.fingerprints import as_digests, find_rows
+from farfield.features.data.listing import Listing
 from farfield.query.training_images import TrainImages
 from farfield.report.drawing import rendered
 from farfield.report.monitor_figures import class_mix, flag_rates
 from farfield.report.rendering import write_page
 from farfield.report.thumbnails import encoded, listing_at_hand
 from farfield.writing import Destination
+
+if TYPE_CHECKING:
+    from farfield.monitoring.history import Monitoring, TestedBatch
 
 _EACH = 4  # images of a batch
 _SIDE = 128  # pixels

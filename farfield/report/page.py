@@ -17,6 +17,7 @@ from farfield.query import Results
 from farfield.query.cautions import cautions
 from farfield.query.formats import cells
 from farfield.query.recommendation import has_recommendation
+from farfield.query.results import output_destination
 from farfield.query.summary import safety_table, selector_table
 from farfield.report import detection, geometry, safety  # noqa: F401 (importing them registers their figures)
 from farfield.report.drawing import rendered
@@ -55,7 +56,7 @@ def write_report(
     pictures
         False keeps the study's images out of the page. Their names and scores stay.
     """
-    page = results._destination(file, PAGE)
+    page = output_destination(results, file, PAGE)
     figure_files = {}
     drawn = {}
     with tracking("report", len(FIGURES), "figures") as advance:
@@ -72,11 +73,11 @@ def write_report(
             if figures:
                 figure_files[Path(figures, f"{name}.svg")] = svg
                 figure_files[Path(figures, f"{name}.pdf")] = rendered(figure, "pdf")
-    destinations = [results._destination(path, FIGURE) for path in figure_files]
+    destinations = [output_destination(results, path, FIGURE) for path in figure_files]
     for destination in destinations:
         destination.write_bytes(figure_files[destination.path])
 
-    advised = results.recommendation() if has_recommendation(results._view) else None
+    advised = results.recommendation() if has_recommendation(results.view) else None
     ranking, provenance = results.ranking(), results.provenance()
     tables = {
         "leaderboard": leaderboard(results),

@@ -10,7 +10,7 @@ from farfield.report.drawing import INK, curves, nonempty, panels, report_figure
 
 
 def _by_configuration(results: Results, table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
-    names = configurations(results._view)
+    names = configurations(results.view)
     return table.assign(configuration=table["model"].map(names)), list(dict.fromkeys(names.values()))
 
 
@@ -28,7 +28,7 @@ def accuracy_by_severity(results: Results) -> Figure:
     is more robust."""
     table, order = _by_configuration(results, results.accuracy())
     infos = pd.DataFrame(
-        [{"dataset": name, **vars(info)} for name, info in results._view.summary.datasets.items()]
+        [{"dataset": name, **vars(info)} for name, info in results.view.summary.datasets.items()]
     )
     table = table.merge(infos)
     families = nonempty(table.dropna(subset="severity"), "shifted sets with severities").groupby(

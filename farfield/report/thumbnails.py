@@ -9,10 +9,10 @@ import numpy as np
 
 from farfield._utils.names import TRAIN, VAL
 from farfield.errors import FarfieldError
-from farfield.features.datasets.formats import read_dataset
-from farfield.features.datasets.listing import Listing
-from farfield.features.datasets.reading import picture, read_bytes
-from farfield.features.fingerprints import find_rows
+from farfield.features.data.fingerprints import find_rows
+from farfield.features.data.formats import read_dataset
+from farfield.features.data.listing import Listing
+from farfield.features.data.reading import picture, read_bytes
 from farfield.query import Results
 from farfield.query.arrays import samples
 from farfield.report.detection import Focus
@@ -32,8 +32,8 @@ def worst_cases(results: Results, focus: Focus, *, pictures: bool) -> Iterator[t
     """For val its lowest scores, and for each OOD set its highest."""
     for dataset, scores in {VAL: focus.id_scores, **focus.ood_scores}.items():
         rows = np.argsort(scores if dataset == VAL else -scores, kind="stable")[:_EACH]
-        paths = samples(results._view, focus.model, dataset)["path"]
-        digests = results._view.embedding(focus.model, dataset).digests
+        paths = samples(results.view, focus.model, dataset)["path"]
+        digests = results.view.embedding(focus.model, dataset).digests
         listing = listing_at_hand(results, dataset) if digests and pictures else None
         places = find_rows(digests.take(rows), listing.digests) if digests and listing else [-1] * len(rows)
         yield (
@@ -52,11 +52,11 @@ def worst_cases(results: Results, focus: Focus, *, pictures: bool) -> Iterator[t
 
 def listing_at_hand(results: Results, dataset: str) -> Listing | None:
     """One set as it lies now. The others are not read, since train may be huge or gone."""
-    study = results._defined
+    study = results.definition
     if study is None or (options := {**study.ood, TRAIN: study.train, VAL: study.val}.get(dataset)) is None:
         return None
     options = study.train if options.hold_out and study.train else options
-    info = results._view.summary.datasets[dataset]
+    info = results.view.summary.datasets[dataset]
     try:
         return read_dataset(
             options.model_copy(

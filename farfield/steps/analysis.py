@@ -14,7 +14,7 @@ import numpy as np
 from farfield._utils.arrays import Array, even_spans
 from farfield._utils.children import usable_cores
 from farfield.geometry.devices import Device, DeviceArray, in_threads, namespace
-from farfield.steps.base import RunContext
+from farfield.steps.core.base import RunContext
 from farfield.steps.datasets import RowIndex
 from farfield.steps.rows import Embedding
 

@@ -15,10 +15,10 @@ import numpy as np
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import JsonObject
 from farfield._utils.names import OOD_METRICS
-from farfield.steps.base import Ref, RunContext, Step
+from farfield.steps.core.base import Ref, RunContext, Step
+from farfield.steps.core.outputs import Output, table
 from farfield.steps.geometry import GeometryTables
 from farfield.steps.metrics import IdOnlyBetas, MetricsTable, Replicates
-from farfield.steps.outputs import Output, table
 from farfield.steps.safety import Predictions
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from farfield._utils.names import TRAIN, VAL
-from farfield.steps.base import Ref
 from farfield.steps.comparison import Correlation, Selection
+from farfield.steps.core.base import Ref
+from farfield.steps.core.graph import Graph
 from farfield.steps.geometry import Geometry, GeometryTables
-from farfield.steps.graph import Graph
 from farfield.steps.metrics import Bootstrap, IdOnly, IdOnlyBetas, Metrics, MetricsTable, Replicates
 from farfield.steps.recommendation import Recommend
 from farfield.steps.safety import Accuracy, Predictions

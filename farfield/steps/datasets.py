@@ -11,12 +11,12 @@ from farfield._utils.arrays import Array, spans
 from farfield._utils.hashing import digest_json
 from farfield._utils.progress import tracking
 from farfield.errors import InputError, pluralise
-from farfield.features.datasets.accounting import valid_text
-from farfield.features.datasets.listing import Labels, Listing
-from farfield.features.fingerprints import as_digests, find_rows
-from farfield.steps.base import Job, Ref, RunContext, Step, unkeyed
-from farfield.steps.graph import Graph
-from farfield.steps.outputs import Output, array, recorded, setting, table
+from farfield.features.data.accounting import valid_text
+from farfield.features.data.fingerprints import as_digests, find_rows
+from farfield.features.data.listing import Labels, Listing
+from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
+from farfield.steps.core.graph import Graph
+from farfield.steps.core.outputs import Output, array, recorded, setting, table
 from farfield.study.image_sets import ImageSet
 
 if TYPE_CHECKING:
@@ -55,13 +55,13 @@ class Screen(Step[Screening], name="screen"):
 
 
 def _undecodable(listing: Listing) -> dict[str, str]:
-    from farfield.features.datasets.reading import read_bytes
-    from farfield.features.decoding import UndecodableError, decode
+    from farfield.features.data.decoding import UndecodableError, decode
+    from farfield.features.data.reading import read_bytes
 
     reasons = {}
     for row, data in read_bytes(listing):
         try:
-            decode(data, "it", pixel_range=listing.pixel_range)
+            decode(data, "it", listing.decoding)
         except UndecodableError as error:
             reasons[listing.digests[row].tobytes().hex()] = str(error)
     return reasons
@@ -185,7 +185,8 @@ def add_indexes(graph: Graph, images: Mapping[str, ImageSet]) -> IndexedSets:
         listing, left_out = image_set.listing, list[tuple[str, str]]()
         if image_set.skips_undecodable:
             screen = graph.add(
-                Screen(images=listing.content, pixel_range=listing.pixel_range, listing=listing), dataset=name
+                Screen(images=listing.content, pixel_range=listing.decoding.pixel_range, listing=listing),
+                dataset=name,
             )
             if (screening := graph.finished(screen)) is None:
                 indexed.unscreened.append(screen)

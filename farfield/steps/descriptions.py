@@ -1,14 +1,14 @@
 """What planning says of each model, and its notes. All of it comes from the study and from stored records."""
 
 from farfield._utils.names import TRAIN
-from farfield.features.backbones.description import (
+from farfield.features.networks.description import (
     ModelDescription,
     describe_preprocessing,
     describe_unresolved,
     describe_weights,
 )
-from farfield.features.backbones.sources import TrainedSource
-from farfield.steps.graph import Graph
+from farfield.features.networks.sources import TrainedSource
+from farfield.steps.core.graph import Graph
 from farfield.steps.heads import match_logits
 from farfield.steps.networks import ResolvedNetwork
 from farfield.steps.rows import ROWS, ModelGraph

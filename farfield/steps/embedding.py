@@ -9,15 +9,15 @@ import numpy as np
 from farfield._utils.hashing import Json, JsonObject, digest_json
 from farfield._utils.names import INNER_LAYER, TRAIN
 from farfield.errors import JobsFailedError
-from farfield.features.backbones.options import Feature
-from farfield.features.backbones.sources import TrainedSource
-from farfield.features.datasets.listing import Listing
-from farfield.features.fingerprints import find_rows
-from farfield.steps.base import Job, Ref, RunContext, Step, unkeyed
+from farfield.features.data.fingerprints import find_rows
+from farfield.features.data.listing import Listing
+from farfield.features.networks.options import Feature
+from farfield.features.networks.sources import TrainedSource
+from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
+from farfield.steps.core.graph import Graph
 from farfield.steps.datasets import IndexedSets, sample_files
 from farfield.steps.embedding_blocks import RowSources
 from farfield.steps.embedding_groups import NetworkWork, fill
-from farfield.steps.graph import Graph
 from farfield.steps.loaded_networks import NetworkSpec
 from farfield.steps.networks import Backbone, Resolve, ResolvedNetwork, add_resolve
 from farfield.steps.rows import DIGESTS, ROWS, EmbeddedSet, Embedding, LogitSource, ModelGraph
@@ -189,9 +189,12 @@ def add_inner_embeddings(model: ModelGraph, feature: Feature) -> dict[str, Ref[E
 
 
 def extractor_digest(network: str, feature: Feature, listing: Listing) -> str:
-    decoding: dict[str, Json] = {"exif_rotation": listing.exif_rotation, "corruption": listing.corruption}
-    if listing.pixel_range:
-        decoding["pixel_range"] = listing.pixel_range
+    decoding: dict[str, Json] = {
+        "exif_rotation": listing.decoding.exif_rotation,
+        "corruption": listing.corruption,
+    }
+    if listing.decoding.pixel_range:
+        decoding["pixel_range"] = listing.decoding.pixel_range
     return digest_json([network, feature.settings(), decoding])
 
 

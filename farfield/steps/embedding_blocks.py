@@ -9,15 +9,15 @@ import numpy as np
 
 from farfield._utils.arrays import Array, spans
 from farfield.errors import InputError
-from farfield.features.backbones.options import Feature
-from farfield.features.datasets.listing import Listing
-from farfield.features.fingerprints import as_items
-from farfield.steps.base import RunContext
+from farfield.features.data.fingerprints import as_items
+from farfield.features.data.listing import Listing
+from farfield.features.networks.options import Feature
+from farfield.steps.core.base import RunContext
 from farfield.steps.loaded_networks import Failure, NetworkSpec, loaded_group
 from farfield.steps.rows import ROWS
 
 if TYPE_CHECKING:
-    from farfield.features.extractor_group import EmbeddedBlock
+    from farfield.features.extraction.extractor_group import EmbeddedBlock
     from farfield.storage.blocks import Blocks
 
 
@@ -168,7 +168,7 @@ def _write_block(
 
 
 def _with_remedy(error: InputError) -> InputError:
-    from farfield.features.decoding import UndecodableError
+    from farfield.features.data.decoding import UndecodableError
 
     if isinstance(error, UndecodableError):
         return InputError(f"{error} Mend or remove it, or set `on_error: skip`.")

@@ -11,8 +11,9 @@ import numpy as np
 from farfield._utils.arrays import Array, spans
 from farfield._utils.progress import tracking
 from farfield.errors import FAULTS_OF_THE_RUN, FarfieldError, InputError, explain
-from farfield.features.datasets.listing import Listing
-from farfield.steps.base import RunContext, label
+from farfield.features.data.listing import Listing
+from farfield.steps.core.base import RunContext, label
+from farfield.steps.core.workers import InProcess
 from farfield.steps.embedding_blocks import (
     BlockReport,
     BlockTask,
@@ -22,7 +23,6 @@ from farfield.steps.embedding_blocks import (
     embed_task,
 )
 from farfield.steps.loaded_networks import Failure, NetworkSpec, first_group, stop_loader
-from farfield.steps.workers import InProcess
 
 _COPY_BYTES = 128 << 20
 _WORTH_FREEZING = 200  # images for each worker

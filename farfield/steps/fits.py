@@ -14,9 +14,9 @@ from farfield._utils.progress import tracking
 from farfield.errors import pluralise
 from farfield.geometry.devices import Device, fetch
 from farfield.steps.analysis import LabelledRows, run_on_device
-from farfield.steps.base import Job, Ref, RunContext, Step, unkeyed, unread
+from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed, unread
+from farfield.steps.core.outputs import Output, array
 from farfield.steps.datasets import RowIndex
-from farfield.steps.outputs import Output, array
 from farfield.steps.rows import Embedding, ModelGraph
 
 if TYPE_CHECKING:

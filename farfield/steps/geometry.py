@@ -9,10 +9,10 @@ from farfield._utils.arrays import Array
 from farfield._utils.names import TRAIN, VAL, VARIANTS, beta_name
 from farfield.geometry.devices import Device, DeviceArray
 from farfield.steps.analysis import DeviceRows, LabelledRows, run_on_device
-from farfield.steps.base import Job, Ref, RunContext, Step, unkeyed
+from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
+from farfield.steps.core.outputs import Output, array, table
 from farfield.steps.datasets import RowIndex
 from farfield.steps.fits import Fits, StoredFit, StoredMoments, load_whitening
-from farfield.steps.outputs import Output, array, table
 from farfield.steps.rows import Embedding, ModelGraph
 
 if TYPE_CHECKING:

@@ -7,12 +7,12 @@ import numpy as np
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_json
 from farfield.errors import InputError
-from farfield.features.backbones.head_classes import HeadMatch, match_head
-from farfield.features.datasets.naming import imagenet_synsets
-from farfield.steps.base import Ref, RunContext, Step, unkeyed
+from farfield.features.data.naming import imagenet_synsets
+from farfield.features.networks.head_classes import HeadMatch, match_head
+from farfield.steps.core.base import Ref, RunContext, Step, unkeyed
+from farfield.steps.core.outputs import Output, array
 from farfield.steps.datasets import RowIndex
 from farfield.steps.networks import ResolvedNetwork
-from farfield.steps.outputs import Output, array
 from farfield.steps.rows import BLOCK_BYTES, EmbeddedSet, Embedding, LogitSource, ModelGraph
 
 _MOST_PROBE_ROWS = 50_000

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 from farfield._utils.hashing import digest_json
 from farfield.errors import FAULTS_OF_THE_RUN, explain
-from farfield.features.backbones.options import Feature
-from farfield.steps.base import Ref, RunContext
+from farfield.features.networks.options import Feature
+from farfield.steps.core.base import Ref, RunContext
 from farfield.steps.networks import NETWORK_LOCK, Backbone, ResolvedNetwork
 
 if TYPE_CHECKING:
-    from farfield.features.backbones.network import Network
-    from farfield.features.extractor import Extractor
-    from farfield.features.extractor_group import ExtractorGroup
+    from farfield.features.extraction.extractor import Extractor
+    from farfield.features.extraction.extractor_group import ExtractorGroup
+    from farfield.features.networks.network import Network
 
 _IDLE_SECONDS = 30  # after which a worker, or a notebook, gives the networks' memory back
 
@@ -47,7 +47,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
-        from farfield.features.devices import is_out_of_memory
+        from farfield.features.extraction.devices import is_out_of_memory
 
         log.debug("A network failed.", exc_info=error)
         return cls(explain(error), is_out_of_memory(error))
@@ -68,7 +68,7 @@ class _Cache:
         self.group = None
 
     def keep_only(self, keys: Sequence[str]) -> None:
-        from farfield.features.devices import free_cached_memory
+        from farfield.features.extraction.devices import free_cached_memory
 
         if dropped := [key for key in self.extractors if key not in keys]:
             self.close_group()
@@ -81,7 +81,7 @@ _cache = _Cache()
 
 def first_group(networks: Sequence[NetworkSpec], ctx: RunContext) -> tuple[list[str], dict[str, Failure]]:
     """Load networks in order while their weights fit together. Return their names, and those that failed."""
-    from farfield.features.devices import choose_device, room_for_weights
+    from farfield.features.extraction.devices import choose_device, room_for_weights
 
     chosen: list[NetworkSpec] = []
     failures: dict[str, Failure] = {}
@@ -105,7 +105,7 @@ def loaded_group(
     networks: Sequence[NetworkSpec], ctx: RunContext, *, freeze: bool
 ) -> Iterator[tuple["ExtractorGroup | None", dict[str, Failure]]]:
     """Yield the group of those networks that load, if any do, and the failures of the others."""
-    from farfield.features.extractor_group import ExtractorGroup
+    from farfield.features.extraction.extractor_group import ExtractorGroup
 
     extractors: dict[str, Extractor] = {}
     failures: dict[str, Failure] = {}
@@ -163,8 +163,8 @@ def _load(spec: NetworkSpec, ctx: RunContext) -> "Network":
 
 
 def _extractor(spec: NetworkSpec, ctx: RunContext, network: "Network | None" = None) -> "Extractor":
-    from farfield.features.devices import choose_device
-    from farfield.features.extractor import Extractor
+    from farfield.features.extraction.devices import choose_device
+    from farfield.features.extraction.extractor import Extractor
 
     if (key := spec.cache_key(ctx)) not in _cache.extractors:
         source = spec.backbone.source

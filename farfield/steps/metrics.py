@@ -7,8 +7,8 @@ import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield._utils.names import OOD_METRICS, VAL, VARIANTS
-from farfield.steps.base import Job, Ref, RunContext, Step
-from farfield.steps.outputs import Output, array, table
+from farfield.steps.core.base import Job, Ref, RunContext, Step
+from farfield.steps.core.outputs import Output, array, table
 from farfield.steps.rows import ModelGraph
 from farfield.steps.scores import Scored, Scores, ScoresBySet, SweepScores
 

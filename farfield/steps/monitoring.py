@@ -8,19 +8,18 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from farfield._utils.arrays import Array
-from farfield._utils.hashing import JsonObject
-from farfield.features.backbones.options import Feature
-from farfield.features.datasets.accounting import valid_text
-from farfield.features.datasets.listing import Listing
-from farfield.features.fingerprints import as_digests, find_rows
-from farfield.steps.base import Job, Ref, RunContext, Step, unkeyed
+from farfield._utils.hashing import JsonObject, digest_json
+from farfield.features.data.accounting import valid_text
+from farfield.features.data.fingerprints import as_digests, find_rows
+from farfield.features.data.listing import Listing
+from farfield.features.networks.options import Feature
+from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
+from farfield.steps.core.graph import Graph
+from farfield.steps.core.outputs import Output, setting, table
 from farfield.steps.datasets import Screen
 from farfield.steps.embedding import Embed, extractor_digest
-from farfield.steps.graph import Graph
 from farfield.steps.networks import Backbone, ResolvedNetwork
-from farfield.steps.outputs import Output, setting, table
 from farfield.steps.rows import Embedding
-from farfield.study.batches import ImageBatch
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,6 +27,24 @@ if TYPE_CHECKING:
 VERDICT_TYPES = {"score": "float64", "p_value": "float64", "is_ood": "bool", "nearest_class": "string"}
 Judge = Callable[[list[Array]], "pd.DataFrame"]
 """Gives the columns of `VERDICT_TYPES` for some images, from their rows of each of a detector's layers."""
+
+
+@dataclass(frozen=True)
+class ImageBatch:
+    """A subfolder as it is now. `unopened` says why each image that is not in `listing` cannot be read."""
+
+    name: str
+    listing: Listing
+    unopened: Mapping[str, str]
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self.listing.notes)
+
+    @property
+    def fingerprint(self) -> str:
+        """It changes when any image does, or any name."""
+        return digest_json([self.listing.content, self.listing.naming, self.unopened, self.notes])
 
 
 @dataclass(frozen=True)
@@ -140,7 +157,7 @@ def add_batch(
     """Add a batch's steps. Its embeddings and verdicts wait until `screen` has found the broken images."""
     listing, unreadable = batch.listing, dict(batch.unopened)
     if len(listing):
-        screen = Screen(images=listing.content, pixel_range=listing.pixel_range, listing=listing)
+        screen = Screen(images=listing.content, pixel_range=listing.decoding.pixel_range, listing=listing)
         if (screening := graph.finished(graph.add(screen, dataset=batch.name))) is None:
             return
         reasons = screening.undecodable

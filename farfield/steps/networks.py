@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Literal, Self, cast
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import JsonObject, digest_json
 from farfield.errors import InputError
-from farfield.features.backbones.options import Feature
-from farfield.features.backbones.sources import Source, TimmSource, TrainedSource, TransformersSource
-from farfield.steps.base import Job, Ref, RunContext, Step, inline, unkeyed
-from farfield.steps.graph import Graph
-from farfield.steps.outputs import Output, array, setting
+from farfield.features.networks.options import Feature
+from farfield.features.networks.sources import Source, TimmSource, TrainedSource, TransformersSource
+from farfield.steps.core.base import Job, Ref, RunContext, Step, inline, unkeyed
+from farfield.steps.core.graph import Graph
+from farfield.steps.core.outputs import Output, array, setting
 from farfield.steps.training import WEIGHTS, TrainedNetwork
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store
 
 if TYPE_CHECKING:
-    from farfield.features.backbones.network import Network
+    from farfield.features.networks.network import Network
 
 # A cluster's worker may have several threads, but hooks and torch's seed belong to the whole process.
 NETWORK_LOCK = threading.Lock()
@@ -107,7 +107,7 @@ class Backbone:
 
     def load(self, store: Store, resolved: ResolvedNetwork) -> "Network":
         """Load the network that was resolved. Any other is refused."""
-        from farfield.features.backbones.loading import load_expected
+        from farfield.features.networks.loading import load_expected
 
         with self.local_source(store) as source:
             return load_expected(source, resolved.network, resolved.revision)
@@ -173,7 +173,7 @@ def add_resolve(
 
 def _resolve(steps: Sequence[Resolve], ctx: RunContext) -> None:
     """Resolve several features of one network. A feature that fails leaves the others resolved."""
-    from farfield.features.backbones.loading import load_network
+    from farfield.features.networks.loading import load_network
 
     by_revision: dict[str | None, list[Resolve]] = {}
     for step in steps:
@@ -201,7 +201,7 @@ def _resolve(steps: Sequence[Resolve], ctx: RunContext) -> None:
 def _record(
     source: Source, network: "Network", feature: Feature, released: ResolvedNetwork | None
 ) -> ResolvedNetwork:
-    from farfield.features.backbones.loading import resolve
+    from farfield.features.networks.loading import resolve
 
     resolved = resolve(source, network, feature)
     weight, bias = resolved.head or (None, None)

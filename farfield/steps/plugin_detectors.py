@@ -10,7 +10,7 @@ from farfield._utils import children
 from farfield._utils.plugins import source_file
 from farfield._utils.progress import tracking
 from farfield.errors import FarfieldError, InputError
-from farfield.steps.base import Job, Ref, RunContext, unkeyed
+from farfield.steps.core.base import Job, Ref, RunContext, unkeyed
 from farfield.steps.datasets import RowIndex
 from farfield.steps.heads import StoredHead
 from farfield.steps.rivals import RIVAL_PART, ScoreRival

@@ -12,7 +12,7 @@ from farfield._utils.arrays import Array
 from farfield._utils.plugins import load_plugin
 from farfield.detectors.rivals import NotApplicableError
 from farfield.errors import PASSING_FAULTS, FarfieldError, InputError, TransientError, explain
-from farfield.steps.base import Job, RunContext
+from farfield.steps.core.base import Job, RunContext
 from farfield.steps.plugin_detectors import ScorePlugin
 from farfield.steps.rivals import RivalScores, blocks_with_logits, save_scores
 

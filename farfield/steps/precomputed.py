@@ -8,11 +8,17 @@ import numpy as np
 from farfield._utils.arrays import require_finite
 from farfield._utils.names import TRAIN
 from farfield.errors import InputError
-from farfield.features.fingerprints import file_stamps
-from farfield.features.precomputed import Precomputed, content_digest, files_of, parts_digest, read_blocks
-from farfield.steps.base import Job, RunContext, Step, unkeyed
+from farfield.features.data.fingerprints import file_stamps
+from farfield.features.data.precomputed import (
+    Precomputed,
+    content_digest,
+    files_of,
+    parts_digest,
+    read_blocks,
+)
+from farfield.steps.core.base import Job, RunContext, Step, unkeyed
+from farfield.steps.core.graph import Graph
 from farfield.steps.datasets import IndexLabels
-from farfield.steps.graph import Graph
 from farfield.steps.rows import LOGITS, ROWS, EmbeddedSet, Embedding, LogitSource, ModelGraph
 from farfield.study.inputs import StudyInputs
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from farfield._utils.arrays import Array
-from farfield.steps.base import Ref, RunContext, Step
 from farfield.steps.comparison import Advice, Case, Compared
+from farfield.steps.core.base import Ref, RunContext, Step
+from farfield.steps.core.outputs import Output
 from farfield.steps.metrics import Replicates
-from farfield.steps.outputs import Output
 
 if TYPE_CHECKING:
     import pandas as pd

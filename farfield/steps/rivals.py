@@ -12,10 +12,10 @@ from farfield._utils.progress import tracking
 from farfield.detectors.registry import RIVALS
 from farfield.geometry.devices import NUMPY, Device, DeviceArray, as_float64, tile_rows
 from farfield.steps.analysis import DeviceRows, sweep_device
-from farfield.steps.base import Job, Ref, RunContext, Step, label, unkeyed
+from farfield.steps.core.base import Job, Ref, RunContext, Step, label, unkeyed
+from farfield.steps.core.outputs import Output, array, arrays, setting
 from farfield.steps.datasets import RowIndex
 from farfield.steps.heads import StoredHead
-from farfield.steps.outputs import Output, array, arrays, setting
 from farfield.steps.rows import BLOCK_BYTES, Embedding, ModelGraph
 from farfield.steps.scores import Scored, Scores, ScoresBySet
 from farfield.study.schema import DetectorEntry

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from farfield._utils.arrays import Array, spans
 from farfield._utils.names import TRAIN, VAL
-from farfield.features.datasets.listing import Labels
-from farfield.steps.base import Loaded, Ref, Step
+from farfield.features.data.listing import Labels
+from farfield.steps.core.base import Loaded, Ref, Step
+from farfield.steps.core.graph import Graph
+from farfield.steps.core.outputs import Output, setting
 from farfield.steps.datasets import RowIndex
-from farfield.steps.graph import Graph
 from farfield.steps.networks import ResolvedNetwork
-from farfield.steps.outputs import Output, setting
 from farfield.storage.store import GROUP
 from farfield.study.inputs import StudyInputs
 from farfield.study.summary import DatasetInfo, Role

@@ -8,15 +8,15 @@ import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield._utils.names import VAL
-from farfield.features.backbones.options import Feature
-from farfield.features.datasets.listing import Listing
-from farfield.steps.base import Job, Ref, RunContext, Step, unkeyed
+from farfield.features.data.listing import Listing
+from farfield.features.networks.options import Feature
+from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
+from farfield.steps.core.outputs import Output, array, table
 from farfield.steps.datasets import RowIndex, codes_among
 from farfield.steps.embedding import Embed
 from farfield.steps.fits import Fits, StoredFit
 from farfield.steps.heads import ProbeHead, StoredHead
 from farfield.steps.networks import NETWORK_LOCK, Backbone, ResolvedNetwork
-from farfield.steps.outputs import Output, array, table
 from farfield.steps.rows import Embedding, ModelGraph
 
 if TYPE_CHECKING:
@@ -172,9 +172,9 @@ class Sensitivity(Step[SensitivityCurves], name="sensitivity"):
         import torch
 
         from farfield.anchoring.perturbation import sensitivity
-        from farfield.features.datasets.reading import picture, read_bytes
-        from farfield.features.devices import choose_device
-        from farfield.features.extractor import Extractor
+        from farfield.features.data.reading import picture, read_bytes
+        from farfield.features.extraction.devices import choose_device
+        from farfield.features.extraction.extractor import Extractor
 
         listing, head = self.listing, ctx.load(self.head)
         with NETWORK_LOCK:

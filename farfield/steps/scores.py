@@ -10,9 +10,9 @@ from farfield._utils.names import VARIANTS
 from farfield._utils.progress import tracking
 from farfield.geometry.devices import Device, fetch, in_threads
 from farfield.steps.analysis import DeviceRows, run_on_device
-from farfield.steps.base import Job, Ref, RunContext, Step, label, unkeyed
+from farfield.steps.core.base import Job, Ref, RunContext, Step, label, unkeyed
+from farfield.steps.core.outputs import Output, array
 from farfield.steps.fits import Fits, StoredFit, load_whitening, warn_of_zero_rows
-from farfield.steps.outputs import Output, array
 from farfield.steps.rows import Embedding, ModelGraph
 
 

@@ -11,11 +11,11 @@ from farfield._utils.hashing import JsonObject
 from farfield._utils.names import TRAIN
 from farfield._utils.progress import tracking
 from farfield.errors import FarfieldError, InputError
-from farfield.features.backbones.sources import Source
-from farfield.features.datasets.listing import Listing
-from farfield.steps.base import Job, Ref, RunContext, Step, inline, label, unkeyed
-from farfield.steps.graph import Graph
-from farfield.steps.outputs import Output, file, recorded, table
+from farfield.features.data.listing import Listing
+from farfield.features.networks.sources import Source
+from farfield.steps.core.base import Job, Ref, RunContext, Step, inline, label, unkeyed
+from farfield.steps.core.graph import Graph
+from farfield.steps.core.outputs import Output, file, recorded, table
 from farfield.study import Model
 
 if TYPE_CHECKING:
@@ -107,8 +107,8 @@ def add_training(graph: Graph, model: Model, source: Source, listing: Listing) -
         preprocessing=source.preprocessing,
         images=listing.content,
         labels=listing.classes.digest,
-        exif_rotation=listing.exif_rotation,
-        pixel_range=listing.pixel_range,
+        exif_rotation=listing.decoding.exif_rotation,
+        pixel_range=listing.decoding.pixel_range,
         source=source,
         listing=listing,
     )

@@ -21,11 +21,11 @@ from farfield.anchoring.options import Training
 from farfield.anchoring.saving import NetworkCard, build
 from farfield.anchoring.trainer import Trainer
 from farfield.errors import FarfieldError, explain
-from farfield.features.backbones import from_timm
-from farfield.features.datasets.listing import Listing
-from farfield.features.datasets.reading import picture, read_bytes
-from farfield.features.devices import choose_device
-from farfield.steps.base import Job, RunContext, label
+from farfield.features.data.listing import Listing
+from farfield.features.data.reading import picture, read_bytes
+from farfield.features.extraction.devices import choose_device
+from farfield.features.networks import from_timm
+from farfield.steps.core.base import Job, RunContext, label
 from farfield.steps.training import Progress, Train, TrainedNetwork
 from farfield.storage.checkpoints import latest_checkpoint, save_checkpoint
 

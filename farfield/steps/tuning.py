@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from farfield._utils.names import VAL
-from farfield.steps.base import Ref, RunContext, Step
+from farfield.steps.core.base import Ref, RunContext, Step
+from farfield.steps.core.outputs import Output, table
 from farfield.steps.heads import StoredHead
-from farfield.steps.outputs import Output, table
 from farfield.steps.plugin_detectors import add_plugins
 from farfield.steps.rivals import add_rivals
 from farfield.steps.rows import ModelGraph

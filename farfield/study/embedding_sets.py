@@ -7,9 +7,9 @@ from typing import Any
 
 from farfield._utils.names import CALIBRATION, TRAIN, VAL
 from farfield.errors import InputError
-from farfield.features.datasets.naming import imagenet_synsets, named
-from farfield.features.datasets.parts import local_files
-from farfield.features.precomputed import EmbeddingFile, Precomputed, inspect
+from farfield.features.data.naming import imagenet_synsets, named
+from farfield.features.data.parts import local_files
+from farfield.features.data.precomputed import EmbeddingFile, Precomputed, inspect
 from farfield.study.labels import check_labels, one_class_notes
 from farfield.study.models import Embeddings
 from farfield.study.overlaps import COMPARED_ROLES, Hashed, overlaps

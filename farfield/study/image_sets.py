@@ -7,13 +7,13 @@ from typing import TypeVar
 
 from farfield._utils.names import CALIBRATION, TRAIN, VAL
 from farfield.errors import InputError, pluralise
-from farfield.features.datasets.accounting import Account
-from farfield.features.datasets.contents import content_notes
-from farfield.features.datasets.corrupted import read_corrupted
-from farfield.features.datasets.formats import read_dataset
-from farfield.features.datasets.listing import Listing
-from farfield.features.datasets.options import Dataset, ReadingOptions
-from farfield.features.datasets.selection import hold_out, select
+from farfield.features.data.accounting import Account
+from farfield.features.data.contents import content_notes
+from farfield.features.data.corrupted import read_corrupted
+from farfield.features.data.formats import read_dataset
+from farfield.features.data.listing import Listing
+from farfield.features.data.options import Dataset, ReadingOptions
+from farfield.features.data.selection import hold_out, select
 from farfield.study.labels import check_labels, one_class_notes
 from farfield.study.overlaps import COMPARED_ROLES, Hashed, overlaps
 from farfield.study.readings import Reading
@@ -107,7 +107,7 @@ class _Reader:
         for kind, level, listing in parts:
             info = DatasetInfo(
                 "shifted",
-                listing.exif_rotation,
+                listing.decoding.exif_rotation,
                 family=name,
                 corruption=kind,
                 severity=level,
@@ -137,7 +137,9 @@ class _Reader:
         options = self._with_defaults(options, info.role)
         listing = read_dataset(options, download=self.download, needs_labels=info.role != "ood")
         return ImageSet(
-            replace(info, exif_rotation=listing.exif_rotation, pixel_range=listing.pixel_range),
+            replace(
+                info, exif_rotation=listing.decoding.exif_rotation, pixel_range=listing.decoding.pixel_range
+            ),
             listing,
             options.on_error == "skip",
         )

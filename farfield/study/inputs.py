@@ -8,11 +8,11 @@ from farfield._utils.hashing import JsonObject
 from farfield._utils.names import TRAIN
 from farfield._utils.plugins import source_digest
 from farfield.errors import InputError
-from farfield.features.backbones.sources import (
+from farfield.features.data.fingerprints import forget_digests
+from farfield.features.data.naming import read_class_names
+from farfield.features.networks.sources import (
     Source,
 )
-from farfield.features.datasets.naming import read_class_names
-from farfield.features.fingerprints import forget_digests
 from farfield.storage.ordering import ReadTime, begin_reading
 from farfield.storage.store import Store
 from farfield.study.embedding_sets import (

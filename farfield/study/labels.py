@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from farfield._utils.arrays import Array
 from farfield._utils.names import TRAIN
 from farfield.errors import InputError, abbreviate, pluralise
-from farfield.features.datasets.listing import Labels
+from farfield.features.data.listing import Labels
 from farfield.study.summary import Role
 
 

@@ -40,7 +40,7 @@ def load_study(study: StudyLike, spool: Path | None = None) -> Study:
 
 def validate(
     kind: type[Validated],
-    fields: Mapping[str, object],
+    fields: object,
     source: str,
     lines: Mapping[yaml_text.Place, int] | None = None,
     context: Mapping[str, object] | None = None,

@@ -8,9 +8,9 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator, mod
 from farfield._utils.names import CALIBRATION, TRAIN, VAL
 from farfield._utils.options import Location, Options, base_folder
 from farfield.anchoring.options import Training
-from farfield.features.backbones.options import INNER, Feature, Preprocessing
-from farfield.features.backbones.sources import NAMED_SOURCES, Source, TimmSource
-from farfield.features.precomputed import EmbeddingFile
+from farfield.features.data.precomputed import EmbeddingFile
+from farfield.features.networks.options import INNER, Feature, Preprocessing
+from farfield.features.networks.sources import NAMED_SOURCES, Source, TimmSource
 from farfield.study.yaml_text import as_scalar, typed
 
 _EXTRACTION = {"layer", "pool", "precision"}

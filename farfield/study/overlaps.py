@@ -8,7 +8,7 @@ import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield.errors import pluralise
-from farfield.features.datasets.accounting import valid_text
+from farfield.features.data.accounting import valid_text
 
 COMPARED_ROLES = ("train", "val", "calibration", "ood")
 _MOST_COMPARED = 40

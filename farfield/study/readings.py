@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from farfield.errors import pluralise
-from farfield.features.datasets.accounting import Account
+from farfield.features.data.accounting import Account
 
 _NAMES_SHOWN = 4
 

@@ -12,7 +12,7 @@ from farfield._utils.names import CORRUPTIONS, FUSED, VARIANTS
 from farfield._utils.options import Location, Options, base_folder
 from farfield.detectors.registry import DEFAULT_RIVALS, RIVALS
 from farfield.errors import suggestion
-from farfield.features.datasets.options import Dataset, ReadingOptions
+from farfield.features.data.options import Dataset, ReadingOptions
 from farfield.study.models import Model, Name, require_distinct
 from farfield.study.yaml_text import as_scalar, typed
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from farfield._utils.text import read_text
 from farfield.errors import InputError, OutputError, abbreviate
-from farfield.features.datasets.formats import LABEL_FILE_NAMES
-from farfield.features.datasets.listing import is_image
-from farfield.features.datasets.parts import local_files
+from farfield.features.data.formats import LABEL_FILE_NAMES
+from farfield.features.data.listing import is_image
+from farfield.features.data.parts import local_files
 from farfield.storage.backend import SCRATCH
 from farfield.storage.store import FOLDERS, MARKER
 from farfield.study import yaml_text

@@ -38,9 +38,9 @@ def test_the_key_of_a_recipe_is_pinned():
 
 
 def test_an_upgrade_keeps_its_keys_and_embeds_nothing(stored):
-    old = stored.results()._view.catalog.entries
+    old = stored.results().view.catalog.entries
     assert stored.run()["images_embedded"] == 0
-    gone = set(old) - set(stored.results()._view.catalog.entries)
+    gone = set(old) - set(stored.results().view.catalog.entries)
     # The moments at other betas than 0 are no longer kept, and nothing computes them again.
     assert {entry.step for entry in gone if entry.step != "moments" or entry.part == "0"} <= set(RECOMPUTED)
     assert not verify(stored.store).damage

@@ -10,10 +10,10 @@ import safetensors.torch
 import farfield
 from compatibility.fixtures import load_export, unpack
 from farfield.errors import InputError
-from farfield.features.backbones import from_timm
+from farfield.features.networks import from_timm
 from farfield.flows.local import in_this_thread
 from farfield.flows.state import Run
-from farfield.steps.base import RunContext
+from farfield.steps.core.base import RunContext
 from farfield.steps.networks import Resolve
 from support import Study, draw, steps
 

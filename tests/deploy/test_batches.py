@@ -17,7 +17,7 @@ import farfield
 from farfield.deploy import batches
 from farfield.deploy.detector import Detector
 from farfield.deploy.journal import open_journal
-from farfield.features.extractor import Extractor
+from farfield.features.extraction.extractor import Extractor
 from support import cli, draw, write_images
 
 COLUMNS = ["path", "score", "p_value", "is_ood", "nearest_class", "error"]

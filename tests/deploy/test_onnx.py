@@ -15,8 +15,7 @@ import farfield
 from farfield.deploy import onnx_export
 from farfield.deploy.onnx_input import split_for_onnx
 from farfield.errors import InputError
-from farfield.features.backbones.network import Network
-from farfield.features.transforms import ProcessorTransform
+from farfield.features.networks.network import Network, ProcessorTransform
 from support import CLASSES, ROOT, cli, draw, image_study, python, write_images
 
 NETWORKS = """

@@ -16,9 +16,9 @@ import yaml
 
 import farfield
 from farfield.cli import app
-from farfield.features.backbones import from_timm, from_transformers
-from farfield.features.backbones.sources import TimmSource
-from farfield.features.datasets.options import Dataset
+from farfield.features.data.options import Dataset
+from farfield.features.networks import from_timm, from_transformers
+from farfield.features.networks.sources import TimmSource
 from farfield.flows.local import run_locally
 from farfield.query import Results
 from farfield.query.tables import TABLES

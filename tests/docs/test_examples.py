@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from farfield.anchoring.architectures import SMALL_IMAGE_NETWORKS
-from farfield.features.backbones import from_timm
-from farfield.features.backbones.network import Embedder
-from farfield.features.datasets import published
+from farfield.features.data import published
+from farfield.features.networks import from_timm
+from farfield.features.networks.network import Embedder
 from farfield.study import load_study
 from support import ROOT
 

@@ -15,7 +15,7 @@ from farfield.errors import InputError
 from farfield.flows.dask.local_cluster import local_cluster
 from farfield.flows.prefect.access import server_password, serving_folder
 from farfield.flows.prefect.server import client_environment, prefect_api
-from farfield.steps.workers import Compute
+from farfield.steps.core.workers import Compute
 from support import free_port
 
 OTHER_CLUSTER = {

@@ -155,7 +155,7 @@ def test_an_unfit_cluster_is_refused_rather_than_waited_for(arrays, monkeypatch)
     from farfield.errors import InputError
     from farfield.flows.dask import cluster, preflight
     from farfield.flows.state import open_run
-    from farfield.steps.workers import Compute
+    from farfield.steps.core.workers import Compute
 
     monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.5)
     monkeypatch.setattr(cluster, "WORKER_SECONDS", 0.5)

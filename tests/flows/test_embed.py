@@ -10,12 +10,12 @@ import xarray as xr
 
 import farfield
 from farfield.errors import InputError, RunFailedError, TransientError
+from farfield.flows.embed import load_single_set
 from farfield.storage.blocks import Blocks
 from farfield.storage.gc import collect
 from farfield.storage.pins import list_pins
 from farfield.storage.store import Store
 from farfield.storage.verify import verify
-from farfield.study.single_set import load_single_set
 from support import TINY, cli, draw, python, write_images
 
 MODEL = "{timm: test_resnet, pretrained: false, input_size: 32}"

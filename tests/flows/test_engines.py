@@ -12,9 +12,9 @@ from farfield.cli import app
 from farfield.errors import StoreError, TransientError
 from farfield.flows import local
 from farfield.flows.scheduler import Batch, schedule
-from farfield.steps.base import Job, Ref, Step
+from farfield.steps.core.base import Job, Ref, Step
+from farfield.steps.core.outputs import Output
 from farfield.steps.metrics import IdOnly
-from farfield.steps.outputs import Output
 from support import Study, python, run_json
 
 

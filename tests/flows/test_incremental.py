@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from farfield.errors import InputError, NotComputedError
-from farfield.features.backbones import from_timm
+from farfield.features.networks import from_timm
 from farfield.steps.loaded_networks import release_networks
 from farfield.steps.metrics import Metrics
 from farfield.storage.catalog import list_runs

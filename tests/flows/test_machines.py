@@ -15,7 +15,7 @@ from farfield._utils import children
 from farfield.errors import InputError
 from farfield.flows.dask import accelerators, cluster, local_cluster
 from farfield.flows.dask.accelerators import TorchDevices
-from farfield.steps.workers import Compute
+from farfield.steps.core.workers import Compute
 from support import cli, start
 
 LOOPBACK = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

@@ -158,7 +158,7 @@ def test_a_deployment_runs_on_schedule_and_rereads_the_study(tmp_path, api):
         study.edit(models=[*study.fields["models"], write_embeddings(tmp_path, "added", 5)])
         schedule_soon(nightly), schedule_soon(deployments["weekly-verify"])
         wait_for(lambda: completed(nightly) == 2 and completed(deployments["weekly-verify"]))
-    entries = study.results()._view.catalog.entries
+    entries = study.results().view.catalog.entries
     assert {entry.model for entry in entries if entry.key not in before} == {"added", None}
     assert study.store.keys() - before <= {entry.key for entry in entries}
 

@@ -9,8 +9,8 @@ from farfield.flows import resources
 from farfield.flows.dask import cluster, local_cluster
 from farfield.flows.state import Run
 from farfield.geometry.devices import has_fast_float64
-from farfield.steps.base import RunContext
-from farfield.steps.workers import Compute
+from farfield.steps.core.base import RunContext
+from farfield.steps.core.workers import Compute
 from farfield.storage.store import manifest_path
 
 
@@ -62,7 +62,7 @@ def test_only_the_workers_that_the_plan_can_use_are_started(arrays, monkeypatch)
     monkeypatch.setattr(local_cluster, "MEMORY_LIMIT", 1 << 40)
     assert started() == 8
     arrays.run()
-    entry = next(entry for entry in arrays.results()._view.catalog.entries if entry.step == "metrics")
+    entry = next(entry for entry in arrays.results().view.catalog.entries if entry.step == "metrics")
     arrays.store.backend.delete(manifest_path(entry.key))
     assert (started(), started(workers=5)) == (1, 5)
 

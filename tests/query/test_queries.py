@@ -10,7 +10,7 @@ from scipy import stats
 
 import reference
 from farfield._utils.names import SELECTORS
-from farfield.detectors import KNN
+from farfield.detectors.rivals.neighbours import KNN
 from farfield.errors import NotComputedError, UnknownNameError
 from farfield.evaluation import bootstrap_intervals, ood_metrics
 from farfield.geometry import describe

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from farfield._utils.keys import keyed_fields
-from farfield.features.backbones.options import Feature
-from farfield.steps.base import Ref, RunContext, Step, inline, unkeyed
-from farfield.steps.outputs import Output, array, arrays, recorded, setting, table
+from farfield.features.networks.options import Feature
+from farfield.steps.core.base import Ref, RunContext, Step, inline, unkeyed
+from farfield.steps.core.outputs import Output, array, arrays, recorded, setting, table
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store
 from support import ROOT
@@ -75,7 +75,7 @@ def test_an_output_is_stored_under_its_declared_names_and_read_lazily(tmp_path):
 PREAMBLE = """import pandas as pd
 from farfield.query.view import View
 from farfield.steps import fits
-from farfield.steps.base import RunContext
+from farfield.steps.core.base import RunContext
 from farfield.steps.metrics import Metrics
 from farfield.steps.scores import Score
 def planted(view: View, fit: fits.Fit, score: Score, ctx: RunContext) -> None:

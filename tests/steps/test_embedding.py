@@ -12,10 +12,10 @@ from PIL import Image
 
 import farfield
 from farfield.errors import FarfieldError, InputError
-from farfield.features import compiling, devices, extractor_group, loader, pieces
+from farfield.features.extraction import compiling, devices, extractor_group, loader, pieces
 from farfield.steps import embedding_groups, loaded_networks
-from farfield.steps.base import RunContext
-from farfield.steps.workers import Workers
+from farfield.steps.core.base import RunContext
+from farfield.steps.core.workers import Workers
 from support import TINY, cli, complete, draw, steps, write_images
 
 MODELS = [

@@ -19,11 +19,11 @@ COMPARING = {"selection", "recommend"}
 
 
 def keys(results):
-    return {entry.slot: entry.key for entry in results._view.catalog.entries}
+    return {entry.slot: entry.key for entry in results.view.catalog.entries}
 
 
 def layers(results, dataset):
-    return [results._view.load(Embed, "tiny", dataset, part).values[:] for part in (None, "inner")]
+    return [results.view.load(Embed, "tiny", dataset, part).values[:] for part in (None, "inner")]
 
 
 @pytest.fixture(scope="module")

@@ -14,12 +14,12 @@ from farfield.flows.local import in_this_thread
 from farfield.flows.state import Run
 from farfield.geometry import devices
 from farfield.steps import analysis, fits
-from farfield.steps.base import RunContext
+from farfield.steps.core.base import RunContext
+from farfield.steps.core.workers import Compute, InProcess
 from farfield.steps.datasets import Index
 from farfield.steps.fits import Fit, StoredFit, SumMoments
 from farfield.steps.precomputed import Import
 from farfield.steps.scores import Score
-from farfield.steps.workers import Compute, InProcess
 from farfield.storage.local import LocalBackend
 from farfield.storage.store import manifest_path
 from support import Study, complete, steps
@@ -121,7 +121,7 @@ def test_bytes_read_and_written_do_not_grow_with_the_workers(tmp_path, monkeypat
 def test_only_the_moments_at_zero_are_kept_and_they_come_back_if_lost(tmp_path):
     study, *_ = write_study(tmp_path, 900, 64, betas=[0, 1])
     study.run()
-    catalog = study.results()._view.catalog
+    catalog = study.results().view.catalog
     (moments,) = SumMoments.entries(catalog)
     assert moments.part == "0"
     assert study.store.keys() == {entry.key for entry in catalog.entries}

@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from farfield.errors import DamagedArtifactError, NotComputedError
 from farfield.flows.plan import make_plan
 from farfield.flows.scheduler import Batch
-from farfield.steps.base import RunContext
+from farfield.steps.core.base import RunContext
 from farfield.storage import provenance
 from farfield.storage.blocks import Blocks
 from farfield.storage.catalog import Catalog, Entry, PublishedRun, list_runs, read_catalog, write_catalog

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from farfield.cli.result_commands import TABLES
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError
 from farfield.flows.keep_runs import thin_earlier_runs
+from farfield.query.tables import TABLES
 from farfield.storage.blocks import Blocks
 from farfield.storage.catalog import Catalog, list_runs, write_catalog
 from farfield.storage.gc import collect

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 import farfield
-from farfield.features import fingerprints
+from farfield.features.data import fingerprints
 from support import cli
 
 

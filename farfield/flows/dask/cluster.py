@@ -19,8 +19,8 @@ from farfield.flows.dask.local_cluster import local_cluster
 from farfield.flows.dask.preflight import check_cluster
 from farfield.flows.resources import has_large_sweep, usable_workers, with_sweep_device
 from farfield.flows.state import Run
-from farfield.steps.base import RunContext
-from farfield.steps.workers import Arguments, Compute, Result, Workers
+from farfield.steps.core.base import RunContext
+from farfield.steps.core.workers import Arguments, Compute, Result, Workers
 from farfield.storage.leases import Lease
 
 CONNECT_SECONDS = 10

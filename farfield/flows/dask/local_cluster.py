@@ -18,7 +18,7 @@ from farfield._utils import children
 from farfield.errors import ClusterLostError
 from farfield.flows.dask import security
 from farfield.flows.dask.accelerators import NO_GPU
-from farfield.steps.workers import Compute
+from farfield.steps.core.workers import Compute
 
 _WORKER_BYTES = 3 << 29
 _MOST_WORKERS = 16

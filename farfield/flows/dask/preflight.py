@@ -10,9 +10,9 @@ from pathlib import Path
 from distributed import Client, Event
 
 from farfield.errors import InputError, abbreviate, explain
-from farfield.features.datasets.streams import open_raw
+from farfield.features.data.streams import open_raw
 from farfield.flows.state import Run
-from farfield.steps.workers import Compute
+from farfield.steps.core.workers import Compute
 from farfield.storage.leases import Lease
 from farfield.storage.store import Store
 
@@ -97,7 +97,7 @@ def _lacks(store: Store, lease: str, files: list[str]) -> list[str]:
 
 
 def _has_device(device: str) -> bool:
-    from farfield.features.devices import choose_device
+    from farfield.features.extraction.devices import choose_device
 
     try:
         choose_device(device)

@@ -11,7 +11,7 @@ from farfield._utils.hashing import digest_json
 from farfield.flows.prefect.reporting import dated
 
 if TYPE_CHECKING:
-    from farfield.query.history import Monitoring
+    from farfield.monitoring.history import Monitoring
 
 ALARM = "farfield.monitor.alarm"
 _MOST_ROWS = 100

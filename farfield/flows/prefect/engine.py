@@ -17,8 +17,8 @@ from farfield.flows.prefect import reporting
 from farfield.flows.prefect.server import prefect_api
 from farfield.flows.scheduler import MOST_AT_ONCE, RETRY_DELAYS, Batch, Engine
 from farfield.flows.state import Run
-from farfield.steps.base import RunContext
-from farfield.steps.workers import Compute
+from farfield.steps.core.base import RunContext
+from farfield.steps.core.workers import Compute
 
 Parameters = ParamSpec("Parameters")
 

@@ -1,0 +1,102 @@
+"""Seeded subsets and splits.
+
+Rows are ranked by a hash of the seed and their path, never by position, so adding images to a set leaves
+nearly all earlier choices as they were.
+"""
+
+import fnmatch
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import digest_bytes
+from farfield.errors import InputError, require_known
+from farfield.features.data.accounting import Account
+from farfield.features.data.listing import Listing, class_name, objects
+from farfield.features.data.options import Dataset
+
+
+def exclude(listing: Listing, patterns: Sequence[str]) -> Listing:
+    """The images whose paths match none of the patterns. A pattern that matches nothing is a slip."""
+    for pattern in patterns:
+        matches = re.compile(fnmatch.translate(pattern)).match
+        kept = np.array([not matches(path) for path in listing.paths], bool)
+        if len(listing) and kept.all():
+            raise InputError(f"`exclude: {pattern}` matches no image. Paths look like {listing.paths[0]}.")
+        listing = listing.keeping(kept, "matched by `exclude`")
+    return listing
+
+
+def select(listing: Listing, options: Dataset) -> Listing:
+    """Apply `classes` and `limit_per_class`."""
+    if options.classes:
+        wanted = [class_name(name) for name in options.classes]
+        for name in wanted:
+            require_known("class", name, listing.classes.names)
+        kept = np.isin(listing.classes.codes, [listing.classes.names.index(name) for name in wanted])
+        listing = listing.keeping(kept, "not in `classes`")
+    if options.limit_per_class:
+        codes = listing.classes.codes
+        order = np.lexsort((_lots(listing.paths, f"limit {options.seed}"), codes))
+        rank = np.arange(len(order)) - np.searchsorted(codes[order], codes[order])
+        kept = np.zeros(len(listing), bool)
+        kept[order[rank < options.limit_per_class]] = True
+        listing = listing.keeping(kept, "beyond `limit_per_class`")
+    return listing
+
+
+def hold_out(listing: Listing, options: Dataset, of: int) -> tuple[Listing, Listing]:
+    """The rows that stay, and about `options.hold_out` times `of` others, in the same share of each class.
+
+    A group is never divided, copies of one image count as a group, and every class keeps a row.
+    """
+    assert options.hold_out
+    share = options.hold_out * of / len(listing)
+    groups = _groups(listing, options)
+    members: dict[str, list[int]] = {}
+    for row, group in enumerate(groups):
+        members.setdefault(group, []).append(row)
+    codes = listing.classes.codes.tolist()
+    totals, taken = Counter(codes), Counter[int]()
+    held = np.zeros(len(listing), bool)
+    names = objects(members)
+    for name in names[np.argsort(_lots(names, f"split {options.seed}"))]:
+        adds = Counter(codes[row] for row in members[name])
+        # Take the group if that brings its classes nearer to their share, or gives them their first row.
+        nearer = (
+            sum(count * (2 * (taken[code] - share * totals[code]) + count) for code, count in adds.items())
+            <= 0
+        )
+        wanted = nearer or not any(taken[code] for code in adds)
+        if wanted and all(taken[code] + count < totals[code] for code, count in adds.items()):
+            taken += adds
+            held[members[name]] = True
+    if not held.any():
+        raise InputError("Nothing can be held out of train, since every class is one image or one group.")
+    account = Account("held out of train", listing.account.labels_from)
+    return listing.take(~held), listing.take(held).replace(account=account)
+
+
+def _groups(listing: Listing, options: Dataset) -> list[str]:
+    if options.group_column:
+        if listing.groups is None:
+            raise InputError(
+                "`group_column` needs a train set with columns. For folders, use `group_pattern`."
+            )
+        return [str(group) for group in listing.groups]
+    if not options.group_pattern:
+        return [digest.tobytes().hex() for digest in listing.digests]
+    groups = []
+    for path in listing.paths:
+        if (match := re.search(options.group_pattern, path)) is None:
+            raise InputError(f"`group_pattern` {options.group_pattern!r} matches nothing in the path {path}.")
+        groups.append(str(match.groups() or match[0]))
+    return groups
+
+
+def _lots(names: Array, seed: str) -> Array:
+    digests = (digest_bytes(f"{seed} {name}".encode(errors="surrogateescape"))[:8] for name in names)
+    return np.frombuffer(b"".join(digests), ">u8").astype(np.uint64)

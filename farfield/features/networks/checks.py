@@ -1,0 +1,162 @@
+"""Checking a feature by running its network: what it pools, and that it gives the same row every time."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from farfield.errors import InputError, pluralise
+from farfield.features.networks.heads import find_head
+from farfield.features.networks.layout import measure_layout
+from farfield.features.networks.network import Embedder, Network, no_class_token
+from farfield.features.networks.options import Feature
+
+_REPEAT_TOLERANCE = 1e-4
+_BATCH_TOLERANCE = 2e-2  # quantised networks scale by the batch's range, and so differ by about 1e-2
+_PASSES_IF_RANDOM = 8
+_TRANSFORM_REPEATS = 20  # a random flip then slips through once in a million
+_USUAL_SIDES = (32, 28, 64, 96, 128, 224, 256)
+
+
+@dataclass(frozen=True)
+class CheckedFeature:
+    """A feature as it is to be read, and in words. `correction` says how that differs from the defaults."""
+
+    feature: Feature
+    description: str
+    correction: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def probe_images(network: Network) -> Tensor:
+    """Two preprocessed images of noise, of a size that the network takes.
+
+    A transform that does not resize passes on the data's own size, and the network may take no other.
+    """
+    images = _noise(network, 64, 80)
+    if images.shape[-2:] != (64, 80):
+        return images
+    candidates = itertools.chain([images], (_noise(network, side, side) for side in _USUAL_SIDES))
+    return next((candidate for candidate in candidates if _takes(network, candidate)), images)
+
+
+def _takes(network: Network, images: Tensor) -> bool:
+    try:
+        return len(network.run(images)[1]) == len(images)
+    except (RuntimeError, AssertionError, ValueError):
+        return False
+
+
+def _noise(network: Network, height: int, width: int) -> Tensor:
+    """Two preprocessed images, which differ at every pixel even where the transform pads."""
+    generator = np.random.default_rng(0)
+    pictures = [Image.fromarray(generator.integers(0, 256, (height, width, 3), np.uint8)) for _ in range(2)]
+    tensors = [network.transform(picture) for picture in pictures]
+    if not isinstance(tensors[0], Tensor):
+        raise InputError(
+            f"The transform of {network.architecture} must return a tensor, not a "
+            f"{type(tensors[0]).__name__}."
+        )
+    repeats = (network.transform(pictures[0]) for _ in range(_TRANSFORM_REPEATS))
+    if not all(repeat.shape == tensors[0].shape and repeat.equal(tensors[0]) for repeat in repeats):
+        raise InputError(
+            f"The transform of {network.architecture} gives another tensor each time for one image. Use the "
+            "evaluation transform, without random crops or flips."
+        )
+    images = torch.stack(tensors)
+    if not images.is_floating_point():
+        return images
+    return images + torch.from_numpy(generator.normal(0, 0.05, images.shape)).to(images.dtype)
+
+
+def check_feature(
+    network: Network, feature: Feature, images: Tensor, *, returns_logits: bool
+) -> CheckedFeature:
+    """Measure what `feature` reads, and correct it where the network's defaults would read something else."""
+    if feature != Feature():
+        return _check_pooling(network, feature, images)
+    if returns_logits and (head := find_head(network, images)) is not None:
+        return CheckedFeature(
+            Feature(input_of=head),
+            f"the input of its head `{head}`",
+            "its embedding should be the input of its head, not its logits",
+        )
+    if network.has_pooled_output(images):
+        return CheckedFeature(feature, network.default_embedding)
+    if measure_layout(network, None, images).prefix_tokens:
+        return CheckedFeature(feature, "the class token")
+    mean = _check_pooling(network, Feature(pool="avg"), images)
+    return dataclasses.replace(
+        mean, correction="it has no class token, so its embedding should be the mean of its last map"
+    )
+
+
+def _check_pooling(network: Network, feature: Feature, images: Tensor) -> CheckedFeature:
+    layout = measure_layout(network, feature.layer, images)
+    place = f"`{feature.layer}`" if feature.layer else "the last map"
+    notes = (
+        [f"{place} runs {layout.calls} times in a pass, and the last is used."] if layout.calls > 1 else []
+    )
+    if len(layout.shape) == 1:
+        return CheckedFeature(feature, f"the output of {place}", notes=tuple(notes))
+    if feature.pool == "token":
+        if not layout.prefix_tokens or network.first_token_is_register:
+            raise no_class_token(network)
+        if not network.prefix_tokens:
+            feature = dataclasses.replace(feature, prefix_tokens=layout.prefix_tokens)
+        return CheckedFeature(feature, f"the class token of {place}", notes=tuple(notes))
+
+    correction = None
+    axis = network.default_channel_axis(len(layout.shape) + 1)
+    if layout.channel_axis is None:
+        notes.append(f"{place} has the shape {layout.shape}, and axis {axis} of it is taken as the channels.")
+    elif layout.channel_axis != axis:
+        axis = layout.channel_axis
+        feature = dataclasses.replace(feature, channel_axis=axis)
+        correction = f"{place} has its channels on axis {axis}, which should not be pooled"
+    extra_tokens = layout.prefix_tokens + layout.suffix_tokens
+    if len(layout.shape) == 2 and (layout.prefix_tokens != network.prefix_tokens or layout.suffix_tokens):
+        feature = dataclasses.replace(
+            feature, prefix_tokens=layout.prefix_tokens, suffix_tokens=layout.suffix_tokens
+        )
+        correction = correction or (
+            f"{place} has {pluralise(extra_tokens, 'token')} besides its patches, not {network.prefix_tokens}"
+        )
+    positions = int(np.prod(layout.shape)) // layout.shape[axis - 1] - extra_tokens
+    description = f"the {'maximum' if feature.pool == 'max' else 'mean'} of {place} over "
+    description += pluralise(positions, "position")
+    if extra_tokens:
+        description += f", leaving out {pluralise(extra_tokens, 'other token')}"
+    return CheckedFeature(feature, description, correction, tuple(notes))
+
+
+def repeatable_embedding(network: Network, feature: Feature, images: Tensor) -> Tensor:
+    """The rows of `images`, which must be the same in a second pass, and in a batch of another size."""
+    embedder = Embedder(network, [feature])
+    random_state = torch.get_rng_state()
+    rows: Tensor = embedder(images)[0]
+    if not rows.isfinite().all():
+        raise InputError(f"{network.architecture} gave NaN or infinity for a test image. Check its weights.")
+    draws_numbers = not random_state.equal(torch.get_rng_state())
+    for _ in range(_PASSES_IF_RANDOM if draws_numbers else 1):
+        if not _agree(embedder(images)[0], rows, _REPEAT_TOLERANCE):
+            remedy = "Turn off whatever stays random in evaluation, such as dropout or masking."
+            if getattr(getattr(network.module, "config", None), "mask_ratio", 0):
+                remedy = "It masks patches at random: turn that off with `arguments: {mask_ratio: 0}`."
+            raise InputError(f"Two passes of {network.architecture} over the same images differ. {remedy}")
+    if len(rows) != len(images) or not _agree(embedder(images[:1])[0], rows[:1], _BATCH_TOLERANCE):
+        raise InputError(
+            f"An image's embedding by {network.architecture} depends on the other images in its batch. The "
+            "batch must be the first axis, and batch norm must use its running statistics."
+        )
+    return rows
+
+
+def _agree(rows: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return rows.shape == expected.shape and bool(
+        (rows - expected).abs().max() <= tolerance * expected.abs().max()
+    )

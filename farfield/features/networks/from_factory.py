@@ -1,0 +1,59 @@
+"""A user's own network: a function that returns a module and its transform."""
+
+import torch
+from torch import Tensor, nn
+
+from farfield._utils.plugins import load_plugin, source_digest
+from farfield.errors import InputError
+from farfield.features.networks.checkpoints import read_checkpoint
+from farfield.features.networks.network import Network
+from farfield.features.networks.sources import Source
+from farfield.features.networks.weights import load_weights, select_weights
+
+
+def load(source: Source) -> Network:
+    digest = source_digest(source.name, source.folder)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # whatever it leaves random must be the same in every worker
+        built = load_plugin(source.name, source.folder, digest)(**source.arguments)
+    if not (
+        isinstance(built, tuple)
+        and len(built) == 2
+        and isinstance(built[0], nn.Module)
+        and callable(built[1])
+    ):
+        raise InputError(
+            f"{source.name} must return a torch module and a function from a PIL image to a tensor."
+        )
+    module, transform = built
+    entry = None
+    notes = []
+    if source.checkpoint:
+        weights = select_weights(read_checkpoint(source.checkpoint), module, source.weights)
+        entry = weights.entry
+        notes = load_weights(module, weights, _removed_head(module))
+
+    def run(images: Tensor) -> tuple[Tensor | None, Tensor]:
+        output = module(images)
+        if not isinstance(output, Tensor):
+            raise InputError(
+                f"The network of {source.name} must return a tensor, not a {type(output).__name__}."
+            )
+        return output if output.ndim > 2 else None, output
+
+    module.eval()  # an override of `train` may return nothing
+    return Network(
+        module=module,
+        run=run,
+        transform=transform,
+        architecture=source.name.partition(":")[2],
+        preprocessing={"source": digest},
+        default_embedding="the network's output",
+        entry=entry,
+        notes=notes,
+    )
+
+
+def _removed_head(module: nn.Module) -> list[str]:
+    """The last layer, if the factory replaced it by `Identity`. The checkpoint may still hold its weights."""
+    return [name for name, layer in list(module.named_modules())[-1:] if isinstance(layer, nn.Identity)]

@@ -1,0 +1,189 @@
+"""timm's networks, from the hub or from a local checkpoint."""
+
+import json
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+import timm
+import torch
+from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, resolve_data_config
+from torch import Tensor, nn
+from torchvision.transforms import Grayscale
+
+from farfield.errors import InputError
+from farfield.features.networks.checkpoints import read_checkpoint
+from farfield.features.networks.hub import pin
+from farfield.features.networks.network import Network
+from farfield.features.networks.sources import Source
+from farfield.features.networks.timm_names import HUB_PREFIXES, canonical_name
+from farfield.features.networks.weights import load_weights, select_weights
+
+_WEIGHT_FILES = ("model.safetensors", "open_clip_model.safetensors", "pytorch_model.bin")
+
+
+def create(source: Source, **extra: Any) -> tuple[Any, str | None]:
+    """The timm model, with the hub's weights if it is to have them, and their commit."""
+    from_hub = source.pretrained and not source.checkpoint
+    name, commit = canonical_name(source.name, pretrained=from_hub), None
+    arguments = {**source.arguments, **extra}
+    if name.startswith(HUB_PREFIXES):
+        commit = pin(name[len(HUB_PREFIXES[0]) :], source.revision, ["config.json"])
+        name = f"{name}@{commit}"
+        config = timm.models.load_model_config_from_hf(name[len(HUB_PREFIXES[0]) :])[0]
+    else:
+        published = timm.get_pretrained_cfg(name, allow_unregistered=True)
+        config = published.to_dict() if published else {}
+        if from_hub and (repository := config.get("hf_hub_id")):
+            files = (*_WEIGHT_FILES, *filter(None, [config.get("hf_hub_filename")]))
+            commit = pin(repository, source.revision, files)
+            arguments["pretrained_cfg_overlay"] = {"hf_hub_id": f"{repository}@{commit}"}
+    if (size := source.preprocessing.get("input_size")) and config.get("fixed_input_size"):
+        arguments["img_size"] = size
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(arguments.pop("seed", 0))  # random weights must be repeatable
+        try:
+            return timm.create_model(name, pretrained=from_hub, **arguments), commit
+        except TypeError as error:
+            raise InputError(f"timm cannot build {source.name} with these `arguments`: {error}.") from error
+
+
+def load(source: Source) -> Network:
+    model, commit = create(source)
+    name = model.pretrained_cfg.get("architecture", source.name)
+    if source.checkpoint:
+        return _load_checkpoint(source, model, name, commit)
+    config = _for_channels(data_config(model, source.preprocessing), source.arguments.get("in_chans", 3))
+    if not source.pretrained:
+        return adapt(model, name, config, revision=commit)
+    published = model.pretrained_cfg.get("num_classes", 1000)
+    if model.num_classes not in (0, published, published - model.pretrained_cfg.get("label_offset", 0)):
+        no_head = "`num_classes` replaces the pretrained head by a random one"
+        return adapt(model, name, config, revision=commit, head=None, no_head=no_head)
+    classes = None if source.name.startswith(HUB_PREFIXES) else imagenet_classes(model)
+    return adapt(model, name, config, head_classes=classes, revision=commit)
+
+
+def imagenet_classes(model: nn.Module) -> list[str] | None:
+    """The WordNet id of each logit, if the pretrained head has the size of some part of ImageNet."""
+    subset = infer_imagenet_subset(model)
+    return ImageNetInfo(subset).label_names() if subset else None
+
+
+def _load_checkpoint(source: Source, model: Any, name: str, commit: str | None) -> Network:
+    """The network with a local file's weights, and with that file's numbers of classes and channels."""
+    assert source.checkpoint
+    checkpoint = read_checkpoint(source.checkpoint)
+    heads = _head_names(model)
+    weights = select_weights(checkpoint, model, source.weights, heads)
+    head = next((weights.tensors[key] for head in heads if (key := f"{head}.weight") in weights.tensors), ())
+    first_conv = weights.tensors.get(f"{model.pretrained_cfg.get('first_conv')}.weight")
+    channels = source.arguments.get("in_chans", 3)
+    changes = {} if len(head) == model.num_classes else {"num_classes": len(head)}
+    if "in_chans" not in source.arguments and first_conv is not None and first_conv.shape[1:2] == (1,):
+        channels = changes["in_chans"] = 1
+    if changes:
+        model, _ = create(source, **changes)
+    config = _for_channels(data_config(model, source.preprocessing), channels)
+    notes = _unheeded_settings(checkpoint.settings, source, name, config)
+    try:
+        notes += load_weights(model, weights, heads)
+    except InputError as error:
+        raise InputError(" Also, ".join([str(error), *notes])) from None
+    return adapt(model, name, config, revision=commit, entry=weights.entry, notes=notes)
+
+
+def data_config(model: nn.Module, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The published weights' evaluation preprocessing, with the study's changes."""
+    config = resolve_data_config({}, model=model, use_test_size=changes.get("use_test_size", False))
+    config |= {name: value for name, value in changes.items() if name in config}
+    if size := changes.get("input_size"):
+        config["input_size"] = (3, size, size)
+    return dict(json.loads(json.dumps(config)))
+
+
+def _for_channels(config: dict[str, Any], channels: int) -> dict[str, Any]:
+    """The preprocessing for a network that takes colour images, or grey ones."""
+    if channels == 3:
+        return config
+    if channels != 1:
+        raise InputError(
+            f"This network takes {channels} channels, and farfield gives it 3, or 1 for grey. Use a "
+            "`factory:` "
+            "whose transform makes them."
+        )
+    grey = {name: [round(statistics.fmean(config[name]), 6)] for name in ("mean", "std")}
+    return config | grey | {"input_size": [1, *config["input_size"][1:]]}
+
+
+def _unheeded_settings(
+    saved: Mapping[str, Any], source: Source, architecture: str, config: Mapping[str, Any]
+) -> list[str]:
+    """Notes on what a training script saved beside the weights, where the study says nothing and differs."""
+    notes = []
+    trained_as = str(saved.get("model")).partition(".")[0]
+    if trained_as != architecture and timm.is_model(trained_as):
+        notes.append(f"the checkpoint was trained as {trained_as}, and is loaded as {architecture}.")
+    size = saved.get("input_size") or saved.get("img_size")
+    trained_with = {
+        name: saved.get(name) for name in ("mean", "std", "crop_pct", "crop_mode", "interpolation")
+    }
+    trained_with["input_size"] = size[-1] if isinstance(size, list | tuple) else size
+    used = {**config, "input_size": config["input_size"][-1]}
+    differing = {}
+    for name, value in trained_with.items():
+        value = json.loads(json.dumps(value, default=lambda _: None))
+        if value and name not in source.preprocessing and value != used[name]:
+            differing[name] = value * 3 if isinstance(value, list) and len(value) == 1 else value
+    if differing:
+        notes.append(
+            f"the checkpoint was trained with `{_as_yaml(differing)}`, but timm's "
+            f"`{_as_yaml({name: used[name] for name in differing})}` is used. Add the former to the "
+            "model to use it."
+        )
+    if (pooling := saved.get("gp")) and isinstance(pooling, str) and "global_pool" not in source.arguments:
+        notes.append(
+            f"the checkpoint was trained with `arguments: {{global_pool: {pooling}}}`, which is not set."
+        )
+    return notes
+
+
+def _as_yaml(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}: {value}" for name, value in settings.items())
+
+
+def adapt(model: Any, architecture: str, config: Mapping[str, Any], **details: Any) -> Network:
+    def run(images: Tensor) -> tuple[Tensor, Tensor]:
+        last_map = model.forward_features(images)
+        return last_map, model.forward_head(last_map, pre_logits=True)
+
+    transform = create_transform(**config)
+    if config["input_size"][0] == 1:
+        transform.transforms.insert(0, Grayscale())
+    head = model.get_classifier()
+    has_two_heads = not isinstance(head, nn.Module) and model.num_classes
+    fields = {
+        "module": model.eval(),
+        "run": run,
+        "transform": transform,
+        "architecture": architecture,
+        "preprocessing": config,
+        "head": head if isinstance(head, nn.Module) and not isinstance(head, nn.Identity) else None,
+        "no_head": "the network averages two classifiers"
+        if has_two_heads
+        else "its weights have no classifier",
+        "logits": model,
+        "prefix_tokens": getattr(model, "num_prefix_tokens", 0),
+        "first_token_is_register": getattr(model, "cls_token", True) is None,
+        "maps_are_channels_last": getattr(model, "output_fmt", None) == "NHWC",
+    }
+    return Network(**fields | details)
+
+
+def _head_names(model: Any) -> list[str]:
+    """The names of the classifier's layers. A distilled network has two."""
+    heads = model.get_classifier()
+    heads = heads if isinstance(heads, tuple) else (heads,)
+    names = [name for name, module in model.named_modules() if any(module is head for head in heads)]
+    declared = model.pretrained_cfg.get("classifier") or ()
+    return names + ([declared] if isinstance(declared, str) else list(declared))

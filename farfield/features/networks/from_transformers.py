@@ -1,0 +1,185 @@
+"""Vision models from transformers, with their own image processors."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from torch import Tensor, nn
+
+from farfield.errors import InputError, abbreviate, suggestion
+from farfield.features.data.naming import imagenet_synsets
+from farfield.features.networks.checkpoints import refuse_placeholder
+from farfield.features.networks.hub import pin
+from farfield.features.networks.network import Network, ProcessorTransform
+from farfield.features.networks.sources import Source
+from farfield.features.networks.weights import left_out
+
+_SETTINGS = (
+    *("do_resize", "size", "resample", "do_center_crop", "crop_size", "crop_pct"),
+    *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
+)
+
+
+def load(source: Source) -> Network:
+    import transformers
+    from transformers.core_model_loading import revert_weight_conversion
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    commit = None if Path(source.name).is_dir() else pin(source.name, source.revision, ["config.json"])
+    if commit is None:
+        _check_folder(Path(source.name))
+
+    def pretrained(kind: Any, **arguments: Any) -> Any:
+        arguments |= {"revision": commit, "trust_remote_code": False}
+        try:
+            return kind.from_pretrained(source.name, local_files_only=True, **arguments)
+        except OSError:
+            return kind.from_pretrained(source.name, **arguments)
+
+    config = pretrained(transformers.AutoConfig)
+    _change_config(config, source)
+    saved_as = (config.architectures or [""])[0]
+    classifies = saved_as.endswith("ForImageClassification")
+    kind = transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
+    if saved_as == "CLIPVisionModelWithProjection":
+        kind = transformers.CLIPVisionModelWithProjection
+    model, report = pretrained(
+        kind, config=config, output_loading_info=True, ignore_mismatched_sizes=True, dtype=torch.float32
+    )
+    notes = _check_loading(model, report, source.name)
+    processor = pretrained(transformers.AutoImageProcessor)
+    extra = _change_preprocessing(processor, model, source)
+    is_grey = getattr(config, "num_channels", 3) == 1
+    head = _last_linear(getattr(model, "classifier", model)) if classifies else None
+
+    def outputs(images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The last map, and the model's own embedding if it has one."""
+        if head is not None:
+            return _classifier_input(model, head, images, extra)
+        call = getattr(model, "get_image_features", model)  # CLIP's image tower, with its projection
+        output = call(pixel_values=images, **extra)
+        return output.last_hidden_state, output.get("image_embeds", output.get("pooler_output"))
+
+    def run(images: Tensor) -> tuple[Tensor | None, Tensor]:
+        last_map, pooled = outputs(images)
+        return last_map, last_map[:, 0] if pooled is None else pooled
+
+    def save(folder: str) -> None:
+        model.save_pretrained(folder)
+        pretrained(transformers.AutoImageProcessor).save_pretrained(folder)
+
+    tower = getattr(model, "vision_model", model).base_model
+    has_token = any(name.endswith(("cls_token", "class_embedding")) for name, _ in tower.named_parameters())
+    settings = json.loads(processor.to_json_string())
+    return Network(
+        module=model.eval(),
+        run=run,
+        transform=ProcessorTransform(processor, is_grey),
+        architecture=config.model_type,
+        preprocessing={name: settings[name] for name in _SETTINGS if settings.get(name) is not None},
+        head=head,
+        logits=lambda images: model(pixel_values=images, **extra).logits,
+        head_classes=_class_names(config.id2label or {}) if classifies else None,
+        revision=commit,
+        prefix_tokens=has_token + getattr(config, "num_register_tokens", 0),
+        save=save,
+        saved_tensors=lambda: revert_weight_conversion(model, model.state_dict()),
+        has_pooled_output=lambda images: outputs(images[:1])[1] is not None,
+        default_embedding="the classifier's input" if head else "the model's pooled output",
+        no_head=f"{saved_as or 'the model'} is not a plain image classifier",
+        notes=notes,
+    )
+
+
+def _check_folder(folder: Path) -> None:
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{folder} has no config.json, so it is not a folder that `save_pretrained` wrote.")
+    if not any(folder.glob("*processor_config.json")):
+        raise InputError(f"{folder} has no image processor. Save it there too, with its `save_pretrained`.")
+    for file in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
+        refuse_placeholder(file)
+
+
+def _change_config(config: Any, source: Source) -> None:
+    for name, value in source.arguments.items():
+        if not hasattr(config, name):
+            raise InputError(
+                f"The config of {source.name} has no {name!r}. {suggestion(name, config.to_dict())}"
+            )
+        try:
+            setattr(config, name, float(value) if isinstance(getattr(config, name), float) else value)
+        except (TypeError, ValueError, StrictDataclassError):
+            raise InputError(f"The config of {source.name} does not take {value!r} for {name!r}.") from None
+
+
+def _check_loading(model: Any, report: Mapping[str, Any], name: str) -> list[str]:
+    """Refuse a model with weights left random, and return notes on what was left out."""
+    missing = sorted(report["missing_keys"])
+    lacking = [key for key in missing if "pooler" not in key] + sorted(
+        key for key, *_ in report["mismatched_keys"]
+    )
+    if lacking:
+        raise InputError(
+            f"{name} lacks weights that its architecture needs, or has them in another shape: "
+            f"{abbreviate(lacking, 3)}."
+        )
+    if missing:
+        model.pooler = None  # it would be random, so the class token stands in for it
+    if unused := sorted(report["unexpected_keys"]):
+        return [left_out(unused)]
+    return []
+
+
+def _last_linear(module: nn.Module) -> nn.Linear | None:
+    return next((layer for layer in reversed(list(module.modules())) if isinstance(layer, nn.Linear)), None)
+
+
+def _class_names(id2label: Mapping[Any, str]) -> list[str] | None:
+    """The class of each logit. A config may list them in text order: 0, 1, 10, 11, 2."""
+    by_number = {int(number): str(name) for number, name in id2label.items()}
+    if sorted(by_number) != list(range(len(by_number))):
+        return None
+    names = [by_number[number] for number in range(len(by_number))]
+    if len(names) == 1000 and names[0].startswith("tench") and names[-1].startswith("toilet"):
+        return imagenet_synsets()
+    return names or None
+
+
+def _classifier_input(
+    model: Any, head: nn.Module, images: Tensor, extra: dict[str, bool]
+) -> tuple[Tensor, Tensor]:
+    seen: dict[str, Tensor] = {}
+    with (
+        head.register_forward_pre_hook(lambda _, inputs: seen.update(embedding=inputs[0])),
+        model.base_model.register_forward_hook(lambda _, __, output: seen.update(last_map=output[0])),
+    ):
+        model(pixel_values=images, **extra)
+    return seen["last_map"], seen["embedding"]
+
+
+def _change_preprocessing(processor: Any, model: Any, source: Source) -> dict[str, bool]:
+    """Apply the study's changes, and return the arguments that the model then needs."""
+    changes = dict(source.preprocessing)
+    for ours, theirs in (("mean", "image_mean"), ("std", "image_std")):
+        if ours in changes:
+            setattr(processor, theirs, tuple(changes.pop(ours)))
+    size = changes.pop("input_size", None)
+    if changes:
+        raise InputError(
+            f"`{next(iter(changes))}:` is for timm models. An `hf:` model takes input_size, mean and std."
+        )
+    if not size:
+        return {}
+    sizes = {name: value for name, value in dict(processor.size).items() if value}
+    scale = size / min(sizes.values())
+    if getattr(processor, "do_center_crop", False):
+        scale = size / processor.crop_size["height"]
+        processor.crop_size = type(processor.crop_size)(height=size, width=size)
+    processor.size = type(processor.size)(**{name: round(value * scale) for name, value in sizes.items()})
+    accepts = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+    return {"interpolate_pos_encoding": True} if accepts else {}

@@ -1,0 +1,138 @@
+"""Loading any kind of backbone, checking it, and recording what was loaded."""
+
+import dataclasses
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from farfield._utils.arrays import Array
+from farfield._utils.plugins import source_digest, source_file
+from farfield.errors import InputError, explain
+from farfield.features.networks.checks import check_feature, probe_images, repeatable_embedding
+from farfield.features.networks.heads import find_head, linear_head
+from farfield.features.networks.inner_layer import inner_layer
+from farfield.features.networks.network import Network, weights_digest
+from farfield.features.networks.options import INNER, Feature
+from farfield.features.networks.resolved import Resolved
+from farfield.features.networks.sources import FactorySource, Source
+
+
+def load_network(source: Source) -> Network:
+    network: Network = importlib.import_module(source.loader).load(source)
+    return network
+
+
+def identify(source: Source, network: Network) -> dict[str, Any]:
+    """All that decides the activations. Tensors go by their checkpoint's names, which outlast upgrades."""
+    return {
+        "kind": source.kind,
+        "architecture": network.architecture,
+        "arguments": dict(source.arguments),
+        "weights": weights_digest((network.saved_tensors or network.module.state_dict)()),
+        "preprocessing": dict(network.preprocessing),
+        "precision": source.precision,
+        **({} if source.decoding == "exact" else {"decoding": source.decoding}),  # older keys lack it
+    }
+
+
+def load_expected(source: Source, expected: Mapping[str, Any], revision: str | None) -> Network:
+    """The network that was resolved earlier. Any other is refused."""
+    code = expected["preprocessing"].get("source")
+    if isinstance(source, FactorySource) and source_digest(source.name, source.folder) != code:
+        raise InputError(
+            f"{source_file(source.name, source.folder)} has changed since its network was recorded, so it "
+            "was not run. Restore it, or run the study with the change."
+        )
+    network = load_network(dataclasses.replace(source, revision=revision))
+    for name, value in identify(source, network).items():
+        if value == expected.get(name):
+            continue
+        if name == "weights" and weights_digest(network.module.state_dict()) == expected[name]:
+            continue  # release 0.1.0 took the names that the library gave
+        raise InputError(
+            f"{source.checkpoint or source.name} now has other {name} than were recorded ({value}, not "
+            f"{expected.get(name)}), so its embeddings would not match. Restore it, or run the study "
+            "with the change."
+        )
+    return network
+
+
+def resolve(source: Source, network: Network, feature: Feature) -> Resolved:
+    """Check a feature, and learn its width, and its head if a linear one reproduces the network's logits."""
+    try:
+        with torch.no_grad():
+            return _resolve(source, network, feature)
+    except (InputError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a network may raise anything
+        hint = " Images reach the transform with three channels, as RGB." if "channel" in str(error) else ""
+        raise InputError(
+            f"{network.architecture} fails on a test image: {explain(error).splitlines()[0]}.{hint}"
+        ) from error
+
+
+def _resolve(source: Source, network: Network, asked: Feature) -> Resolved:
+    images = probe_images(network)
+    is_factory = isinstance(source, FactorySource)
+    if asked == INNER:
+        if is_factory:
+            raise InputError(
+                f"farfield cannot tell the stages of a factory's network. Name a layer of {source.name} at "
+                "about three quarters of its depth, as in `fuse: layer3`."
+            )
+        asked = Feature(inner_layer(network, images[:1]), "avg")
+    checked = check_feature(network, asked, images, returns_logits=source.returns_logits)
+    rows = repeatable_embedding(network, checked.feature, images)
+    notes = [*network.notes, *checked.notes]
+    if is_factory:
+        head, no_head = _factory_head(network, rows, images, returns_logits=source.returns_logits)
+        if asked == Feature() and head is None:
+            notes.append(f"the network's output is the embedding, and there is no head: {no_head}.")
+    else:
+        head, no_head = _library_head(network, asked, rows, images)
+    return Resolved(
+        network=identify(source, network),
+        revision=network.revision,
+        width=rows.shape[1],
+        head=head,
+        head_classes=list(network.head_classes) if head and network.head_classes else None,
+        feature=checked.feature,
+        embedding=checked.description,
+        no_head=None if head else no_head,
+        correction=checked.correction,
+        may_embed_logits=is_factory
+        and checked.feature == Feature()
+        and find_head(network, images) is not None,
+        entry=network.entry,
+        notes=tuple(notes),
+    )
+
+
+def _library_head(
+    network: Network, feature: Feature, rows: Tensor, images: Tensor
+) -> tuple[tuple[Array, Array] | None, str]:
+    """The head of a timm or transformers model, and the reason to give if there is none."""
+    if network.head is None or network.logits is None:
+        return None, network.no_head
+    if feature != Feature():
+        return None, "with `layer:` or `pool:`, the embedding is not the classifier's input"
+    head = linear_head(network.head, rows, network.logits(images))
+    return head, "no linear layer reproduces the network's logits from its embedding"
+
+
+def _factory_head(
+    network: Network, rows: Tensor, images: Tensor, *, returns_logits: bool
+) -> tuple[tuple[Array, Array] | None, str]:
+    """The head of a user's network, and the reason to give if there is none."""
+    name = find_head(network, images)
+    if name is None and returns_logits:
+        return None, "no linear layer gives that output. If it is logits, name the `layer:` before them"
+    if name is None:
+        return None, "it does not end in a linear layer"
+    if not returns_logits:
+        return None, f"if `{name}` gives logits, name their classes with `head_classes:` to embed its input"
+    head = linear_head(network.layers[name], rows, network.run(images)[1])
+    return head, f"with this `layer:`, the embedding is not the input of `{name}`"

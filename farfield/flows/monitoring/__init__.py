@@ -1,1 +1,0 @@
-"""`monitor`: testing each batch of new images for drift. `run.py` starts it."""

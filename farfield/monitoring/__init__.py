@@ -1,0 +1,1 @@
+"""`monitor`: testing each batch of new images for drift. `watch.py` starts it."""

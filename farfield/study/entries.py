@@ -1,0 +1,127 @@
+"""Data sets and models that are given without a study file, as `embed` and `score` take them."""
+
+import itertools
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from farfield.errors import InputError, abbreviate
+from farfield.features.data.accounting import Account
+from farfield.features.data.contents import content_notes
+from farfield.features.data.formats import EmptyDatasetError, has_dataset_suffix, read_dataset
+from farfield.features.data.listing import Listing, is_image, objects
+from farfield.features.data.options import Dataset, Decoding
+from farfield.study import yaml_text
+from farfield.study.image_sets import ImageSet
+from farfield.study.loading import validate
+from farfield.study.models import Model
+from farfield.study.summary import DatasetInfo
+
+EntryLike = str | os.PathLike[str] | Mapping[str, Any]
+"""A data set or a model as a study gives it: in short, as a mapping, or as that mapping's YAML."""
+
+log = logging.getLogger(__name__)
+
+
+def parse_dataset(data: EntryLike, on_error: str | None = None) -> Dataset:
+    """Validate a data set's entry, without reading the data."""
+    if isinstance(data, str) and data.startswith("{") and not os.path.lexists(data):
+        data = yaml_text.parse(data, "The data set")[0]
+    fields = dict(data) if isinstance(data, Mapping) else {"path": data}
+    options = validate(Dataset, {**fields, "on_error": on_error} if on_error else fields, "The data set")
+    if not options.path or options.hold_out:
+        raise InputError("The data set needs a `path`, and no `hold_out`, which splits a study's train set.")
+    return options
+
+
+def parse_model(model: EntryLike) -> Model:
+    """Validate a model's entry, which must name a network."""
+    if isinstance(model, str) and (model.startswith("{") or ": " in model):
+        model = yaml_text.parse(model, "The model")[0]
+    elif isinstance(model, str) and model.startswith("hf:"):
+        model = {"hf": model.removeprefix("hf:")}
+    if isinstance(model, Mapping):
+        model = {"name": model.get("timm") or model.get("hf") or model.get("factory") or "model", **model}
+    entry = validate(Model, model, "The model")
+    if entry.embeddings:
+        raise InputError("`embed` needs a network, and a model with `embeddings:` has none.")
+    return entry
+
+
+def read_single_set(options: Dataset, *, for_training: bool) -> tuple[ImageSet, list[str]]:
+    """Read a set for `embed`, and return it with its warnings. Only training needs its labels."""
+    listing = read_dataset(options, download=True) if for_training else _read_with_optional_labels(options)
+    if for_training and (len(listing.classes.names) < 2 or (listing.classes.codes < 0).any()):
+        raise InputError(
+            f"To train on {options.path}, each image needs a class, and there must be at least two."
+        )
+    info = DatasetInfo("train", listing.decoding.exif_rotation, pixel_range=listing.decoding.pixel_range)
+    notes = [*listing.account.notes, *content_notes(listing, labels_are_used=True)]
+    return ImageSet(info, listing, options.on_error == "skip"), notes
+
+
+def datasets_among(entries: Sequence[str]) -> list[Dataset]:
+    """Validate those of `score`'s entries that are data sets, and not loose images."""
+    return [parse_dataset(entry) for entry in entries if not _is_loose_image(entry)]
+
+
+def read_entries(entries: Sequence[str], decoding: Decoding) -> list[Listing]:
+    """List each of `score`'s data sets, and each run of loose files. No loose or listed file is opened yet.
+
+    A row's path says where its image lies. Images are decoded by `decoding`, unless an entry says otherwise.
+    """
+    listings, empty = [], []
+    for are_loose, group in itertools.groupby(entries, _is_loose_image):
+        if are_loose:
+            files = [str(Path(entry)) for entry in group]
+            listings.append(
+                Listing.of_files(files, [None] * len(files), files, Account()).replace(decoding=decoding)
+            )
+            continue
+        for entry in group:
+            try:
+                listings.append(_read_to_score(entry, decoding))
+            except EmptyDatasetError as error:
+                empty.append(str(error))
+    if not listings:
+        raise InputError(abbreviate(empty, separator="\n"))
+    for message in empty:
+        log.warning(message)
+    return listings
+
+
+def _read_with_optional_labels(options: Dataset) -> Listing:
+    try:
+        return read_dataset(options, download=True)
+    except InputError as refusal:
+        listing = read_dataset(options, download=True, needs_labels=False)  # raises any other fault again
+        account = listing.account.assuming(f"Its labels are left out. {refusal}")
+        return listing.replace(labels=np.full(len(listing), None), account=account)
+
+
+def _is_loose_image(entry: str) -> bool:
+    if os.path.isfile(entry):  # noqa: PTH113 (false, and no error, for a name that is too long)
+        return not has_dataset_suffix(entry)
+    return is_image(entry) and not any(mark in entry for mark in "*{") and not Path(entry).is_dir()
+
+
+def _read_to_score(entry: str, decoding: Decoding) -> Listing:
+    options = parse_dataset(entry)
+    if options.on_error:
+        raise InputError("A data set to score takes no `on_error`. Use --on-error to skip.")
+    if not (options.classes or options.limit_per_class):
+        options = options.model_copy(update={"labelled": False})
+    listing = read_dataset(options, download=True, needs_labels=False, digests=False)
+    for note in listing.notes:
+        log.warning("%s: %s", entry, note)
+    if listing.storage != "files":
+        paths = objects(f"{file}/{path}" for file, path in zip(listing.files, listing.paths, strict=True))
+    elif os.path.isdir(entry):  # noqa: PTH112
+        paths = objects(str(Path(entry, path)) for path in listing.paths)
+    else:
+        paths = listing.files
+    return listing.replace(paths=paths, decoding=options.decoding(decoding))
