@@ -100,7 +100,7 @@ def onnx(options, scratch):
         began = time.perf_counter()
         from_files.append(detector.score(file)[0].score)
         seconds.append(time.perf_counter() - began)
-    _, normalise = split_transform(detector._embedder.network.transform)
+    _, normalise = split_transform(detector.load_network().transform)
     from_pixels = detector.module()(normalise(torch.tensor(np.load(scratch / "pixels.npy")))).numpy()
     for name, expected in (("the same pixels", from_pixels), ("files", from_files)):
         print(f"from {name}: {np.max(np.abs(scores - expected) / np.maximum(np.abs(expected), 1)):.1e}")

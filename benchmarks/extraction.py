@@ -21,12 +21,12 @@ from farfield.features.networks.loading import load_network
 from farfield.features.networks.options import Feature
 from farfield.features.networks.sources import TimmSource
 from farfield.flows.dask.cluster import open_context
-from farfield.flows.local import in_threads
+from farfield.flows.engines import in_threads
 from farfield.flows.scheduler import next_stage
-from farfield.flows.state import open_run
+from farfield.flows.study import open_study
 from farfield.steps.core.workers import Compute
 from farfield.steps.datasets import Index
-from farfield.steps.embedding import Embed
+from farfield.steps.embedding.planner import Embed
 from farfield.steps.networks import Resolve
 
 
@@ -35,22 +35,26 @@ def embed_with_farfield(images, models, **options):
 
     The time has the loading of the networks and the storing of the rows, but not the start of the workers.
     """
-    logging.getLogger("farfield.flows.state").setLevel(logging.ERROR)  # val is train here, on purpose
+    logging.getLogger("farfield.flows.study").setLevel(logging.ERROR)  # val is train here, on purpose
     with tempfile.TemporaryDirectory() as store:
         study = {"store": store, "models": models, "train": images, "val": images}
         with (
-            open_run(study) as state,
-            open_context(state, Compute(**options), verbose=False) as (ctx, lease),
+            open_study(study, Compute(**options)) as opened,
+            open_context(opened.run) as (ctx, lease),
             in_threads(ctx) as engine,
         ):
             for steps in ((Resolve, Index), Embed):
                 began = time.perf_counter()
-                while todo := [job for job in state.plan(fresh=True).todo if isinstance(job.step, steps)]:
-                    state.compute(next_stage(todo), engine, lease)
+                while todo := [
+                    job for job in opened.run.plan(fresh=True).todo if isinstance(job.step, steps)
+                ]:
+                    opened.run.do_jobs(next_stage(todo), engine, lease)
             seconds = time.perf_counter() - began
-            state.publish(lease)
-        state.raise_failures()
-        return seconds, farfield.open_store(study).features(state.inputs.study.models[0].name, "train").load()
+            opened.run.publish(opened.run)
+        opened.raise_failures()
+        return seconds, farfield.open_store(study).features(
+            opened.inputs.study.models[0].name, "train"
+        ).load()
 
 
 def bare_rate(name):

@@ -17,7 +17,7 @@ import farfield
 from farfield._utils.arrays import Array
 from farfield.detectors.fusion import Fusion, layer_distances
 from farfield.query import Results
-from farfield.steps.embedding import Embed
+from farfield.steps.embedding.planner import Embed
 from farfield.steps.fused import FitLayer, FusedScales
 
 RESAMPLES = 1000

@@ -10,8 +10,8 @@ from benchmarks.extraction import embed_with_farfield
 from benchmarks.loading import loader_seconds
 from benchmarks.photos import IMAGENET_SIZE, plain_loop, write_photos
 from farfield._utils.children import usable_cores
+from farfield.features.extraction.devices import computing_in
 from farfield.features.extraction.extractor import Extractor
-from farfield.features.extraction.precision import computing_in
 from farfield.features.networks.loading import load_network
 from farfield.study import Model
 

@@ -41,8 +41,8 @@ def loader_seconds(folder, transform, workers, decoding="exact"):
     def load():
         with contextlib.closing(Loader([view], workers, ahead=512)) as loader:
             for block in loader.load([(listing, [0])]):
-                for piece in block:
-                    np.stack(piece.pixels[0])
+                for chunk in block:
+                    np.stack(chunk.pixels[0])
 
     return timed(load)[1]
 

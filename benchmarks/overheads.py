@@ -13,7 +13,8 @@ import numpy as np
 
 from benchmarks.baselines import timed
 from farfield.flows.prefect.server import client_environment, prefect_api
-from farfield.flows.state import Run
+from farfield.flows.study import StudyRun
+from farfield.steps.core.workers import Compute
 from farfield.steps.networks import Resolve
 from farfield.study import load_study
 from farfield.study.inputs import scan_inputs
@@ -46,15 +47,22 @@ def plan(folder: Path, files: int, models: int):
     (study := folder / "study.yaml").write_text(
         json.dumps(fields | {"ood": {name: name for name in list(sizes)[2:]}})
     )
-    state, first = timed(lambda: Run(scan_inputs(load_study(study))))
-    state.inputs.store.initialise()
-    while todo := state.plan(fresh=True).todo:
+    run, first = timed(lambda: StudyRun(scan_inputs(load_study(study)), Compute()).run)
+    run.store.initialise()
+    while todo := run.plan(fresh=True).todo:
         for job in todo:
-            network = {"kind": "timm", "weights": job.key, "preprocessing": {}}
+            network = {
+                "kind": "timm",
+                "weights": job.key,
+                "preprocessing": {},
+                "architecture": "",
+                "arguments": {},
+                "precision": "float32",
+            }
             resolved = {"network": network, "revision": None, "width": 8, "logits": 0}
             record = resolved if isinstance(job.step, Resolve) else {}
-            state.inputs.store.publish(job.step.recipe, "none", {}, record)
-    state.publish()
+            run.store.publish(job.step.recipe, "none", {}, record)
+    run.publish(run)
     out, seconds = min((command("plan", study) for _ in range(2)), key=lambda result: result[1])
     assert "Nothing to do" in out
     print(

@@ -15,6 +15,7 @@ import yaml
 
 import farfield
 from farfield.features.data.listing import is_image
+from farfield.features.extraction.chunks import GivenPicture
 
 MODEL = "{timm: resnet18.a1_in1k, input_size: 98}"
 SPLITS, BATCHES, BATCH_IMAGES, OOD_SHARE = 200, 20, 200, 0.2
@@ -50,7 +51,8 @@ def export_for_split(options, seed: int):
 def splits(options) -> None:
     """The share of new ID images that each split's export flags."""
     detector, _ = export_for_split(options, 0)
-    last, inner = detector._embedder.layers(images_in(options.val))
+    pictures = [GivenPicture(file, detector.backbone.decoding) for file in images_in(options.val)]
+    last, inner = next(detector.backbone.embed([pictures])).layers
     flagged = []
     for seed in range(SPLITS):
         detector, new = export_for_split(options, seed)

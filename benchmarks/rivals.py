@@ -15,7 +15,7 @@ import farfield
 from benchmarks.sweep import SIZES, peak_memory, run_phases, scored_sets, study_of
 from farfield._utils.children import usable_cores
 from farfield.detectors.registry import RIVALS
-from farfield.flows.state import open_run
+from farfield.flows.study import open_study
 from farfield.steps.core.workers import Compute
 from farfield.steps.datasets import Index
 from farfield.steps.heads import ProbeHead, StoredHead
@@ -36,11 +36,11 @@ def plant_head(study: dict, val: dict) -> None:
     head = StoredHead(
         source="class means", classes=tuple(map(str, classes)), weight=means, bias=-(means**2).sum(1) / 2
     )
-    with open_run(study) as state:
-        state.inputs.store.initialise()
-        for job in state.plan().todo:
+    with open_study(study, Compute()) as opened:
+        opened.run.store.initialise()
+        for job in opened.run.plan().todo:
             if isinstance(job.step, ProbeHead):
-                head.save(state.inputs.store, job.step.recipe)
+                head.save(opened.run.store, job.step.recipe)
 
 
 def measure(files: dict, folder: Path, detectors: list[dict]) -> None:

@@ -16,9 +16,9 @@ from farfield._utils.arrays import spans
 from farfield.detectors import Mahalanobis
 from farfield.evaluation import ood_metrics
 from farfield.features.data.formats import read_dataset
+from farfield.features.extraction.chunks import example_image
 from farfield.features.extraction.extractor import Extractor
-from farfield.features.extraction.extractor_group import embed_images
-from farfield.features.extraction.views import example_image
+from farfield.features.extraction.extractor_group import ExtractorGroup
 from farfield.features.networks.loading import load_network
 from farfield.study import load_study
 
@@ -68,14 +68,21 @@ def emulating_tf32(run):
     return emulated
 
 
+def embed(extractor, listing):
+    with ExtractorGroup({"network": extractor}) as group:
+        (block,) = group.embed([listing])
+    assert not block.unreadable
+    return block.embeddings["network"][0]
+
+
 def embed_set(extractor, listing, folder):
     if folder is None:
-        return embed_images(extractor, listing)[0]
+        return embed(extractor, listing)
     folder.mkdir(parents=True, exist_ok=True)
     parts = []
     for span in spans(len(listing), 200):
         if not (file := folder / f"{span.start}.npy").exists():
-            np.save(file, embed_images(extractor, listing.take(span))[0])
+            np.save(file, embed(extractor, listing.take(span)))
         parts.append(np.load(file))
     return np.concatenate(parts)
 

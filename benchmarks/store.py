@@ -19,9 +19,9 @@ import numpy as np
 import pandas as pd
 
 import farfield
-from farfield.flows.keep_runs import thin_earlier_runs
+from farfield.flows.publish import thin_earlier_runs
 from farfield.steps.datasets import Index, RowIndex
-from farfield.steps.embedding import Embed
+from farfield.steps.embedding.planner import Embed
 from farfield.storage.blocks import Blocks
 from farfield.storage.catalog import find_catalog, list_runs, write_catalog
 from farfield.storage.provenance import format_time, parse_time

@@ -16,9 +16,9 @@ from benchmarks import baselines
 from benchmarks.workload import BETAS, Workload
 from farfield._utils.children import usable_cores
 from farfield.flows.dask.cluster import open_context
-from farfield.flows.local import in_threads
+from farfield.flows.engines import in_threads
 from farfield.flows.scheduler import next_stage
-from farfield.flows.state import open_run
+from farfield.flows.study import open_study
 from farfield.steps.core.base import Step
 from farfield.steps.core.workers import Compute
 from farfield.steps.datasets import Index
@@ -62,19 +62,19 @@ def bytes_written():
 def run_phases(study, compute, phases, warm_up=None):
     """Run on Dask, one phase at a time. Yields each one's name, seconds and bytes written."""
     with (
-        open_run(study) as state,
-        open_context(state, compute, verbose=False) as (ctx, lease),
+        open_study(study, compute) as opened,
+        open_context(opened.run) as (ctx, lease),
         in_threads(ctx) as engine,
     ):
         if warm_up:
             warm_up(ctx)
         for name, steps in phases.items():
             began, written = time.perf_counter(), bytes_written()
-            while todo := [job for job in state.plan(fresh=True).todo if isinstance(job.step, steps)]:
-                state.compute(next_stage(todo), engine, lease)
-            state.raise_failures()
+            while todo := [job for job in opened.run.plan(fresh=True).todo if isinstance(job.step, steps)]:
+                opened.run.do_jobs(next_stage(todo), engine, lease)
+            opened.raise_failures()
             yield name, time.perf_counter() - began, bytes_written() - written
-        state.publish(lease)
+        opened.run.publish(opened.run)
 
 
 def study_of(files, folder):

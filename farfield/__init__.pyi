@@ -9,8 +9,8 @@ from .deploy import Detector as Detector
 from .deploy import export as export
 from .deploy import load_detector as load_detector
 from .flows.embed import embed as embed
-from .flows.preview import plan as plan
-from .flows.run import run as run
+from .flows.plan import plan as plan
+from .flows.study import run as run
 from .monitoring.watch import monitor as monitor
 from .query import Results as Results
 from .query import open_store as open_store

@@ -17,7 +17,7 @@ RETURNED = (
     "farfield.deploy.detector.Verdict",
     "farfield.query.recommendation.Recommendation",
     "farfield.query.changes.Comparison",
-    "farfield.flows.preview.StudyPlan",
+    "farfield.flows.plan.StudyPlan",
     "farfield.monitoring.history.Monitoring",
 )
 

@@ -18,12 +18,13 @@ from PIL import Image
 
 import farfield
 from farfield.errors import RunFailedError
-from farfield.flows.causes import explain_plan
-from farfield.flows.local import in_this_thread
-from farfield.flows.plan import make_plan
-from farfield.flows.state import Run
+from farfield.flows.engines import in_this_thread
+from farfield.flows.graph import plan_study
+from farfield.flows.plan import explain_plan
+from farfield.flows.study import StudyRun
 from farfield.steps.core.base import RunContext
-from farfield.steps.core.workers import InProcess
+from farfield.steps.core.workers import Compute, InProcess
+from farfield.storage.leases import job_lease
 from farfield.storage.store import Store
 from farfield.study import load_study
 from farfield.study.inputs import scan_inputs
@@ -70,7 +71,7 @@ class Study:
 
     def plan(self):
         inputs = self.scan()
-        return explain_plan(inputs, make_plan(inputs))
+        return explain_plan(inputs, plan_study(inputs))
 
     def causes(self):
         return {line.why for line in self.plan()}
@@ -81,10 +82,30 @@ class Study:
 
 def complete(inputs, workers=None):
     """The record of a run on inputs that were scanned earlier, perhaps with other `Workers`."""
-    state, ctx = Run(inputs), RunContext(inputs.store, workers or InProcess())
-    with state.leased() as lease:
-        state.complete(in_this_thread(ctx), ctx, lease)
-    return state.record()
+    opened, ctx = StudyRun(inputs, Compute()), RunContext(inputs.store, workers or InProcess())
+    with job_lease(inputs.store) as lease:
+        opened.run.complete(in_this_thread(ctx), ctx, lease)
+    return opened.record()
+
+
+def do_only(kinds, study, ctx):
+    """Do the study's missing jobs of these kinds of step, and publish nothing."""
+    run = StudyRun(study.scan(), ctx.compute).run
+    jobs = [job for job in run.plan().todo if isinstance(job.step, kinds)]
+    with job_lease(run.store) as lease:
+        run.do_jobs(jobs, in_this_thread(ctx), lease)
+    assert jobs and not run.failed
+
+
+def embed_images(extractor, images):
+    """One array for each of an extractor's features, without a backbone."""
+    from farfield.features.extraction.extractor_group import ExtractorGroup
+
+    with ExtractorGroup({"network": extractor}) as group:
+        (block,) = group.embed([images])
+    for error in (*block.failures.values(), *block.unreadable.values()):
+        raise error
+    return block.embeddings["network"]
 
 
 def steps(record, **only):

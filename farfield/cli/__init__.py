@@ -12,12 +12,9 @@ import typer
 from farfield._utils.display import printable, showing_progress
 from farfield.cli import (
     demo,
-    embed_command,
-    export_commands,
-    monitor_command,
+    deploy_commands,
     result_commands,
     run_commands,
-    score_command,
     setup_commands,
     store_commands,
 )
@@ -37,13 +34,13 @@ for command in (
     setup_commands.init,
     run_commands.plan,
     run_commands.run,
-    embed_command.embed,
+    run_commands.embed,
     result_commands.results,
     result_commands.report,
     result_commands.neighbours,
-    export_commands.export,
-    score_command.score,
-    monitor_command.monitor,
+    deploy_commands.export,
+    deploy_commands.score,
+    deploy_commands.monitor,
     run_commands.fetch,
     run_commands.train,
     run_commands.serve,
@@ -73,7 +70,7 @@ def _options(
 def main() -> None:
     """Exit with 0 for success, 1 for failed work, 2 for bad input, and 128 plus the signal if stopped."""
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)  # spares the last search, through everything, as Python exits
+    atexit.register(gc.freeze)  # skips the full garbage collection as Python exits
     received = []
 
     def interrupt(number: int, _frame: object) -> None:

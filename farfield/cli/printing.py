@@ -26,7 +26,7 @@ def _console(file: IO[str] | None = None) -> Console:
 def say(
     text: str = "", style: str | None = None, *, prose: bool = False, file: IO[str] | None = None
 ) -> None:
-    """Only prose is broken into lines, so that commands and paths can be copied whole."""
+    """Print a line. Only `prose` is wrapped, so that commands and paths can be copied whole."""
     _console(file).print(printable(text), style=style, soft_wrap=not prose)
 
 
@@ -35,9 +35,9 @@ def print_json(value: Any) -> None:
 
 
 def print_rows(rows: Sequence[Sequence[str]], file: IO[str] | None = None) -> None:
-    """A table whose first row is its header."""
+    """Print a table whose first row is its header."""
     console, texts = _console(file), [list(map(printable, row)) for row in rows]
-    widths = _squeezed(texts, console.width)
+    widths = _narrowed_widths(texts, console.width)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, int(not widths), 0, 0))
     for index, heading in enumerate(texts[0]):
         table.add_column(Text(heading), overflow="fold", width=widths[index] if widths else None)
@@ -51,20 +51,20 @@ def print_rows(rows: Sequence[Sequence[str]], file: IO[str] | None = None) -> No
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), file=file)
 
 
-def _squeezed(rows: Sequence[Sequence[str]], room: int) -> list[int] | None:
-    """Column widths that fit a wide table into `room` without breaking a word, if that is needed and can be.
+def _narrowed_widths(rows: Sequence[Sequence[str]], room: int) -> list[int] | None:
+    """Fit the columns into `room` without breaking a word. Return None if that is needless or impossible.
 
     rich would narrow the widest columns, and so break names and numbers.
     """
     columns = list(zip(*rows, strict=True))
     whole = [max(map(cell_len, column)) for column in columns]
     widths = [max(map(cell_len, " ".join(column).split()), default=1) for column in columns]
-    spare = room - sum(widths) - (len(columns) - 1)
-    if sum(whole) + 2 * (len(columns) - 1) <= room or spare < 0:
+    unused = room - sum(widths) - (len(columns) - 1)
+    if sum(whole) + 2 * (len(columns) - 1) <= room or unused < 0:
         return None
-    while spare and (folded := [index for index, width in enumerate(widths) if width < whole[index]]):
-        widths[max(folded, key=lambda index: whole[index] - widths[index])] += 1
-        spare -= 1
+    while unused and (wrapped := [index for index, width in enumerate(widths) if width < whole[index]]):
+        widths[max(wrapped, key=lambda index: whole[index] - widths[index])] += 1
+        unused -= 1
     return widths
 
 
@@ -73,7 +73,7 @@ def print_summary(results: "Results", *, brief: bool = False, file: IO[str] | No
     from farfield.query.summary import summary_sections
 
     for index, section in enumerate(summary_sections(results, brief=brief)):
-        say("\n" * bool(index) + section.title, "bold", file=file)
+        say(f"\n{section.title}" if index else section.title, "bold", file=file)
         if section.table is not None:
             print_rows(cells(section.table), file)
         for line in section.lines:
@@ -83,6 +83,7 @@ def print_summary(results: "Results", *, brief: bool = False, file: IO[str] | No
 
 
 def size(count: float) -> str:
+    """Format a number of bytes, as in `1.5 MB`."""
     for unit in ("B", "kB", "MB", "GB"):
         if count < 1000:
             return f"{count:.{0 if unit == 'B' else 1}f} {unit}"

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from farfield.query import Results
 
 _FORMATS = {".csv": "csv", ".md": "markdown", ".tex": "latex", ".json": "json", ".txt": "text"}
-_MOST_CHANGES = 20
+_MAX_CHANGES = 20
 
 Filters = dict[str, list[str]]
 """The models and the data sets to keep. An empty list keeps all."""
@@ -88,7 +88,7 @@ def _write_table(opened: "Results", name: str, filters: Filters, kind: str, file
 def _write_leaderboard(
     opened: "Results", full_spectrum: bool, filters: Filters, kind: str, file: IO[str] | None
 ) -> None:
-    """For programs it has a row for each group. For readers the groups stand side by side."""
+    """Write the leaderboard: a row for each group for programs, and the groups side by side for readers."""
     from farfield.query.formats import as_latex, as_markdown, with_two_decimals
     from farfield.query.leaderboard import side_by_side
 
@@ -108,13 +108,13 @@ def _write_leaderboard(
 def _write_changes(
     opened: "Results", against: str, filters: Filters, kind: str, file: IO[str] | None
 ) -> None:
-    """As text: the inputs, and the largest changes. In any other format: every figure that moved."""
+    """Write what changed: as text the inputs and largest changes, and otherwise every figure that moved."""
     changes = opened.compare(against)
     if kind != "text":
         _write(_filtered(changes.metrics, "of changes", filters), kind, file)
         return
     say(repr(changes), "bold", file=file)
-    largest = _filtered(changes.headline(opened.metric), "of changes", filters).head(_MOST_CHANGES)
+    largest = _filtered(changes.headline(opened.metric), "of changes", filters).head(_MAX_CHANGES)
     for title, frame in (
         ("Inputs", changes.inputs),
         ("The largest changes, at beta 1 and of the rivals", largest),
@@ -181,9 +181,9 @@ def neighbours(
     if dataset:
         table = opened.neighbours(model, dataset, int(sample) if sample.isdecimal() else sample, k=k)
     else:
-        from farfield.deploy.exporting import embed_images
+        from farfield.deploy.exporting import embed_image
 
-        table = opened.neighbours(model, embedding=embed_images(opened, model, [sample], device), k=k)
+        table = opened.neighbours(model, embedding=embed_image(opened, model, sample, device), k=k)
     if as_json:
         print_json(table.to_dict("records"))
     else:

@@ -2,9 +2,10 @@
 
 import logging
 import os
-from typing import TYPE_CHECKING, Annotated, cast
+from pathlib import Path
+from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from farfield.cli.arguments import (
     AsJson,
@@ -18,13 +19,12 @@ from farfield.cli.arguments import (
     WorkerCount,
 )
 from farfield.cli.printing import print_json, print_rows, print_summary, say
-from farfield.errors import InputError, RunFailedError, pluralise
+from farfield.errors import InputError, pluralise, require_known
 
-if TYPE_CHECKING:
-    from farfield.flows.state import RunRecord
+log = logging.getLogger(__name__)
+
 
 Reread = Annotated[bool, Option("--reread", help="Read every file again, even if it seems unchanged.")]
-log = logging.getLogger(__name__)
 
 
 def plan(
@@ -37,35 +37,32 @@ def plan(
     reread: Reread = False,
 ) -> None:
     """Say what a run would compute, and why. It computes nothing."""
-    from farfield.flows.causes import explain_plan
-    from farfield.flows.plan import make_plan
-    from farfield.flows.preview import HEADER, plan_rows
-    from farfield.flows.takeover import scan_own_inputs
-    from farfield.study import load_study
+    from farfield.flows.plan import HEADER, plan_rows
+    from farfield.flows.plan import plan as plan_study
 
-    inputs, _ = scan_own_inputs(load_study(study), reread=reread)
-    planned = make_plan(inputs, model or ())
+    planned = plan_study(study, models=model or (), reread=reread)
     if not as_json:
-        for reading in inputs.readings:
+        for reading in planned.datasets:
             say(reading.text())
-        for name, description in planned.graph.descriptions.items():
-            if not model or name in model:
-                say(description.text(name))
+        for name, description in planned.models.items():
+            say(description.text(name))
         say()
-    notes = [*inputs.notes, *planned.graph.notes]
+    notes = [note for note in planned.notes if note not in planned.errors]
     for note in notes:
         log.warning(note)
-    lines = explain_plan(inputs, planned)
     if as_json:
-        steps = [{name: value for name, value in vars(line).items() if name != "per_beta"} for line in lines]
-        datasets = [vars(reading) for reading in inputs.readings]
+        steps = [
+            {name: value for name, value in vars(line).items() if name != "per_beta"}
+            for line in planned.steps
+        ]
+        datasets = [vars(reading) for reading in planned.datasets]
         print_json({"steps": steps, "datasets": datasets, "notes": notes} if full else steps)
-    elif lines:
-        print_rows([HEADER, *plan_rows(lines)])
-    elif not inputs.faults:
-        say(f"Nothing to do: {inputs.study.name} is up to date.")
-    if inputs.faults:
-        raise InputError("\n".join(f"The model {name}: {fault}" for name, fault in inputs.faults.items()))
+    elif planned.steps:
+        print_rows([HEADER, *plan_rows(planned.steps)])
+    elif not planned.errors:
+        say(f"Nothing to do: {planned.study} is up to date.")
+    if planned.errors:
+        raise InputError("\n".join(planned.errors))
 
 
 def run(
@@ -84,31 +81,20 @@ def run(
     reread: Reread = False,
 ) -> None:
     """Compute what is missing, and print the summary."""
-    from farfield.flows.run import run as run_study
+    from farfield.flows.study import run_study
+    from farfield.steps.core.workers import Compute
 
-    failure = None
-    try:
-        record = run_study(
-            study,
-            models=model or (),
-            engine=engine,
-            scheduler=scheduler,
-            workers=workers,
-            device=device,
-            sweep_device=sweep_device,
-            compile=compile,
-            reread=reread,
-            verbose=verbose,
-        )
-    except RunFailedError as error:
-        record, failure = cast("RunRecord", error.record), error
+    require_known("engine", engine, ("prefect", "local"))
+    compute = Compute(scheduler, workers, device, sweep_device, compile, engine, verbose)
+    finished = run_study(study, compute, model or (), reread=reread)
+    record = finished.record()
     if record["computed"]:
         log.info(
             "Computed %s, and embedded %s.",
             pluralise(len(record["computed"]), "step"),
             pluralise(record["images_embedded"], "image"),
         )
-    elif not failure:
+    elif not record["failed"]:
         log.info("Nothing to compute.")
     if as_json:
         print_json(record)
@@ -116,8 +102,7 @@ def run(
         from farfield.query import open_store
 
         print_summary(open_store(study, run=record["run"]), brief=True)
-    if failure:
-        raise failure
+    finished.raise_failures()
 
 
 def fetch(study: StudyFile, model: Models = None) -> None:
@@ -135,10 +120,9 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Do one model's training step alone. It also runs under `torchrun -m farfield train`."""
-    from farfield.flows.train import train_alone
-    from farfield.study import load_study
+    from farfield.flows.study import train_alone
 
-    train_alone(load_study(study), model, device)
+    train_alone(study, model, device)
     if os.environ.get("RANK", "0") == "0":
         say(f"{model} is trained. `farfield run` embeds with it and evaluates it.")
 
@@ -165,6 +149,84 @@ def serve(
     from farfield.flows.serve import serve as serve_study
     from farfield.steps.core.workers import Compute
 
-    options = vars(Compute(scheduler, workers, device, sweep_device, compile))
-    parameters = {"models": model, **options, "verbose": verbose, "reread": reread}
+    compute = Compute(scheduler, workers, device, sweep_device, compile, verbose=verbose)
+    parameters = {"models": model, **vars(compute), "reread": reread}
+    del parameters["engine"]  # a schedule always runs on Prefect
     serve_study(study, cron, timezone, port, parameters, verbose=verbose)
+
+
+def embed(
+    data: Annotated[
+        str,
+        Argument(metavar="DATA", help="A folder or another data set, or a study's entry for one as YAML."),
+    ],
+    model: Annotated[
+        str,
+        Option(
+            metavar="M", help="A timm name, hf:NAME, or a study's model entry as YAML.", show_default=False
+        ),
+    ],
+    store: Annotated[str, Option(metavar="S", help="A folder or an s3:// address.")] = "store",
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Also write .parquet, .npy or .zarr.")
+    ] = None,
+    forget: Annotated[bool, Option("--forget", help="Embed nothing, and let gc take these rows.")] = False,
+    on_error: Annotated[
+        str | None, Option(metavar="fail|skip", help="What to do with an image that cannot be decoded.")
+    ] = None,
+    scheduler: Scheduler = None,
+    workers: WorkerCount = None,
+    device: Device = "auto",
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Cache the features of any data set, labelled or not. Only new images are embedded."""
+    from farfield.flows import embed as flow
+    from farfield.steps.core.workers import Compute
+
+    request = flow.EmbedRequest.parse(data, model, store, on_error)
+    if forget:
+        if output:
+            raise InputError("--forget writes no features, so leave out -o.")
+        flow.forget(request)
+        if as_json:
+            print_json(
+                {"data": request.path, "model": request.model_text, "images_embedded": 0, "forgotten": True}
+            )
+        else:
+            say(
+                "Forgotten. `farfield store gc --embeddings --delete` removes the rows, unless a run "
+                "needs them."
+            )
+        return
+
+    destinations = []
+    if output:
+        from farfield.query.feature_files import feature_destinations, write_features
+        from farfield.writing import input_paths
+
+        destinations = feature_destinations(output, input_paths(request))
+    cached = flow.cache_features(request, Compute(scheduler, workers, device, verbose=verbose))
+    if destinations:
+        write_features(cached.features(), destinations)
+    files = [str(destination.path) for destination in destinations]
+    embedding = cached.embedding
+    if as_json:
+        print_json(
+            {
+                "data": request.path,
+                "model": request.model_text,
+                "images": embedding.rows,
+                "width": embedding.width,
+                "images_embedded": cached.images_embedded,
+                "zarr": embedding.zarr,
+                "files": files,
+                "left_out": cached.reading.left_out,
+                "notes": cached.notes,
+            }
+        )
+        return
+    embedded, rows = pluralise(cached.images_embedded, "image"), pluralise(embedding.rows, "row")
+    say(f"Embedded {embedded}. {rows} of width {embedding.width:,} are in {embedding.zarr}")
+    if files:
+        say(f"Wrote {' and '.join(files)}.")

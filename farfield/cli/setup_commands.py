@@ -26,7 +26,6 @@ def init(
             help="Class folders or another data set; or a folder with train/, val/ and ood/ in it.",
         ),
     ] = None,
-    train: Annotated[str | None, Option(metavar="PATH", help="The same as TRAIN.")] = None,
     val: Annotated[
         str | None, Option(metavar="PATH", help="Without it, a quarter of train is held out.")
     ] = None,
@@ -44,7 +43,7 @@ def init(
     from farfield.writing import Destination, input_paths
     from farfield.writing.kinds import STUDY
 
-    if not (train := train or folder):
+    if not (train := folder):
         raise InputError("Say where your images are, as in `farfield init photos/`.")
     sets = dict(map(_named, ood or ()))
     if len(sets) < len(ood or ()):

@@ -46,8 +46,7 @@ def verify(
     verdict = verify_store(locate(source)[0], repair=repair)
     for item in verdict.damage:
         say(f"{'set aside' if repair else 'damaged'}: {item.path}")
-    checked, damaged = pluralise(verdict.artifacts, "artifact"), pluralise(len(verdict.damage), "file")
-    summary = f"{checked} checked, {damaged} damaged."
+    summary = verdict.summary
     if verdict.damage and not repair:
         raise DamagedArtifactError(f"{summary} Add --repair to set them aside.")
     say(f"{summary} `farfield run` computes what was set aside." if verdict.damage else summary)

@@ -13,11 +13,11 @@ from farfield.storage.spares import SPARE_ROWS
 from farfield.storage.store import Store
 from farfield.storage.usage import ArtifactUsage, Usage, User
 
-_MOST_RUNS = 10  # of each study
+_MAX_RUNS = 10  # of each study
 
 
 def list_artifacts(store: Store) -> list[Json]:
-    """Every artifact, with each whole run and each pin that uses it."""
+    """List every artifact, with each whole run and each pin that uses it."""
     runs = list_runs(store)
     latest = current_runs(runs)
     used_by, pinned_by = defaultdict(list), defaultdict(list)
@@ -57,7 +57,7 @@ def print_usage(usage: Usage, *, all_runs: bool) -> None:
 
 
 def _print_kinds(usage: Usage) -> None:
-    """A row for each model and kind of artifact, the largest first, with a total for each model."""
+    """Print a row for each model and kind of artifact, the largest first, with a total for each model."""
     groups: dict[str, dict[tuple[str, str], list[ArtifactUsage]]] = defaultdict(lambda: defaultdict(list))
     for artifact in usage.artifacts.values():
         model = _users(artifact, with_dataset=False)
@@ -117,7 +117,7 @@ def _print_runs(runs: Sequence[PublishedRun], all_runs: bool) -> None:
     latest, left = current_runs(runs), Counter(run.study for run in runs)
     rows = []
     for run in runs:
-        if all_runs or left[run.study] <= _MOST_RUNS or run in latest:
+        if all_runs or left[run.study] <= _MAX_RUNS or run in latest:
             rows.append((run.id, run.study, "current" if run in latest else "thinned" if run.thinned else ""))
         left[run.study] -= 1
     print_rows([("run", "study", ""), *rows])

@@ -30,8 +30,10 @@ log = logging.getLogger(__name__)
 def choose_and_calibrate(
     results: Results, model: str | None, detector: str | None, beta: float | None, *, for_onnx: bool = False
 ) -> tuple[Candidate, Array, str]:
-    """The best candidate that fits what was asked, ID scores that had no part in choosing it, and their
-    source."""
+    """Choose the best detector among those asked for, and ID scores to set its threshold on.
+
+    The scores had no part in the choice. The third result says in words where they come from.
+    """
     view = results.view
     candidates = _candidates(results, model, detector, beta)
     if for_onnx:
@@ -93,6 +95,7 @@ def choose_and_calibrate(
 def _candidates(
     results: Results, model: str | None, detector: str | None, beta: float | None
 ) -> list[Candidate]:
+    """List the exportable detectors that have results and match what was asked for, in the study's order."""
     view, kinds = results.view, results.view.summary.detectors
     view.check_names(model)
     if detector is not None:
@@ -129,7 +132,7 @@ def _candidates(
 
 
 def _convertible(view: View, candidates: list[Candidate]) -> list[Candidate]:
-    """The candidates that an ONNX file can hold."""
+    """Keep the candidates that an ONNX file can hold."""
     on_networks = [item for item in candidates if view.entry(Resolve, item.model)]
     if not on_networks:
         raise InputError(
@@ -148,7 +151,7 @@ def _convertible(view: View, candidates: list[Candidate]) -> list[Candidate]:
 
 
 def _unmeasured_choice(view: View, model: str, detector: str | None, beta: float | None) -> Candidate:
-    """Without OOD sets, what was not asked for is `fused` if the model has it, or else `md` at beta = 1."""
+    """Choose without OOD sets: what was asked for, or else `fused`, or else `md` at beta = 1."""
     kinds = view.summary.detectors
     if (
         detector is None
@@ -176,6 +179,7 @@ def _has_scores(view: View, candidate: Candidate) -> bool:
 
 
 def _refuse_repeats(view: View, model: str, dataset: str, rows: Array) -> None:
+    """Raise `InputError` if any of the calibration rows is also a row that the detector has seen."""
     digests = _digests(view.embedding(model, dataset))[rows]
     for other in (TRAIN, VAL) if dataset == CALIBRATION else (TRAIN,):
         if repeats := int(np.count_nonzero(find_rows(digests, _digests(view.embedding(model, other))) >= 0)):
@@ -186,7 +190,7 @@ def _refuse_repeats(view: View, model: str, dataset: str, rows: Array) -> None:
 
 
 def _digests(embedding: Embedding) -> Array:
-    """Those of the images, or for precomputed embeddings of the rows."""
+    """Return the digests of the images, or for precomputed embeddings those of the rows."""
     if embedding.digests:
         return embedding.digests[:]
     return as_digests([digest_bytes(row.tobytes()) for _, block in embedding.blocks() for row in block])

@@ -1,34 +1,46 @@
 """A fitted detector with its threshold."""
 
+import contextlib
+import dataclasses
 import functools
+import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
+from threadpoolctl import ThreadpoolController
 
 from farfield._utils.arrays import Array, as_rows, spans
+from farfield._utils.hashing import digest_bytes, digest_json
 from farfield._utils.html import html_view
 from farfield._utils.names import FUSED, VARIANTS
 from farfield._utils.progress import tracking
-from farfield.deploy.folder import checksum_of, read_folder, under
+from farfield.deploy.folder import checksum_of, read_folder, with_prefix
 from farfield.deploy.local_files import locate_source, refuse_code
 from farfield.detectors.fusion import Fusion, layer_distances
 from farfield.detectors.gaussians import Gaussians
 from farfield.detectors.scoring import Scorer
 from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold
-from farfield.features.networks.sources import Source
+from farfield.features.backbone import Backbone
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from farfield.deploy.backbone import ImageEmbedder
     from farfield.deploy.given_images import ImageLike
     from farfield.deploy.module import DetectorModule
+    from farfield.features.extraction.chunks import Images
+    from farfield.features.extraction.extractor import Extractor
+    from farfield.features.networks.network import Network
+
+_BLOCK_IMAGES = 256
+_MIN_IMAGES_TO_FREEZE = 200
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -61,12 +73,16 @@ def load_detector(
         Where the network runs: `auto`, `cpu`, `cuda` or `mps`.
     trust_code
         Run the Python code that the export holds or names. An export of a `factory` is refused without it.
+
+    Examples
+    --------
+    >>> detector = farfield.load_detector("detector")  # doctest: +SKIP
+    >>> [verdict.is_ood for verdict in detector.score(["oak.jpg", "sofa.jpg"])]  # doctest: +SKIP
+    [False, True]
     """
-    detector = Detector(
-        Path(folder), os.fspath(checkpoint) if checkpoint else None, device, trust_code=trust_code
-    )
+    detector = Detector(folder, checkpoint, device, trust_code=trust_code)
     if detector.card.backbone:
-        _ = detector._embedder  # other weights are refused now, and not at the first image
+        _ = detector._extractor  # other weights are refused now, and not at the first image
     return detector
 
 
@@ -77,63 +93,153 @@ class Detector:
     """
 
     def __init__(
-        self, folder: Path, checkpoint: str | None = None, device: str = "auto", *, trust_code: bool = False
+        self,
+        folder: str | os.PathLike[str],
+        checkpoint: str | os.PathLike[str] | None = None,
+        device: str = "auto",
+        *,
+        trust_code: bool = False,
     ) -> None:
-        self._folder, self._checkpoint, self._device = folder.absolute(), checkpoint, device
-        self.card, self._arrays = read_folder(folder)
-        self.checksum = checksum_of(folder)
-        if self.card.backbone and not trust_code:
-            refuse_code(Source.from_json(self.card.backbone["source"]), self._folder, self.checksum)
-        self.threshold = Threshold(self._arrays["calibration"], self.card.accept, self.card.confidence)
-        self._gaussians = Gaussians(**under("gaussians", self._arrays), **self.card.gaussians)
-        self._whitening = (
-            Gaussians(**under("whitening", self._arrays), **self.card.whitening)
-            if self.card.whitening
-            else None
-        )
-        self._fits = [self._gaussians]
-        if self.card.inner:
-            self._fits.append(Gaussians(**under("inner", self._arrays), **self.card.inner))
+        self._folder, self._device = Path(folder).absolute(), device
+        self._checkpoint = os.fspath(checkpoint) if checkpoint else None
+        self.card, self._arrays = read_folder(Path(folder))
+        self.checksum = checksum_of(Path(folder))
+        card = self.card
+        if card.backbone and not trust_code:
+            refuse_code(card.backbone.source, self._folder, self.checksum)
+        self.threshold = Threshold(self._arrays["calibration"], card.accept, card.confidence)
+
+        def fit(name: str) -> Gaussians:
+            return Gaussians(**with_prefix(name, self._arrays), **getattr(card, name))
+
+        self._whitening = fit("whitening") if card.whitening else None
+        self._fits = [fit("gaussians"), fit("inner")] if card.inner else [fit("gaussians")]
 
     def _repr_html_(self) -> str:
         title, *lines = self.describe().splitlines()
         ask = [".score(images)", ".module()"] if self.card.backbone else [".score_embeddings(X)"]
         return html_view(title, [*lines, f"Classes: {abbreviate(self.card.classes) or 'none'}."], ask=ask)
 
+    @property
+    def title(self) -> str:
+        """Name the detector, as in `md at beta 1 on resnet18`."""
+        beta = "" if self.card.beta is None else f" at beta {self.card.beta:g}"
+        return f"{self.card.detector}{beta} on {self.card.model}"
+
+    @property
+    def widths(self) -> list[int]:
+        """List the width of each layer that it scores: the embedding, and for `fused` the inner layer."""
+        return [self.card.width, *(len(fit.mean) for fit in self._fits[1:])]
+
+    @functools.cached_property
+    def backbone(self) -> Backbone:
+        """Describe its network, with the paths at which the network's files now lie."""
+        if self.card.backbone is None:
+            raise InputError(
+                f"{self.card.model} came as precomputed embeddings, so this detector has no network "
+                "for images. Use `score_embeddings`."
+            )
+        source = locate_source(self.card.backbone.source, self._folder, self.checksum, self._checkpoint)
+        return self.card.backbone.replace(source=source)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Digest all that decides its verdicts on images. Unlike `checksum`, a re-export keeps it."""
+        card, backbone = self.card, self.card.backbone
+        assert backbone, "precomputed embeddings have no verdicts on images"
+        embedding = [backbone.identity.to_json(), [feature.settings() for feature in backbone.features]]
+        decoding = [backbone.decoding.exif_rotation, backbone.decoding.pixel_range]
+        scoring = [card.kind, card.arguments, card.beta, card.classes, self.threshold.rank]
+        arrays = {name: digest_bytes(values.tobytes()).hex() for name, values in self._arrays.items()}
+        return digest_json([embedding, decoding, scoring, arrays])
+
     def describe(self) -> str:
+        """Say in two lines what the detector is, and what its threshold promises."""
         card, (low, high) = self.card, self.threshold.interval
-        beta = "" if card.beta is None else f" at beta {card.beta:g}"
         surely = "on average" if card.confidence is None else f"with {card.confidence * 100:g}% confidence"
         return (
-            f"{card.detector}{beta} on {card.model}, with the threshold {card.threshold:.6g}.\n"
+            f"{self.title}, with the threshold {card.threshold:.6g}.\n"
             f"It accepts at least {card.accept * 100:g}% of ID {surely}. "
             f"{len(self.threshold.scores):,} samples ({card.calibrated_on}) put this threshold's own "
             f"share between {low:.1%} and {high:.1%}, with 95% confidence."
         )
 
     def score(self, images: "Iterable[ImageLike] | ImageLike") -> list[Verdict]:
-        """A verdict for each path, image file's bytes, PIL image or uint8 array (H, W, 3) in RGB.
+        """Give each image a verdict. Several threads may call this at once.
 
-        Several threads may call this at once.
+        Parameters
+        ----------
+        images
+            One image or several. Each is a path, an image file's bytes, a PIL image, or a uint8 array of
+            the shape (H, W) or (H, W, C) in RGB order. An array (N, H, W, C) is N images.
+
+        Raises
+        ------
+        InputError
+            If an image cannot be read.
         """
-        from farfield.deploy.given_images import list_images, path_of
+        from farfield.deploy.given_images import as_picture, list_images, path_of
 
-        listed = list_images(images)
-        verdicts = []
-        with tracking("score", len(listed), "images") as advance:
-            for span in spans(len(listed), 256):
-                paths = [path_of(image) for image in listed[span]]
-                verdicts += self._verdicts(self._embedder.layers(listed[span]), None, paths)
-                advance(len(paths))
+        listed, decoding = list_images(images), self.backbone.decoding
+        block_spans = spans(len(listed), self.block_size)
+        blocks = ([as_picture(image, decoding) for image in listed[span]] for span in block_spans)
+        verdicts: list[Verdict] = []
+        with (
+            tracking("score", len(listed), "images") as advance,
+            contextlib.closing(self.stream(blocks, len(listed))) as stream,
+        ):
+            for outcomes in stream:
+                for outcome in outcomes:
+                    if isinstance(outcome, InputError):
+                        raise outcome
+                    verdicts.append(dataclasses.replace(outcome, path=path_of(listed[len(verdicts)])))
+                advance(len(outcomes))
         return verdicts
+
+    def stream(
+        self, blocks: Iterable["Images"], count: int, *, dedicated: bool = False
+    ) -> Generator[list[Verdict | InputError], None, None]:
+        """Yield, for each block, the verdict or the error of each of its images. `count` is their total.
+
+        A process that is `dedicated` to scoring freezes the network, and changes BLAS's number of threads.
+        """
+        extractor = self._extractor
+        extractor.freeze |= dedicated and count >= _MIN_IMAGES_TO_FREEZE
+        # Use one BLAS thread, because idle ones busy-wait and slow the network. k-NN detectors gain more than
+        # they lose, so they keep all.
+        blas = ThreadpoolController() if dedicated and "bank" not in self._arrays else None
+        with contextlib.closing(
+            self.backbone.embed(blocks, extractor, parallel=count > 1)
+        ) as embedded_blocks:
+            for block in embedded_blocks:
+                outcomes: dict[int, Verdict | InputError] = dict(block.unreadable)
+                if len(block.positions):
+                    with blas.limit(limits=1, user_api="blas") if blas else contextlib.nullcontext():
+                        outcomes.update(
+                            zip(block.positions.tolist(), self.verdicts(block.layers), strict=True)
+                        )
+                yield [outcomes[position] for position in range(len(outcomes))]
+
+    @property
+    def block_size(self) -> int:
+        """Choose how many images to give `stream` in a block: a whole number of the network's batches."""
+        batch_size = self._extractor.batch_size
+        return batch_size * max(2, _BLOCK_IMAGES // batch_size)
 
     def score_embeddings(
         self, X: ArrayLike, logits: ArrayLike | None = None, *, inner: ArrayLike | None = None
     ) -> list[Verdict]:
-        """A verdict for each row (N, d).
+        """Give each row of embeddings a verdict.
 
-        `logits` are needed only if the study was given logits without a head. `fused` needs the rows of
-        its `inner` layer, unless it was fitted on precomputed embeddings.
+        Parameters
+        ----------
+        X
+            The embeddings, of shape (N, d).
+        logits
+            Their logits, of shape (N, K). They are needed only if the study was given logits without a head.
+        inner
+            For `fused`, the mean of the inner layer, of shape (N, d_inner). It is not needed if the detector
+            was fitted on precomputed embeddings.
         """
         rows = as_rows(X)
         if rows.shape[1] != self.card.width:
@@ -143,49 +249,21 @@ class Detector:
         if self.card.inner is None:
             if inner is not None:
                 raise InputError(f"This {self.card.detector} detector has no inner layer. Leave out `inner`.")
-            return self._verdicts([rows], logits, [None] * len(rows))
-        shape = len(rows), len(self._fits[1].mean)
+            return self.verdicts([rows], logits)
+        shape = len(rows), self.widths[1]
         if inner is None or np.shape(inner) != shape:
-            layer = self._described_backbone()["inner_feature"]["layer"]
+            assert self.card.backbone
             raise InputError(
-                f"This fused detector also needs `inner`: the mean of the layer {layer} for each sample, of "
-                f"the shape {shape}. `score` computes both from images."
+                "This fused detector also needs `inner`: the mean of the layer "
+                f"{self.card.backbone.features[1].layer} for each sample, of the shape {shape}. "
+                "`score` computes both from images."
             )
-        return self._verdicts([rows, as_rows(inner, "inner")], logits, [None] * len(rows))
+        return self.verdicts([rows, as_rows(inner, "inner")], logits)
 
-    def transform(self, image: "ImageLike") -> "Tensor":
-        """One image as the tensor that `module()` takes."""
-        return self._embedder.network.transform(self._embedder.open(image))
-
-    def module(self, *, backbone: bool = True) -> "DetectorModule":
-        """A torch module from preprocessed images, or without the `backbone` from embeddings, to scores.
-
-        It has a `threshold` buffer. The Mahalanobis detectors and `fused` are differentiable; the rivals are
-        not. Without the backbone, `fused` takes the inner layer's rows as a second argument.
-        """
-        from farfield.deploy.backbone import features_of, load_backbone
-        from farfield.deploy.module import DetectorModule, FusedScore, MahalanobisScore, RivalScore
-        from farfield.features.networks.network import Embedder
-
-        embedder = None
-        if backbone:
-            described = self._described_backbone()
-            embedder = Embedder(load_backbone(described, self.source), features_of(described))
-        if self.card.kind == FUSED:
-            return DetectorModule(embedder, FusedScore(self._fits, self._fusion), self.card.threshold)
-        if self.card.kind in VARIANTS:
-            return DetectorModule(
-                embedder,
-                MahalanobisScore(self.card.kind, self._gaussians, self._whitening),
-                self.card.threshold,
-            )
-        return DetectorModule(embedder, RivalScore(lambda rows: self._rival(rows, None)), self.card.threshold)
-
-    def _verdicts(
-        self, layers: list[Array], logits: ArrayLike | None, paths: list[str | None]
-    ) -> list[Verdict]:
+    def verdicts(self, layers: Sequence[Array], logits: ArrayLike | None = None) -> list[Verdict]:
+        """Score rows without checking them. `layers` has an array (N, width) for each of `widths`."""
         rows = layers[0]
-        distances = Scorer(self._gaussians)(self._whitening.whiten(rows) if self._whitening else rows)
+        distances = Scorer(self._fits[0])(self._whitening.whiten(rows) if self._whitening else rows)
         kind, classes = self.card.kind, dict(enumerate(self.card.classes))
         if kind in VARIANTS:
             scores = distances.scores()[VARIANTS.index(kind)]
@@ -194,27 +272,69 @@ class Detector:
         else:
             scores = self._rival(rows, logits)
         columns = scores.tolist(), self.threshold.p_values(scores).tolist(), distances.nearest.tolist()
-        # Written so that a NaN, which a network may give for a bizarre input, is rejected.
+        # `not >=` also flags a NaN, which a network may give for a bizarre input.
         return [
-            Verdict(path, score, p, not score >= self.threshold.value, classes.get(nearest))
-            for path, score, p, nearest in zip(paths, *columns, strict=True)
+            Verdict(None, score, p_value, not score >= self.threshold.value, classes.get(nearest))
+            for score, p_value, nearest in zip(*columns, strict=True)
         ]
+
+    def transform(self, image: "ImageLike") -> "Tensor":
+        """Preprocess one image into the tensor (C, H, W) of which `module()` takes a batch."""
+        from farfield.deploy.given_images import as_picture
+
+        picture = as_picture(image, self.backbone.decoding)
+        return self._extractor.transform(picture.open(self._extractor.view.least_side))
+
+    def module(self, *, backbone: bool = True) -> "DetectorModule":
+        """Build a torch module that gives scores (N,), and has a `threshold` buffer.
+
+        The Mahalanobis detectors and `fused` are differentiable. The rivals are not.
+
+        Parameters
+        ----------
+        backbone
+            With it, the module takes preprocessed images (N, C, H, W). Without it, it takes embeddings
+            (N, d), and for `fused` the inner layer's rows as a second argument.
+        """
+        from farfield.deploy.module import DetectorModule, FusedScore, MahalanobisScore, RivalScore
+        from farfield.features.networks.network import Embedder
+
+        embedder = Embedder(self.load_network(), self.backbone.features) if backbone else None
+        if self.card.kind == FUSED:
+            return DetectorModule(embedder, FusedScore(self._fits, self._fusion), self.card.threshold)
+        if self.card.kind in VARIANTS:
+            scorer = MahalanobisScore(self.card.kind, self._fits[0], self._whitening)
+            return DetectorModule(embedder, scorer, self.card.threshold)
+        return DetectorModule(embedder, RivalScore(lambda rows: self._rival(rows, None)), self.card.threshold)
+
+    def load_network(self) -> "Network":
+        """Load a new copy of the network that it was fitted on. Raise `InputError` for any other."""
+        network = self.backbone.load()
+        if not self.backbone.checked:
+            _warn_if_checks_fail(self.backbone, network)
+        return network
+
+    @functools.cached_property
+    def _extractor(self) -> "Extractor":
+        """Load the network onto the device. If two threads do so at once, each gets a copy of its own."""
+        return self.backbone.extractor(self.load_network(), self._device)
 
     @functools.cached_property
     def _fusion(self) -> Fusion:
-        return Fusion(**under("fusion", self._arrays))
+        return Fusion(**with_prefix("fusion", self._arrays))
 
     @functools.cached_property
     def _rival(self) -> Callable[[Array, ArrayLike | None], Array]:
+        """Restore the rival, as a function from rows and logits to scores."""
         from farfield.detectors.rivals import make_rival
 
-        head = under("head", self._arrays)
+        head = with_prefix("head", self._arrays)
         rival = make_rival(
             self.card.kind,
             dict(self.card.arguments),
             (head["weight"], head["bias"]) if "weight" in head else None,
         )
-        rival.restore(under("state", self._arrays), self._arrays.get("bank"))
+        rival.restore(with_prefix("state", self._arrays), self._arrays.get("bank"))
 
         def score(rows: Array, logits: ArrayLike | None) -> Array:
             if "columns" not in head:
@@ -227,24 +347,25 @@ class Detector:
 
         return score
 
-    def _described_backbone(self) -> Mapping[str, Any]:
-        if self.card.backbone is None:
-            raise InputError(
-                f"{self.card.model} came as precomputed embeddings, so this detector has no network "
-                "for images. Use `score_embeddings`."
-            )
-        return self.card.backbone
 
-    @functools.cached_property
-    def source(self) -> Source:
-        """What its network is loaded from, with the paths at which those files now lie."""
-        source = Source.from_json(self._described_backbone()["source"])
-        return locate_source(source, self._folder, self.checksum, self._checkpoint)
+def _warn_if_checks_fail(backbone: Backbone, network: "Network") -> None:
+    """Check a network that was fitted unchecked. It keeps embedding as it was fitted, whatever is found."""
+    from farfield.features.networks.loading import resolve
 
-    @functools.cached_property
-    def _embedder(self) -> "ImageEmbedder":
-        """Each has a network of its own, so it is harmless if two threads build one at once."""
-        from farfield.deploy.backbone import ImageEmbedder, load_backbone
-
-        backbone = self._described_backbone()
-        return ImageEmbedder(backbone, load_backbone(backbone, self.source), self._device)
+    try:
+        checked = resolve(backbone.source, network, backbone.features[0])
+    except InputError as error:
+        problem = str(error)
+    else:
+        if checked.correction:
+            problem = f"{checked.correction}."
+        elif checked.may_embed_logits:
+            problem = f"{checked.no_head}."
+        else:
+            return
+    log.warning(
+        "This detector was fitted by release 0.1.0, and embeds as it did then. The checks of %s now say: %s "
+        "Run the study again, and export again.",
+        network.architecture,
+        problem,
+    )

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import logging
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,17 @@ from safetensors import SafetensorError
 
 from farfield._utils.arrays import Array
 from farfield._utils.names import FUSED, INNER_LAYER, LAST_LAYER, PLAIN, TRAIN, VAL, beta_name
+from farfield._utils.plugins import source_file
 from farfield.deploy.choosing import HALF_OF_VAL, choose_and_calibrate
 from farfield.deploy.detector import Detector
-from farfield.deploy.folder import ONNX, Card, checksum_of, prefixed, write_folder
+from farfield.deploy.folder import ONNX, Card, add_prefix, checksum_of, write_folder
 from farfield.deploy.local_files import for_card, remember_paths
 from farfield.detectors.calibrating import Candidate
 from farfield.detectors.registry import RIVALS
 from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold, TooFewSamplesError
-from farfield.features.networks.sources import Source, TrainedSource
+from farfield.features.backbone import Backbone, stored_decoding
+from farfield.features.networks.sources import TrainedSource
 from farfield.query import Results, open_store
 from farfield.query.recommendation import has_recommendation
 from farfield.query.results import output_destination
@@ -54,12 +57,30 @@ def export(
     confidence: float | None = None,
     onnx: bool = False,
 ) -> Detector:
-    """Write a detector whose threshold accepts a share `accept` of ID. An earlier export there is replaced.
+    """Write a fitted detector with its threshold into a folder, and return it.
 
-    Whichever of `model`, `detector` and `beta` is left out is chosen as for the recommendation. `weights`
-    includes the backbone's, so that scoring needs neither the hub nor the checkpoint. With a
-    `confidence`, the threshold accepts that share so surely, and not merely on average. `onnx` adds
-    `detector.onnx`, which needs no torch; if that fails, nothing is written.
+    Parameters
+    ----------
+    study
+        A study file, a store, or the `Results` of a run.
+    folder
+        Where to write it. An earlier export there is replaced.
+    model, detector, beta
+        Whichever is left out is chosen as for the recommendation.
+    accept
+        The share of in-distribution images that the threshold accepts, on average.
+    weights
+        Include the backbone's weights, so that scoring needs neither the hub nor the checkpoint.
+    confidence
+        Accept that share with this confidence, such as 0.95, and not merely on average.
+    onnx
+        Also write `detector.onnx`, which needs no torch. If that fails, nothing is written.
+
+    Examples
+    --------
+    >>> detector = farfield.export("study.yaml", "detector", detector="md", beta=1)  # doctest: +SKIP
+    >>> detector.title  # doctest: +SKIP
+    'md at beta 1 on resnet18'
     """
     results = study if isinstance(study, Results) else open_store(study)
     destination = output_destination(results, folder, EXPORT)
@@ -84,13 +105,12 @@ def export(
     fields, arrays = _fused(results.view, chosen.model) if is_fused else _fitted(results, chosen)
     with writing(destination) as (staged,), _as_os_errors():
         staged.mkdir()
-        backbone, local = _backbone(results, chosen.model, staged, weights=weights)
-        if backbone and local:
+        local = backbone = _backbone(results, chosen.model, with_inner_layer=is_fused)
+        if local:
+            if weights or local.read_weights or not (local.source.pretrained or local.source.checkpoint):
+                local = _pack_weights(local, staged)
             project = Path(results.definition.folder).resolve() if results.definition else None
-            backbone["source"] = for_card(local, staged, destination.target, project).to_json()
-            if is_fused:
-                inner = results.view.load(Resolve, chosen.model, None, INNER_LAYER)
-                backbone["inner_feature"] = inner.feature.settings()
+            backbone = local.replace(source=for_card(local.source, staged, destination.target, project))
         card = Card(
             # A local `hf` model without a name is called by its path.
             Path(chosen.model).name if chosen.model.startswith(("/", "~", "..")) else chosen.model,
@@ -108,12 +128,12 @@ def export(
         )
         write_folder(staged, card, arrays | {"calibration": threshold.scores})
         if local:
-            remember_paths(local, staged, checksum_of(staged))
+            remember_paths(local.source, staged, checksum_of(staged))
         if onnx and local:
-            from farfield.deploy.onnx_export import write_onnx
+            from farfield.deploy.onnx import write_onnx
 
             converted = Detector(staged, device="cpu", trust_code=True)
-            converted.source = local  # the card's paths start at the final folder
+            converted.backbone = local  # the card's paths start at the final folder
             write_onnx(converted, staged / ONNX, results.definition)
     return Detector(destination.target, trust_code=True)  # the code is the caller's own study's
 
@@ -146,19 +166,21 @@ def _calibrate(
         ) from None
 
 
-def embed_images(results: Results, model: str, images: Sequence[str], device: str) -> Array:
-    """New images, embedded as the study's own were."""
-    from farfield.deploy.backbone import ImageEmbedder, load_backbone
+def embed_image(results: Results, model: str, image: str, device: str) -> Array:
+    """Embed a new image as the study's own were, and return it as one row (1, d)."""
+    from farfield.deploy.given_images import as_picture
 
-    with tempfile.TemporaryDirectory() as folder:
-        backbone, source = _backbone(results, model, Path(folder), weights=False)
-        if backbone is None or source is None:
-            raise InputError(f"{model} came as precomputed embeddings, so there is no network for images.")
-        return ImageEmbedder(backbone, load_backbone(backbone, source), device)(images)
+    if (backbone := _backbone(results, model, with_inner_layer=False)) is None:
+        raise InputError(f"{model} came as precomputed embeddings, so there is no network for images.")
+    extractor = backbone.extractor(backbone.load(), device)
+    (embedded,) = backbone.embed([[as_picture(image, backbone.decoding)]], extractor, parallel=False)
+    if embedded.unreadable:
+        raise embedded.unreadable[0]
+    return embedded.layers[0]
 
 
 def _fitted(results: Results, chosen: Candidate) -> tuple[dict[str, Any], dict[str, Array]]:
-    """A rival keeps the Gaussians at beta = 0 too, to name the nearest class."""
+    """Collect the card's fields and arrays. A rival gets the fit at beta 0 too, to name the nearest class."""
     view = results.view
     fits: dict[str, StoredFit | None] = {"gaussians": view.plain_fit(chosen.model), "whitening": None}
     fields: dict[str, Any] = {"kind": chosen.detector, "arguments": {}}
@@ -174,42 +196,41 @@ def _fitted(results: Results, chosen: Candidate) -> tuple[dict[str, Any], dict[s
         fields = {"kind": kind, "arguments": scores.arguments}
         if needs.logits:
             head = view.load(Head, chosen.model)
-            arrays |= prefixed("head", {"weight": head.weight, "bias": head.bias, "columns": head.columns})
+            arrays |= add_prefix("head", {"weight": head.weight, "bias": head.bias, "columns": head.columns})
         if needs.fits_train:
-            arrays |= prefixed("state", view.load(FitRival, chosen.model, TRAIN, chosen.detector).state or {})
+            arrays |= add_prefix(
+                "state", view.load(FitRival, chosen.model, TRAIN, chosen.detector).state or {}
+            )
         if needs.searches_train:
             arrays["bank"] = view.embedding(chosen.model, TRAIN).values[:]
     for name, fit in fits.items():
         fields[name] = fit and fit.record()
-        arrays |= prefixed(name, vars(fit.gaussians)) if fit else {}
+        arrays |= add_prefix(name, vars(fit.gaussians)) if fit else {}
     return fields, arrays
 
 
 def _fused(view: View, model: str) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The card's fields and the arrays of a fused detector."""
+    """Collect the card's fields and the arrays of a fused detector."""
     last = view.load(FitLayer, model, TRAIN, LAST_LAYER)
     fields: dict[str, Any] = {"kind": FUSED, "arguments": {}, "gaussians": last.scalars, "whitening": None}
-    arrays = prefixed("gaussians", last.matrices) | prefixed(
+    arrays = add_prefix("gaussians", last.matrices) | add_prefix(
         "fusion", vars(view.load(FusedScales, model, VAL).fusion)
     )
     if inner := view.find(FitLayer, model, TRAIN, INNER_LAYER):
         fields["inner"] = inner.scalars
-        arrays |= prefixed("inner", inner.matrices)
+        arrays |= add_prefix("inner", inner.matrices)
     return fields, arrays
 
 
-def _backbone(
-    results: Results, model: str, folder: Path, *, weights: bool
-) -> tuple[dict[str, Any] | None, Source | None]:
-    """Describe a model's network, and give its source with absolute paths. Weights go into `folder`."""
+def _backbone(results: Results, model: str, *, with_inner_layer: bool) -> Backbone | None:
+    """Describe a model's network, with the absolute paths of its files. Precomputed embeddings have none."""
     view = results.view
     if not view.entry(Resolve, model):
-        return None, None
-    resolved = view.load(Resolve, model)
-    source = resolved.source
+        return None
+    resolved, val = view.load(Resolve, model), view.summary.datasets[VAL]
+    source, read_weights = resolved.source, None
     if isinstance(source, TrainedSource):
-        (folder / WEIGHTS).write_bytes(view.load(Train, model, TRAIN).weights)
-        source = dataclasses.replace(source, checkpoint=str(folder / WEIGHTS))
+        read_weights = functools.partial(_trained_weights, view, model)
     elif source.checkpoint or not resolved.name:  # the store knows local files by digest alone
         study = results.definition
         entry = next((entry for entry in study.models if entry.name == model), None) if study else None
@@ -219,23 +240,42 @@ def _backbone(
                 "not the store."
             )
         local = entry.source(study.folder)
-        source = dataclasses.replace(
-            source,
-            name=local.name,
-            checkpoint=local.checkpoint,
-            folder=local.folder if entry.factory else None,
+        folder = local.folder if entry.factory else None
+        source = dataclasses.replace(source, name=local.name, checkpoint=local.checkpoint, folder=folder)
+    backbone = resolved.backbone(source, stored_decoding(val.exif_rotation, val.pixel_range), read_weights)
+    if with_inner_layer:
+        return backbone.replace(
+            features=(resolved.feature, view.load(Resolve, model, None, INNER_LAYER).feature)
         )
-    backbone: dict[str, Any] = {
-        "network": resolved.network,
-        "revision": resolved.revision,
-        "feature": resolved.feature.settings(),
-        "checked": resolved.checked_feature is not None,
-        "exif_rotation": view.summary.datasets[VAL].exif_rotation,
-    }
-    if pixel_range := view.summary.datasets[VAL].pixel_range:
-        backbone["pixel_range"] = pixel_range
-    if not isinstance(source, TrainedSource) and (weights or not (source.pretrained or source.checkpoint)):
-        from farfield.deploy.backbone import pack_weights
+    return backbone
 
-        source = pack_weights(backbone, source, folder)
-    return backbone, source
+
+def _trained_weights(view: View, model: str) -> bytes:
+    return view.load(Train, model, TRAIN).weights
+
+
+def _pack_weights(backbone: Backbone, folder: Path) -> Backbone:
+    """Write the weights and a factory's file into `folder`. Return the backbone that loads from there."""
+    source, file = backbone.source, folder / WEIGHTS
+    if backbone.read_weights:
+        file.write_bytes(backbone.read_weights())
+        return backbone.replace(source=dataclasses.replace(source, checkpoint=str(file)), read_weights=None)
+    import safetensors.torch
+
+    from farfield.anchoring.saving import plain_tensors
+
+    network = backbone.load()
+    if network.save:
+        network.save(str(folder / "backbone"))
+        return backbone.replace(source=dataclasses.replace(source, name=str(folder / "backbone")))
+    tensors = {name: tensor.clone() for name, tensor in plain_tensors(network.module.state_dict()).items()}
+    file.write_bytes(safetensors.torch.save(tensors))
+    source = dataclasses.replace(
+        source, checkpoint=str(file), weights=None
+    )  # the file holds that entry alone
+    if source.folder:
+        code = Path(source_file(source.name, source.folder))
+        if code.parent == Path(source.folder):
+            shutil.copyfile(code, folder / code.name)
+            source = dataclasses.replace(source, folder=str(folder))
+    return backbone.replace(source=source)

@@ -8,14 +8,15 @@ from PIL import Image
 
 from farfield._utils.arrays import Array
 from farfield.errors import InputError
-from farfield.features.extraction import pieces
+from farfield.features.data.options import Decoding
+from farfield.features.extraction.chunks import GivenPicture
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Array
 """A file's path, a file's content, a PIL image, or uint8 pixels of the shape (H, W), or (H, W, C) in RGB."""
 
 
 def list_images(images: Iterable[ImageLike] | ImageLike) -> list[ImageLike]:
-    """One image or several, as a list. An array of pixels is one image, unless it has four axes."""
+    """Make a list of one image or several. An array of pixels is one image, unless it has four axes."""
     if isinstance(images, np.ndarray):
         are_paths = images.ndim == 1 and images.dtype.kind in "OU"
         return list(images) if are_paths or images.ndim == 4 else [images]
@@ -28,14 +29,14 @@ def path_of(image: ImageLike) -> str | None:
     return os.fspath(image) if isinstance(image, str | os.PathLike) else None
 
 
-def for_loader(image: ImageLike) -> pieces.ImageLike:
-    """The image in one of the forms that the loader takes."""
+def as_picture(image: ImageLike, decoding: Decoding) -> GivenPicture:
+    """Convert an image into the form that the loader takes."""
     if isinstance(image, np.ndarray):
-        return _from_pixels(image)
+        return GivenPicture(_from_pixels(image), decoding)
     if isinstance(image, bytearray | memoryview):
-        return bytes(image)
+        return GivenPicture(bytes(image), decoding)
     if isinstance(image, str | os.PathLike | bytes | Image.Image):
-        return image
+        return GivenPicture(image, decoding)
     raise InputError(
         "An image must be a path, an image file's bytes, a PIL image or a uint8 NumPy array, not a "
         f"{type(image).__name__}."

@@ -1,4 +1,4 @@
-"""The verdicts that a batch has reached so far, kept beside its output so that it can resume."""
+"""The verdicts that `score -o` has reached so far, kept beside its output so that it can resume."""
 
 import contextlib
 import math

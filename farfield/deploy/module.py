@@ -27,14 +27,14 @@ class DetectorModule(nn.Module):
         return super().train(False)
 
     def forward(self, inputs: Tensor, *inner: Tensor) -> Tensor:
-        """Without a backbone, `fused` takes the inner layer's rows after the embeddings."""
+        """Score a batch. Without a backbone, `fused` takes the inner layer's rows after the embeddings."""
         layers = self.embedder(inputs) if self.embedder else (inputs, *inner)
         scores: Tensor = self.scorer(*layers)
         return scores
 
 
 class MahalanobisScore(nn.Module):
-    """In float64, as the fit's small eigenvalues need."""
+    """Scores rows by `md`, `rmd` or `mmd`. It works in float64, which the fit's small eigenvalues need."""
 
     def __init__(self, variant: str, fit: Gaussians, whitening: Gaussians | None) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class MahalanobisScore(nn.Module):
             "total": fit.total_factor,
             "centres": fit.centres,
         }
-        arrays["halves"] = squared_norms(fit.centres) / 2
+        arrays["half_norms"] = squared_norms(fit.centres) / 2
         if whitening:
             arrays |= {
                 "first_mean": whitening.mean,
@@ -59,7 +59,7 @@ class MahalanobisScore(nn.Module):
         return {"md": -to_class, "mmd": -to_mean, "rmd": to_mean - to_class}[self._variant]
 
     def distances(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """min_k MD_k and MD_0."""
+        """Compute the squared Mahalanobis distances (N,) to the nearest class, and to the overall mean."""
         fit = dict(self.named_buffers())
         centred = self._centred(rows)
         whitened = centred @ fit["within"]
@@ -70,7 +70,7 @@ class MahalanobisScore(nn.Module):
         return self._nearest(self._centred(rows) @ self.get_buffer("within"))
 
     def _nearest(self, whitened: Tensor) -> Tensor:
-        return (whitened @ self.get_buffer("centres").T - self.get_buffer("halves")).argmax(1)
+        return (whitened @ self.get_buffer("centres").T - self.get_buffer("half_norms")).argmax(1)
 
     def _centred(self, rows: Tensor) -> Tensor:
         fit = dict(self.named_buffers())
@@ -83,7 +83,7 @@ class MahalanobisScore(nn.Module):
 
 
 class FusedScore(nn.Module):
-    """The formula of `detectors/fusion.py`."""
+    """Scores the rows of each layer by `fused`, as `Fusion.scores` does in NumPy."""
 
     medians: Tensor
     weights: Tensor
@@ -109,6 +109,8 @@ class FusedScore(nn.Module):
 
 
 class RivalScore(nn.Module):
+    """Scores rows by a rival detector, through NumPy and so without gradients."""
+
     def __init__(self, score: Callable[[Array], Array]) -> None:
         super().__init__()
         self._score = score

@@ -33,7 +33,7 @@ def write_records(destination: Destination, columns: Sequence[str], records: Ite
 
 
 def for_json(record: Record) -> Record:
-    """JSON has no NaN or infinity, so they become null."""
+    """Replace NaN and infinity, which JSON lacks, by None."""
     return {
         name: None if isinstance(cell, float) and not math.isfinite(cell) else cell
         for name, cell in record.items()

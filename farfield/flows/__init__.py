@@ -1,4 +1,4 @@
-"""What runs, and in what order. `graph.py` shows the whole pipeline, and `run.py` starts it."""
+"""What runs, and in what order. `graph.py` shows the whole pipeline, and `study.py` starts it."""
 
 import os
 

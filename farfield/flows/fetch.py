@@ -16,7 +16,7 @@ from farfield.study.ownership import possible_names
 
 
 def fetch_all(study: Study, models: Collection[str] = ()) -> Iterator[str]:
-    """Yields a line for each thing that is now on disk. It needs none of the images."""
+    """Download the weights and named data sets, and yield a line about each. It reads none of the images."""
     for name in models:
         require_known("model", name, [model.name for model in study.models])
     probes = [dataset for probe in study.probes.values() for dataset in (probe.train, *probe.test.values())]
@@ -30,7 +30,7 @@ def fetch_all(study: Study, models: Collection[str] = ()) -> Iterator[str]:
     ):
         if dataset and dataset.path and dataset.path.startswith(published.PREFIX):
             yield f"{dataset.path}: {published.local_copy(dataset.path, download=True)}"
-    pinned, faults = _pinned_revisions(study), []
+    pinned, errors = _pinned_revisions(study), []
     for model in study.models:
         if model.embeddings or (models and model.name not in models):
             continue
@@ -42,13 +42,13 @@ def fetch_all(study: Study, models: Collection[str] = ()) -> Iterator[str]:
             network = load_network(dataclasses.replace(source, revision=revision))
             yield f"{model.name}: {source.name}" + (f" at {network.revision}" if network.revision else "")
         except Exception as error:  # the others are still worth having
-            faults.append(f"The model {model.name}: {explain(error)}")
-    if faults:
-        raise InputError("\n".join(faults))
+            errors.append(f"The model {model.name}: {explain(error)}")
+    if errors:
+        raise InputError("\n".join(errors))
 
 
 def _pinned_revisions(study: Study) -> dict[tuple[str | None, str | None], str | None]:
-    """The commits that earlier runs pinned, which may no longer be the hub's latest."""
+    """Find the commits that earlier runs pinned, which may no longer be the hub's latest."""
     store = Store(study.store)
     catalog = find_catalog(store, possible_names(study)[0].name) if store.exists() else None
     entries = Resolve.entries(catalog) if catalog else []

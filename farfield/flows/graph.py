@@ -1,10 +1,15 @@
 """The whole pipeline. Each `add_` function stands beside the steps that it adds, in `farfield.steps`."""
 
+from collections.abc import Collection
+
 from farfield._utils.names import VAL
+from farfield.errors import require_known
+from farfield.flows.run import Plan, distinct, missing_jobs
 from farfield.steps.core.graph import Graph
+from farfield.steps.cross_model import add_comparisons
 from farfield.steps.datasets import add_indexes
 from farfield.steps.descriptions import describe_model, describe_waiting
-from farfield.steps.embedding import add_embeddings
+from farfield.steps.embedding.planner import add_network_model
 from farfield.steps.fits import add_fits
 from farfield.steps.fused import add_fused
 from farfield.steps.geometry import add_ablations, add_geometry
@@ -20,8 +25,23 @@ from farfield.steps.tuning import add_beta_tuning, add_grid_search
 from farfield.study.inputs import StudyInputs
 
 
+def plan_study(inputs: StudyInputs, models: Collection[str] = (), failed: Collection[str] = ()) -> Plan:
+    """Lay out the whole study. `models`, if any, limits the work, and `failed` keys are not tried again."""
+    names = [model.name for model in inputs.study.models]
+    for name in models:
+        require_known("model", name, names)
+    chosen: set[str | None] = {name for name in models or names if name not in inputs.faults}
+    if not chosen.isdisjoint(inputs.networks):
+        chosen.add(None)  # the steps of the image sets
+    graph = build_graph(inputs)
+    todo = [job for job in missing_jobs(graph, failed) if job.model in chosen]
+    add_comparisons(graph, inputs, available={*graph.done, *(job.key for job in todo)})
+    todo += [job for job in missing_jobs(graph, failed) if job.step.crosses_models]
+    return Plan(graph, distinct(todo))
+
+
 def build_graph(inputs: StudyInputs) -> Graph:
-    """Lay out each model's jobs. `plan.py` then adds the steps that compare the models."""
+    """Lay out each model's own jobs."""
     graph = Graph(inputs.store, inputs.store.keys())
     indexed = add_indexes(graph, inputs.images)  # screen -> index
     for model in inputs.study.models:
@@ -29,7 +49,7 @@ def build_graph(inputs: StudyInputs) -> Graph:
             continue
         if model.embeddings:
             add_analysis(add_imports(graph, inputs, model.name))  # index, import
-        elif embedded := add_embeddings(graph, inputs, model, indexed):  # train -> resolve -> embed
+        elif embedded := add_network_model(graph, inputs, model, indexed):  # train -> resolve -> embed
             add_analysis(embedded)
         else:
             describe_waiting(graph, inputs, model)

@@ -1,20 +1,18 @@
-"""The Prefect flows that deployments name."""
+"""The Prefect flows that deployments name. Each calls the same body as its command and its function."""
 
 from prefect import flow
 from prefect.artifacts import create_markdown_artifact
-from prefect.task_runners import ThreadPoolTaskRunner
 
-from farfield.errors import DamagedArtifactError, abbreviate, pluralise
-from farfield.flows.dask.cluster import open_context
-from farfield.flows.prefect import alarms, engine, reporting
-from farfield.flows.scheduler import MOST_AT_ONCE
-from farfield.flows.state import Run, open_run
+from farfield.errors import DamagedArtifactError, abbreviate
+from farfield.flows.prefect import reporting
+from farfield.flows.prefect.engine import farfield_flow
+from farfield.flows.study import run_study
 from farfield.steps.core.workers import Compute
 from farfield.storage.store import Store
 from farfield.study import load_study
 
 
-@engine.refresh_flow(reporting.run_name)
+@farfield_flow("refresh", reporting.named_after("study"))
 def refresh(
     study: str,
     models: list[str] | None = None,
@@ -27,36 +25,23 @@ def refresh(
     reread: bool = False,
 ) -> None:
     """Read the study, compute what it lacks, and publish. The parameters are those of `farfield.run`."""
-    compute = Compute(scheduler, workers, device, sweep_device, compile)
-    with reporting.to_prefect(verbose=verbose), open_run(study, models or (), reread=reread) as state:
-        if state.plan().todo:
-            with open_context(state, compute, verbose=verbose) as (ctx, lease):
-                state.complete(engine.as_tasks(ctx), ctx, lease)
-        else:
-            state.publish()
-        reporting.publish_results(state)
-    state.raise_failures()
+    compute = Compute(scheduler, workers, device, sweep_device, compile, "tasks", verbose)
+    with reporting.to_prefect(verbose=verbose):
+        run_study(study, compute, models or (), reread=reread).report_to_prefect()
 
 
-@flow(name="farfield-verify", flow_run_name=reporting.run_name, persist_result=False)
+@flow(name="farfield-verify", flow_run_name=reporting.named_after("study"), persist_result=False)
 def verify(study: str) -> None:
     """Check every checksum in the study's store. It fails if anything is damaged, and changes nothing."""
     from farfield.storage.verify import verify as verify_store
 
     result = verify_store(Store(load_study(study).store))
-    checked, damaged = pluralise(result.artifacts, "artifact"), pluralise(len(result.damage), "file")
-    summary = f"{checked} checked, {damaged} damaged."
-    create_markdown_artifact(summary, key="farfield-verify")
+    create_markdown_artifact(result.summary, key="farfield-verify")
     if result.damage:
-        raise DamagedArtifactError(f"{summary} {abbreviate([item.path for item in result.damage])}")
+        raise DamagedArtifactError(f"{result.summary} {abbreviate([item.path for item in result.damage])}")
 
 
-@flow(
-    name="farfield-monitor",
-    flow_run_name=alarms.run_name,
-    task_runner=ThreadPoolTaskRunner(max_workers=MOST_AT_ONCE),
-    persist_result=False,
-)
+@farfield_flow("monitor", reporting.named_after("folder"))
 def monitor(
     detector: str,
     folder: str,
@@ -75,17 +60,11 @@ def monitor(
     pictures: bool = True,
 ) -> None:
     """Test each new batch, and emit an event for each alarm. The parameters are `farfield.monitor`'s."""
-    from farfield.monitoring.watch import Watch, raise_failures
+    from farfield.monitoring.watch import Watch, WatchOptions
 
-    def complete(state: Run) -> None:
-        with open_context(state, Compute(scheduler, workers, device), verbose=verbose) as (ctx, lease):
-            state.complete(engine.as_tasks(ctx), ctx, lease)
-
+    options = WatchOptions(
+        detector, folder, store, page, level, min_share, study, name, checkpoint, trust_code, pictures
+    )
     with reporting.to_prefect(verbose=verbose):
-        watch = Watch.open(
-            detector, folder, store, page, level, min_share, study, name, checkpoint, trust_code
-        )
-        result, scanned = watch.check(complete)
-        alarms.announce(result)
-        watch.write_page(result, scanned, pictures=pictures)
-    raise_failures(result)
+        compute = Compute(scheduler, workers, device, engine="tasks", verbose=verbose)
+        Watch(options).check(compute, announce=reporting.announce)

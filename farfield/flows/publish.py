@@ -1,54 +1,68 @@
-"""The catalog of a run: the whole study as it was read, with the state of every entry."""
+"""The end of a study's run: publishing its catalog, and thinning the earlier runs."""
 
+import contextlib
 import dataclasses
+import functools
+import logging
 import platform
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from farfield._utils.hashing import canonical_json, digest_json
+from farfield._utils.hashing import JsonObject, canonical_json, digest_json
 from farfield._utils.names import INNER_LAYER, TRAIN
-from farfield.flows.plan import Plan, make_plan
-from farfield.steps.embedding import Embed
+from farfield.errors import FarfieldError, NotComputedError, pluralise
+from farfield.flows.run import Plan
+from farfield.steps.embedding.planner import Embed
 from farfield.steps.networks import Resolve
 from farfield.steps.precomputed import Import
 from farfield.storage import provenance
 from farfield.storage.catalog import Catalog, Entry, write_catalog
-from farfield.storage.leases import Lease, job_lease
+from farfield.storage.leases import StoreBusyError
 from farfield.storage.ordering import date_run
+from farfield.storage.store import Store
+from farfield.study import Study
 from farfield.study.inputs import StudyInputs
-from farfield.study.ownership import latest_catalog
+from farfield.study.ownership import Owner, latest_catalog
 from farfield.study.schema import describe_arguments
 from farfield.study.summary import StudySummary
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-def last_catalog(inputs: StudyInputs) -> Catalog | None:
-    return latest_catalog(inputs.store, inputs.study.name)
+log = logging.getLogger(__name__)
 
 
-def publish(inputs: StudyInputs, plan: Plan, errors: Mapping[str, str], lease: Lease | None) -> str:
-    """Publish the catalog unless readers already get the same one, and return the run's id."""
-    store = inputs.store
-    summary = dataclasses.replace(summarise(inputs), notes=[*inputs.notes, *plan.graph.notes]).to_json()
-    earlier = last_catalog(inputs)
+def unchanged_run(inputs: StudyInputs, plan: Plan, errors: Mapping[str, str] | None = None) -> str | None:
+    """Return the id of the study's current run, if publishing now would only repeat its catalog."""
+    earlier = latest_catalog(inputs.store, inputs.study.name)
+    if earlier is None or earlier.run.thinned:
+        return None
+    same_entries = list(earlier.entries) == _entries(inputs, plan, errors or {}, earlier)
+    same_outline = canonical_json(earlier.outline) == canonical_json(_outline(inputs, plan))
+    return earlier.run.id if same_entries and same_outline else None
+
+
+def publish_catalog(inputs: StudyInputs, plan: Plan, errors: Mapping[str, str]) -> str:
+    """Publish the state of every job, unless that is unchanged, and return the run's id. Hold a lease."""
+    if run_id := unchanged_run(inputs, plan, errors):
+        return run_id
+    store, name = inputs.store, inputs.study.name
+    earlier = latest_catalog(store, name)
     entries = _entries(inputs, plan, errors, earlier)
-    if (
-        earlier
-        and not earlier.run.thinned
-        and list(earlier.entries) == entries
-        and canonical_json(earlier.outline) == canonical_json(summary)
-    ):
-        return earlier.run.id
-    if lease is None:
-        with job_lease(store) as lease:
-            return publish(inputs, make_plan(inputs), errors, lease)  # gc may have run in between
-    lease.check()
-    run = date_run(store, inputs.study.name, inputs.read_at, version_of(inputs))
+    run = date_run(store, name, inputs.read_at, version_of(inputs))
     made = {"versions": provenance.versions(), "platform": f"{platform.system()} {platform.machine()}"}
-    write_catalog(store, Catalog(run, summary, entries, made, earlier.sizes if earlier else {}))
+    write_catalog(
+        store, Catalog(run, _outline(inputs, plan), entries, made, earlier.sizes if earlier else {})
+    )
     return run.id
 
 
+def _outline(inputs: StudyInputs, plan: Plan) -> JsonObject:
+    return dataclasses.replace(summarise(inputs), notes=[*inputs.notes, *plan.graph.notes]).to_json()
+
+
 def fault_entries(inputs: StudyInputs) -> list[Entry]:
-    """A failed first step for each model that could not start."""
+    """Make a failed first entry for each model that could not start."""
     return [
         Entry(
             (Resolve if model in inputs.networks else Import).name, model, None, None, None, "failed", fault
@@ -61,9 +75,8 @@ def _entries(
     inputs: StudyInputs, plan: Plan, errors: Mapping[str, str], earlier: Catalog | None
 ) -> list[Entry]:
     if earlier:  # a failure stands until it is tried again, also when this run was for other models
-        errors = {entry.key: entry.error for entry in earlier.entries if entry.key and entry.error} | dict(
-            errors
-        )
+        standing = {entry.key: entry.error for entry in earlier.entries if entry.key and entry.error}
+        errors = {**standing, **errors}
     entries = [
         Entry(*job.slot, job.key, "done")
         if job.key in plan.graph.done
@@ -134,3 +147,35 @@ def version_of(inputs: StudyInputs) -> str:
     return digest_json(
         [summary, images, files, networks, features, inputs.head_classes, inputs.plugins, rest]
     )[:12]
+
+
+def thin_earlier_runs(study: Study, owner: Owner | None = None) -> None:
+    """Apply `keep_runs`, or that of the file which owns the name if it keeps more.
+
+    If the store is busy or damaged, that is left to the next run.
+    """
+    owning = owner.study if owner else study
+    if study.keep_runs is None or owning is None or owning.keep_runs is None:
+        return
+    from farfield.steps.thinned import kept_files
+    from farfield.storage.thinning import Kept, thin
+
+    store = Store(study.store)
+    kept = Kept(kept_files, functools.partial(_tables, store))
+    try:
+        if thinned := thin(store, study.name, max(study.keep_runs, owning.keep_runs), kept):
+            log.info("Thinned %s, as `keep_runs` asks.", pluralise(len(thinned), "earlier run"))
+    except StoreBusyError:
+        log.info("The store is in use by another job, so a later run will thin the earlier ones.")
+    except FarfieldError as error:
+        log.warning("Thinning the earlier runs is left to a later run. %s", error)
+
+
+def _tables(store: Store, catalog: Catalog) -> dict[str, "pd.DataFrame"]:
+    """Compute the leaderboard to keep, since its intervals need the replicates that thinning removes."""
+    from farfield.query.results import Results
+    from farfield.query.view import View
+
+    with contextlib.suppress(NotComputedError):  # a repair has set part of the run aside
+        return {"leaderboard": Results(View(store, catalog)).leaderboard()}
+    return {}

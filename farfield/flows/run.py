@@ -1,71 +1,107 @@
-"""Starting a run. Prefect and Dask are imported only once it is known that there is work for them."""
+"""`Run`: doing the jobs that a graph lacks, and publishing. A study, `embed` and `monitor` each make one."""
 
-import contextlib
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 
-from farfield._utils.display import showing_progress
-from farfield.errors import require_known
-from farfield.flows.local import run_locally
-from farfield.flows.state import RunRecord, open_run
+from farfield.errors import JobsFailedError, explain
+from farfield.flows.scheduler import JobGroup, StartGroup, next_stage, schedule
+from farfield.steps.core.base import AnyJob, RunContext
+from farfield.steps.core.graph import Graph
 from farfield.steps.core.workers import Compute
-from farfield.study import StudyLike
+from farfield.storage.leases import Lease
+from farfield.storage.store import Store
+
+log = logging.getLogger(__name__)
 
 
-def run(
-    study: StudyLike,
-    *,
-    models: Sequence[str] = (),
-    engine: str = "prefect",
-    scheduler: str | None = None,
-    workers: int | None = None,
-    device: str = "auto",
-    sweep_device: str | None = None,
-    compile: bool = False,
-    reread: bool = False,
-    quiet: bool = False,
-    verbose: bool = False,
-) -> RunRecord:
-    """Compute whatever a study lacks, and publish it.
+@dataclass(frozen=True)
+class Plan:
+    """A graph, and those of its jobs that are still to do."""
 
-    Parameters
-    ----------
-    study
-        A study file, or a mapping with the same keys. In a mapping, precomputed embeddings may be arrays:
-        `X`, `(X, y)` or `(X, y, logits)`.
-    models
-        Compute only these models' steps.
-    engine
-        `prefect` keeps the run's history in Prefect. `local` gives the same results with no server.
-    scheduler
-        The address of a `dask.distributed` scheduler. The default is a local cluster of `workers` processes.
-    device, sweep_device
-        Where networks run (`auto`, `cpu`, `cuda`, `mps`), and where the analysis does (`cuda`, `numpy`, or
-        `cpu` for torch on the CPU). By default that is a GPU with fast float64, or else NumPy.
-    compile
-        Run the networks under `torch.compile`, which pays for itself on large sets. It changes no key.
-    reread
-        Read every file again, even if its size and times have not changed.
-    quiet, verbose
-        Show no progress; show Prefect's and Dask's logs too.
+    graph: Graph
+    todo: list[AnyJob]
 
-    Returns
-    -------
-    The record that `farfield run --json` prints. If some steps failed, the rest is published, and
-    `RunFailedError` is raised with that record.
-    """
-    require_known("engine", engine, ("prefect", "local"))
-    compute = Compute(scheduler, workers, device, sweep_device, compile)
-    with (
-        contextlib.nullcontext() if quiet else showing_progress(verbose=verbose),
-        open_run(study, models, reread=reread) as state,
-    ):
-        if not state.plan().todo:
-            state.publish()
-        elif engine == "local":
-            run_locally(state, compute, verbose=verbose)
+    @classmethod
+    def of(cls, graph: Graph, failed: Collection[str] = ()) -> "Plan":
+        """Plan all that a graph lacks, but for the `failed` keys and what depends on them."""
+        return cls(graph, distinct(missing_jobs(graph, failed)))
+
+    @property
+    def runs_networks(self) -> bool:
+        """Return whether a network will run, now or once the graph has grown."""
+        return any(job.step.exclusive == "network" or job.step.expands_graph for job in self.todo)
+
+
+def missing_jobs(graph: Graph, failed: Collection[str] = ()) -> list[AnyJob]:
+    """List the jobs that are not stored, and that neither failed nor depend on a job that did."""
+    blocked, missing = set(failed), []
+    for job in graph.jobs:
+        if job.key in graph.done:
+            continue
+        if job.key in blocked or not blocked.isdisjoint(job.step.inputs):
+            blocked.add(job.key)
         else:
-            from farfield.flows.prefect.engine import run_as_flow
+            missing.append(job)
+    return missing
 
-            run_as_flow(state, compute, verbose=verbose)
-    state.raise_failures()
-    return state.record()
+
+def distinct(jobs: Iterable[AnyJob]) -> list[AnyJob]:
+    """Keep the first job of each key. Two models or data sets may ask for the same work."""
+    by_key: dict[str, AnyJob] = {}
+    for job in jobs:
+        by_key.setdefault(job.key, job)
+    return list(by_key.values())
+
+
+@dataclass
+class Run:
+    """Some work on a store, and how it has gone so far. `engines.execute` does it.
+
+    `build` lays out the jobs from what is stored, given the keys that have failed. It is called again after
+    each stage, since some outputs enter later keys. `publish` is called last, under the run's lease. It gives
+    the results a name, without which gc would remove them.
+    """
+
+    name: str
+    store: Store
+    compute: Compute
+    build: Callable[[Collection[str]], Plan]
+    publish: Callable[["Run"], None]
+    computed: list[AnyJob] = field(default_factory=list)
+    failed: dict[str, tuple[AnyJob, str]] = field(default_factory=dict)
+    """Each failed job with its error, by its key."""
+    images_embedded: int = 0
+    _plan: Plan | None = None
+
+    def plan(self, *, fresh: bool = False) -> Plan:
+        """Return the last plan, or with `fresh` look at the store again."""
+        if fresh or self._plan is None:
+            self._plan = self.build(self.failed)
+        return self._plan
+
+    def complete(self, start: StartGroup, ctx: RunContext, lease: Lease) -> None:
+        """Do all the missing jobs, stage by stage, and publish."""
+        try:
+            while todo := self.plan(fresh=True).todo:
+                self.do_jobs(next_stage(todo), start, lease)
+        finally:
+            ctx.stop.set()  # after an error or an interrupt, so that running steps give up
+        self.images_embedded = sum(ctx.images_embedded)
+        lease.check()
+        self.publish(self)
+
+    def do_jobs(self, jobs: Sequence[AnyJob], start: StartGroup, lease: Lease) -> None:
+        """Do these jobs, and record how each ended."""
+        remote = bool(self.compute.scheduler)
+        for group, missing, error in schedule(jobs, start, self.store.has, lease.check, remote=remote):
+            self.computed += [job for job in group.jobs if job not in missing]
+            message = explain(error) if error else "The step ended without its artifact."
+            messages = error.messages if isinstance(error, JobsFailedError) else {}
+            by_message: dict[str, list[AnyJob]] = {}
+            for job in missing:
+                by_message.setdefault(messages.get(job.key, message), []).append(job)
+            for reason, failed in by_message.items():
+                self.failed |= {job.key: (job, reason) for job in failed}
+                log.warning("%s failed: %s", JobGroup(failed).title, reason)
+                log.debug("Its traceback:", exc_info=error)

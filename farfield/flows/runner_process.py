@@ -24,7 +24,7 @@ from prefect.states import Cancelled, Crashed
 from prefect.types.entrypoint import EntrypointType
 
 from farfield._utils.children import end_with_parent
-from farfield.flows.prefect.schedules import Schedule
+from farfield.flows.serve import Schedule
 
 _STARTED = filters.FlowRunFilterStateType(any_=[StateType.PENDING, StateType.RUNNING, StateType.CANCELLING])
 

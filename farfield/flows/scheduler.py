@@ -1,4 +1,4 @@
-"""The scheduler: it groups jobs into batches, and hands each to an engine once its inputs are there."""
+"""The scheduler: it puts jobs into groups, and starts each group once its inputs are stored."""
 
 import graphlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from farfield.errors import ClusterLostError, StoreError
 from farfield.steps.core.base import AnyJob, RunContext, label
 
-MOST_AT_ONCE = 8
+MAX_RUNNING_GROUPS = 8
 RETRY_DELAYS = (1, 10)  # seconds
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class JobGroup:
     """Jobs of one class of step, which are done in one pass."""
 
     jobs: Sequence[AnyJob]
@@ -26,8 +26,8 @@ class Batch:
             self.jobs[0].step.name, " + ".join(models), datasets.pop() if len(datasets) == 1 else None
         )
 
-    def turn(self, *, remote: bool) -> str | None:
-        """Batches that give the same value here do not run at once."""
+    def lock_name(self, *, remote: bool) -> str | None:
+        """Name the resource that this group needs to itself, if any. Groups with one name run in turn."""
         step = self.jobs[0].step
         return step.name if step.fills_a_machine and not remote else step.exclusive
 
@@ -35,12 +35,12 @@ class Batch:
         self.jobs[0].step.run_batch(self.jobs, ctx)
 
 
-Engine = Callable[[Batch], Future[None]]
-"""Starts a batch. The future raises what the step raised."""
+StartGroup = Callable[[JobGroup], Future[None]]
+"""Starts a group. The future raises what the step raised."""
 
 
 def next_stage(todo: Sequence[AnyJob]) -> Sequence[AnyJob]:
-    """The jobs to do before planning again.
+    """Choose the jobs to do before planning again.
 
     First come those that expand the graph, then each model's own, then training, and last the comparisons.
     """
@@ -55,57 +55,58 @@ def next_stage(todo: Sequence[AnyJob]) -> Sequence[AnyJob]:
 
 def schedule(
     jobs: Sequence[AnyJob],
-    engine: Engine,
+    start: StartGroup,
     is_stored: Callable[[str], bool],
     check_alive: Callable[[], None],
     *,
     remote: bool = False,
-) -> Iterator[tuple[Batch, list[AnyJob], BaseException | None]]:
-    """Do the jobs, and yield each batch as it ends, with the jobs that it failed to store and its error.
+) -> Iterator[tuple[JobGroup, list[AnyJob], BaseException | None]]:
+    """Do the jobs, and yield each group as it ends, with the jobs that it failed to store and its error.
 
     A job whose input failed is not started. `check_alive` is called every second, and may raise.
     """
     order = _order(jobs)
-    ready: list[Batch] = []
-    running: dict[Future[None], tuple[Batch, Batch]] = {}  # each batch as planned, and as started
-    lost: set[str] = set()
+    ready: list[JobGroup] = []
+    running: dict[Future[None], tuple[JobGroup, JobGroup]] = {}  # each group as planned, and as started
+    failed: set[str] = set()
     while order.is_active():
         check_alive()
         ready += order.get_ready()
-        for batch in list(ready):
-            taken = {started.turn(remote=remote) for _, started in running.values()} - {None}
-            if len(running) >= MOST_AT_ONCE or batch.turn(remote=remote) in taken:
+        for group in list(ready):
+            taken = {started.lock_name(remote=remote) for _, started in running.values()} - {None}
+            if len(running) >= MAX_RUNNING_GROUPS or group.lock_name(remote=remote) in taken:
                 continue
-            ready.remove(batch)
-            lost |= {job.key for job in batch.jobs if not lost.isdisjoint(job.step.inputs)}
-            if viable := [job for job in batch.jobs if job.key not in lost]:
-                started = Batch(viable)
-                running[engine(started)] = batch, started
+            ready.remove(group)
+            failed |= {job.key for job in group.jobs if not failed.isdisjoint(job.step.inputs)}
+            if viable := [job for job in group.jobs if job.key not in failed]:
+                started = JobGroup(viable)
+                running[start(started)] = group, started
             else:
-                order.done(batch)
+                order.done(group)
         for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
-            batch, started = running.pop(future)
+            group, started = running.pop(future)
             error = future.exception()
             if type(error) in (StoreError, ClusterLostError):  # these would fail every other step too
                 future.result()
             missing = [job for job in started.jobs if not is_stored(job.key)]
-            lost |= {job.key for job in missing}
-            order.done(batch)
+            failed |= {job.key for job in missing}
+            order.done(group)
             yield started, missing, error
 
 
-def group_into_batches(jobs: Sequence[AnyJob]) -> list[Batch]:
+def group_jobs(jobs: Sequence[AnyJob]) -> list[JobGroup]:
+    """Put together the jobs that their step can do in one pass."""
     groups: dict[tuple[type, Hashable], list[AnyJob]] = {}
     for job in jobs:
         groups.setdefault((type(job.step), job.step.batch(job.model, job.dataset, job.part)), []).append(job)
-    return [Batch(group) for group in groups.values()]
+    return [JobGroup(group) for group in groups.values()]
 
 
-def _order(jobs: Sequence[AnyJob]) -> "graphlib.TopologicalSorter[Batch]":
-    batches = group_into_batches(jobs)
-    maker = {job.key: batch for batch in batches for job in batch.jobs}
-    order = graphlib.TopologicalSorter[Batch](dict.fromkeys(batches, ()))
-    for batch in batches:
-        order.add(batch, *{maker[key] for job in batch.jobs for key in job.step.inputs if key in maker})
+def _order(jobs: Sequence[AnyJob]) -> "graphlib.TopologicalSorter[JobGroup]":
+    groups = group_jobs(jobs)
+    maker = {job.key: group for group in groups for job in group.jobs}
+    order = graphlib.TopologicalSorter[JobGroup](dict.fromkeys(groups, ()))
+    for group in groups:
+        order.add(group, *{maker[key] for job in group.jobs for key in job.step.inputs if key in maker})
     order.prepare()
     return order

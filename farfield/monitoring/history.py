@@ -28,11 +28,11 @@ class History:
 
     @property
     def pinned_as(self) -> tuple[str, str]:
-        """The `data` and `model` of its pins."""
+        """Return the `data` and `model` of its pins."""
         return self.name, f"{MONITOR}{self.detector}"
 
     def read(self) -> tuple[dict[str, BatchVerdicts], int]:
-        """The latest verdicts of each batch, in the order of their names, and how many a repair has taken."""
+        """Load each batch's latest verdicts, in order of name. Also count those that a repair removed."""
         keys = [pin.embedding for pin in list_pins(self.store, *self.pinned_as)]
         stored = [BatchVerdicts.load(self.store.open(key)) for key in keys if self.store.has(key)]
         stored.sort(key=lambda verdicts: (natural_order(verdicts.batch_name), verdicts.revision))
@@ -83,7 +83,7 @@ class TestedBatch:
         return "ALARM" if self.alarm else "too small to test" if self.too_small else "no alarm"
 
     def describe(self) -> str:
-        """The evidence for an alarm, in one sentence."""
+        """State the evidence for an alarm, in one sentence."""
         return (
             f"{self.batch}: {self.flagged:,} of {pluralise(self.images, 'image')} flagged "
             f"(p {p_text(self.p_value, '= ')}), so at least {self.ood_share_at_least:.1%} are out of "
@@ -99,7 +99,8 @@ def _cautions(stored: BatchVerdicts, alarm_from: int | None) -> list[str]:
     notes, images = [], pluralise(stored.images, "image")
     if stored.unreadable:
         path, reason = next(iter(stored.unreadable.items()))
-        others = f" The others: {abbreviate([*stored.unreadable][1:], 3)}." * (len(stored.unreadable) > 1)
+        rest = [*stored.unreadable][1:]
+        others = f" The others: {abbreviate(rest, 3)}." if rest else ""
         notes.append(
             f"Left out {pluralise(len(stored.unreadable), 'unreadable file')}. {path}: {reason}{others}"
         )
@@ -144,7 +145,7 @@ class Monitoring:
 
     @property
     def alarms(self) -> list[TestedBatch]:
-        """The batches that were new or had grown in this call, and raised an alarm."""
+        """List the batches that were new or had grown in this call, and raised an alarm."""
         return [batch for batch in self.batches if batch.new and batch.alarm]
 
     @property
@@ -155,17 +156,17 @@ class Monitoring:
         )
 
     def table(self) -> pd.DataFrame:
-        """A row for each batch."""
+        """Tabulate the history, with a row for each batch."""
         columns = [field.name for field in dataclasses.fields(TestedBatch)]
         return pd.DataFrame(map(vars, self.batches), columns=columns)
 
     def verdicts(self, batch: str) -> pd.DataFrame:
-        """A row for each image of a batch: `path`, `score`, `p_value`, `is_ood` and `nearest_class`."""
+        """Tabulate a batch's images: `path`, `score`, `p_value`, `is_ood` and `nearest_class`."""
         require_known("batch", batch, self.stored)
         return self.stored[batch].verdicts.drop(columns="digest")
 
     def record(self) -> dict[str, object]:
-        """What `farfield monitor --json` prints."""
+        """Return what `farfield monitor --json` prints."""
         return {
             "name": self.history.name,
             "detector": self.detector,
@@ -178,7 +179,7 @@ class Monitoring:
 
     @functools.cached_property
     def rows(self) -> list[tuple[str, ...]]:
-        """The table as people read it, with its header first."""
+        """Format the table for people to read, with its header first."""
         header = (
             "batch",
             "verdict",

@@ -10,7 +10,7 @@ from farfield._utils.hashing import Json, JsonObject
 from farfield._utils.names import INNER_LAYER, TRAIN, beta_name
 from farfield.query.view import View
 from farfield.steps.datasets import Index
-from farfield.steps.embedding import Embed
+from farfield.steps.embedding.planner import Embed
 from farfield.steps.fits import Fit
 from farfield.steps.networks import Resolve
 from farfield.steps.precomputed import Import
@@ -69,7 +69,7 @@ def inputs_table(view: View) -> pd.DataFrame:
 def _of_model(view: View, model: str) -> JsonObject:
     facts: dict[str, Json] = {}
     if resolved := view.find(Resolve, model):
-        facts |= {"name": resolved.name, "revision": resolved.revision, **resolved.network}
+        facts |= {"name": resolved.name, "revision": resolved.revision, **resolved.identity.to_json()}
         facts |= {"embedding": resolved.embedding, "logits": resolved.logits, "no_head": resolved.no_head}
     if inner := view.find(Resolve, model, None, INNER_LAYER):
         facts["inner_layer"] = inner.feature.layer

@@ -6,10 +6,9 @@ import numpy as np
 import pandas as pd
 
 from farfield._utils.arrays import Array
-from farfield._utils.hashing import JsonObject
 from farfield._utils.names import TRAIN
 from farfield.errors import FarfieldError
-from farfield.features.networks.options import Feature
+from farfield.features.backbone import Backbone
 from farfield.geometry.neighbours import nearest_in_blocks
 from farfield.geometry.radial import radial_map
 from farfield.query import arrays
@@ -39,15 +38,13 @@ class TrainImages:
         return arrays.samples(view, self.model, TRAIN).take(nearest).assign(digest=digests)
 
 
-def find_train_images(
-    source: StudyLike, study: str, run: str, network: JsonObject, feature: Feature
-) -> TrainImages | None:
+def find_train_images(source: StudyLike, study: str, run: str, backbone: Backbone) -> TrainImages | None:
     """The run that an export was made from, or else its study's latest, if that embedded train alike."""
     for run_id in (run, None):
         try:
             results = open_store(source, study, run_id)
             for entry, resolved in results.view.each(Resolve):
-                alike = resolved.network == network and resolved.feature == feature
+                alike = resolved.identity == backbone.identity and resolved.feature == backbone.features[0]
                 if entry.model and not entry.part and alike:
                     results.view.embedding(entry.model, TRAIN).values[:1]  # a thinned run has lost them
                     return TrainImages(results, entry.model, resolved, is_origin=results.run == run)

@@ -11,7 +11,7 @@ from farfield.errors import NotComputedError, require_known
 from farfield.steps.core.base import Loaded, Ref, Step, label
 from farfield.steps.core.outputs import Output
 from farfield.steps.datasets import Index, RowIndex
-from farfield.steps.embedding import Embed
+from farfield.steps.embedding.planner import Embed
 from farfield.steps.fits import Fit, StoredFit
 from farfield.steps.precomputed import Import
 from farfield.steps.rows import Embedding

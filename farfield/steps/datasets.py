@@ -1,35 +1,42 @@
 """Recording a data set's rows, and finding the images that cannot be decoded."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from farfield._utils.arrays import Array, spans
-from farfield._utils.hashing import digest_json
+from farfield._utils.hashing import DIGEST_BYTES, digest_json
 from farfield._utils.progress import tracking
-from farfield.errors import InputError, pluralise
+from farfield.errors import DamagedArtifactError, InputError, JobsFailedError, NotComputedError, pluralise
 from farfield.features.data.accounting import valid_text
-from farfield.features.data.fingerprints import as_digests, find_rows
+from farfield.features.data.fingerprints import as_digests, as_items, find_rows
 from farfield.features.data.listing import Labels, Listing
 from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
 from farfield.steps.core.graph import Graph
-from farfield.steps.core.outputs import Output, array, recorded, setting, table
+from farfield.steps.core.outputs import Output, array, file, recorded, setting, table
+from farfield.storage.store import Store, register, registered_keys
 from farfield.study.image_sets import ImageSet
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
+_SCREENINGS_SEARCHED = 64  # the newest ones, so that a long history does not slow a run down
+
+
 class Screening(Output):
     undecodable: Mapping[str, str]
     """Why each image cannot be decoded, by its digest."""
+    digests: bytes = file(name="digests")
+    """The digests of all the images, end to end. Only screenings that are registered have them."""
 
 
 class Screen(Step[Screening], name="screen"):
-    """Decode every image of a set, to find those that `on_error: skip` leaves out."""
+    """Find the images of a set that cannot be decoded. Those in a recent screening are not decoded again."""
 
     expands_graph = True
 
@@ -37,38 +44,113 @@ class Screen(Step[Screening], name="screen"):
     pixel_range: Sequence[float] | None = None
     listing: Listing = unkeyed()
 
+    @classmethod
+    def of(cls, listing: Listing) -> Self:
+        return cls(images=listing.content, pixel_range=listing.decoding.pixel_range, listing=listing)
+
+    def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
+        return self._registry  # so that the earlier screenings are read once
+
+    def samples(self) -> int:
+        return len(self.listing)
+
     def files(self) -> list[str]:
         return sample_files(self.listing)
 
+    @property
+    def _registry(self) -> str:
+        """Name the group of screenings whose findings this one may reuse."""
+        return digest_json([self.name, self.pixel_range])
+
     @classmethod
     def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
+        """Screen several sets at once. A set that cannot be read fails alone."""
+        registry = jobs[0].step._registry
+        screened, undecodable = _earlier_findings(ctx.store, registry)
+        parts = [(job, part) for job in jobs for part in _unscreened_parts(job.step.listing, screened)]
+        errors = {}
+        title = jobs[0].title if len(jobs) == 1 else cls.name
+        with tracking(title, sum(len(part) for _, part in parts), "images") as advance:
+            for number, found in ctx.workers.map(_find_undecodable, [(part,) for _, part in parts]):
+                job, part = parts[number]
+                if isinstance(found, InputError):
+                    errors[job.key] = str(found)
+                else:
+                    undecodable |= found
+                advance(len(part))
         for job in jobs:
-            listing = job.step.listing
-            size = int(np.clip(len(listing) // 16, 64, 2048))
-            parts = [listing.take(span) for span in spans(len(listing), size)]
-            undecodable: dict[str, str] = {}
-            with tracking(job.title, len(listing), "images") as advance:
-                for number, reasons in ctx.workers.map(_undecodable, [(part,) for part in parts]):
-                    undecodable |= reasons
-                    advance(len(parts[number]))
-            ctx.save(job.step, Screening(undecodable=dict(sorted(undecodable.items()))))
+            if job.key not in errors:
+                listing = job.step.listing
+                broken = sorted(
+                    row.tobytes().hex() for row in listing.digests[_is_among(listing, undecodable)]
+                )
+                reasons = {digest: undecodable[digest] for digest in broken}
+                ctx.save(job.step, Screening(undecodable=reasons, digests=listing.digests.tobytes()))
+                register(ctx.store, registry, job.key)
+        if errors:
+            raise JobsFailedError(errors)
 
 
-def _undecodable(listing: Listing) -> dict[str, str]:
+def _earlier_findings(store: Store, registry: str) -> tuple[Array, dict[str, str]]:
+    """Return the digests of the images that recent screenings decoded or tried to, and why any failed."""
+    digests, undecodable = [], dict[str, str]()
+    for key in registered_keys(store, registry)[:_SCREENINGS_SEARCHED]:
+        with contextlib.suppress(NotComputedError, DamagedArtifactError):  # its images are decoded again
+            screening = Screening.load(store.open(key))
+            digests.append(screening.digests)
+            undecodable |= screening.undecodable
+    return np.unique(
+        as_items(np.frombuffer(b"".join(digests), np.uint8).reshape(-1, DIGEST_BYTES))
+    ), undecodable
+
+
+def _unscreened_parts(listing: Listing, screened: Array) -> list[Listing]:
+    """Split a set's new images into parts for the workers. `screened` holds sorted digests."""
+    if len(screened):
+        digests = as_items(listing.digests)
+        listing = listing.take(
+            screened[np.searchsorted(screened, digests).clip(max=len(screened) - 1)] != digests
+        )
+    size = int(np.clip(len(listing) // 16, 64, 2048))
+    return [listing.take(span) for span in spans(len(listing), size)]
+
+
+def _find_undecodable(listing: Listing) -> dict[str, str] | InputError:
+    """Decode each image, and return why any failed, by digest. Return an error in reading the files."""
     from farfield.features.data.decoding import UndecodableError, decode
     from farfield.features.data.reading import read_bytes
 
     reasons = {}
-    for row, data in read_bytes(listing):
-        try:
-            decode(data, "it", listing.decoding)
-        except UndecodableError as error:
-            reasons[listing.digests[row].tobytes().hex()] = str(error)
+    try:
+        for row, data in read_bytes(listing):
+            try:
+                decode(data, "it", listing.decoding)
+            except UndecodableError as error:
+                reasons[listing.digests[row].tobytes().hex()] = str(error)
+    except InputError as error:
+        return error
     return reasons
 
 
+def _is_among(listing: Listing, digests: Iterable[str]) -> Array:
+    """Return a mask of the images that have one of these hexadecimal digests."""
+    return find_rows(listing.digests, as_digests(list(map(bytes.fromhex, digests)))) >= 0
+
+
+def without_undecodable(listing: Listing, screening: Screening) -> tuple[Listing, list[tuple[str, str]]]:
+    """Return the images that can be decoded, and the path and the reason of each other one."""
+    reasons = screening.undecodable
+    if not reasons:
+        return listing, []
+    broken = _is_among(listing, reasons)
+    left_out = [
+        (listing.paths[row], reasons[listing.digests[row].tobytes().hex()]) for row in np.flatnonzero(broken)
+    ]
+    return listing.take(~broken), left_out
+
+
 def sample_files(listing: Listing) -> list[str]:
-    """The files of the first and the last image."""
+    """Return the files of the first and the last image."""
     return list(listing.files[[0, -1]])
 
 
@@ -93,7 +175,7 @@ class RowIndex(Output):
         return dict(zip(self.samples["path"], contents, strict=True))
 
     def class_codes(self) -> tuple[Array, int]:
-        """Each row's class, and how many classes there are. A set without labels is one class."""
+        """Return each row's class number, and the number of classes. A set without labels is one class."""
         return self.codes.clip(0), max(1, len(self.classes))
 
 
@@ -102,14 +184,14 @@ Contents = Mapping[str, tuple[bytes, str]]
 
 
 def describe_difference(before: Contents, after: Contents) -> str:
-    """How a set changed, as in `2 files added, 1 file relabelled`."""
+    """Describe how a set changed, as in `2 files added, 1 file relabelled`."""
     both = before.keys() & after.keys()
-    gone, come = (Counter(side[path][0] for path in side.keys() - both) for side in (before, after))
+    removed, added = (Counter(side[path][0] for path in side.keys() - both) for side in (before, after))
     counts = {
         "changed": sum(before[path][0] != after[path][0] for path in both),
-        "added": (come - gone).total(),
-        "removed": (gone - come).total(),
-        "moved": (come & gone).total(),
+        "added": (added - removed).total(),
+        "removed": (removed - added).total(),
+        "moved": (added & removed).total(),
         "relabelled": sum(before[path][1] != after[path][1] for path in both),
     }
     parts = [f"{pluralise(count, 'file')} {verb}" for verb, count in counts.items() if count]
@@ -117,7 +199,7 @@ def describe_difference(before: Contents, after: Contents) -> str:
 
 
 def codes_among(labels: Labels, classes: Sequence[str]) -> Array:
-    """Each row's position in another list of classes, which has all of this set's."""
+    """Renumber each row's class by its position in `classes`, which must include all of this set's."""
     position = {name: code for code, name in enumerate(classes)}
     codes: Array = np.array([position[name] for name in labels.names])[labels.codes]
     return codes
@@ -140,6 +222,9 @@ class IndexImages(Index):
     skipped: str
     listing: Listing = unkeyed()
     left_out: Sequence[tuple[str, str]] = unkeyed()
+
+    def samples(self) -> int:
+        return len(self.listing)
 
     def run(self, ctx: RunContext) -> RowIndex:
         import pandas as pd
@@ -166,6 +251,9 @@ class IndexLabels(Index):
 
     given: Labels = unkeyed()
 
+    def samples(self) -> int:
+        return len(self.given.codes)
+
     def run(self, ctx: RunContext) -> RowIndex:
         codes = self.given.codes
         return RowIndex(rows=len(codes), classes=self.given.names, skipped_count=0, codes=codes)
@@ -180,18 +268,18 @@ class IndexedSets:
 
 
 def add_indexes(graph: Graph, images: Mapping[str, ImageSet]) -> IndexedSets:
+    """Add `index` for each set, after `screen` if the set skips undecodable images."""
     indexed = IndexedSets({}, [])
     for name, image_set in images.items():
         listing, left_out = image_set.listing, list[tuple[str, str]]()
         if image_set.skips_undecodable:
-            screen = graph.add(
-                Screen(images=listing.content, pixel_range=listing.decoding.pixel_range, listing=listing),
-                dataset=name,
-            )
+            screen = graph.add(Screen.of(listing), dataset=name)
             if (screening := graph.finished(screen)) is None:
                 indexed.unscreened.append(screen)
                 continue
-            listing, left_out = _without_undecodable(name, listing, screening.undecodable)
+            listing, left_out = without_undecodable(listing, screening)
+            if not len(listing):
+                raise InputError(f"{name} is empty, since none of its images can be decoded.")
         step = IndexImages(
             images=listing.content,
             labels=listing.classes.digest,
@@ -202,17 +290,3 @@ def add_indexes(graph: Graph, images: Mapping[str, ImageSet]) -> IndexedSets:
         )
         indexed.sets[name] = listing, graph.add(step, dataset=name)
     return indexed
-
-
-def _without_undecodable(
-    name: str, listing: Listing, reasons: Mapping[str, str]
-) -> tuple[Listing, list[tuple[str, str]]]:
-    if not reasons:
-        return listing, []
-    bad = find_rows(listing.digests, as_digests(list(map(bytes.fromhex, reasons)))) >= 0
-    if bad.all():
-        raise InputError(f"{name} is empty, since none of its images can be decoded.")
-    left_out = [
-        (listing.paths[row], reasons[listing.digests[row].tobytes().hex()]) for row in np.flatnonzero(bad)
-    ]
-    return listing.take(~bad), left_out

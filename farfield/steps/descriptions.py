@@ -1,4 +1,4 @@
-"""What planning says of each model, and its notes. All of it comes from the study and from stored records."""
+"""Describing each model for `plan`, with its notes, from the study and from stored records alone."""
 
 from farfield._utils.names import TRAIN
 from farfield.features.networks.description import (
@@ -38,7 +38,7 @@ def describe_model(model: ModelGraph) -> None:
     else:
         description = ModelDescription(
             _describe_weights(model, resolved),
-            describe_preprocessing(resolved.preprocessing),
+            describe_preprocessing(resolved.identity.preprocessing),
             resolved.embedding or "",
             resolved.width,
             head,
@@ -48,14 +48,14 @@ def describe_model(model: ModelGraph) -> None:
 
 def _describe_weights(model: ModelGraph, resolved: ResolvedNetwork) -> str:
     source, _ = model.inputs.networks[model.name]
-    if resolved.network["kind"] == TrainedSource.kind:
+    if resolved.identity.kind == TrainedSource.kind:
         source = resolved.source
-    digest = str(resolved.network["weights"])[:8]
+    digest = resolved.identity.weights[:8]
     return f"{describe_weights(source, resolved.entry, resolved.revision)} (digest {digest})"
 
 
 def _describe_head(model: ModelGraph) -> tuple[str, bool]:
-    """The head or why there is none, and whether the user probably expects otherwise."""
+    """Describe the head, or why there is none. Also return whether that is likely to surprise the user."""
     study = model.inputs.study
     names_given = model.name in model.inputs.head_classes
     if len(model.train.labels.names) < 2:

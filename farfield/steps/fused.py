@@ -11,7 +11,7 @@ from farfield._utils.names import FUSED, INNER_LAYER, LAST_LAYER, TRAIN, VAL
 from farfield.steps.core.base import Ref, RunContext, Step, unkeyed
 from farfield.steps.core.outputs import Output, array, arrays
 from farfield.steps.datasets import RowIndex
-from farfield.steps.embedding import add_inner_embeddings
+from farfield.steps.embedding.planner import add_inner_embeddings
 from farfield.steps.rivals import RIVAL_PART, RivalScores, ScoreRival
 from farfield.steps.rows import Embedding, ModelGraph
 from farfield.steps.scores import ScoresBySet

@@ -5,20 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-import numpy as np
-
 from farfield._utils.arrays import Array
-from farfield._utils.hashing import JsonObject, digest_json
+from farfield._utils.hashing import digest_json
+from farfield.features.backbone import Backbone
 from farfield.features.data.accounting import valid_text
-from farfield.features.data.fingerprints import as_digests, find_rows
 from farfield.features.data.listing import Listing
-from farfield.features.networks.options import Feature
 from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
 from farfield.steps.core.graph import Graph
 from farfield.steps.core.outputs import Output, setting, table
-from farfield.steps.datasets import Screen
-from farfield.steps.embedding import Embed, extractor_digest
-from farfield.steps.networks import Backbone, ResolvedNetwork
+from farfield.steps.datasets import Screen, without_undecodable
+from farfield.steps.embedding.planner import Embed
 from farfield.steps.rows import Embedding
 
 if TYPE_CHECKING:
@@ -43,41 +39,8 @@ class ImageBatch:
 
     @property
     def fingerprint(self) -> str:
-        """It changes when any image does, or any name."""
+        """Digest the batch. The result changes when any image or any name does."""
         return digest_json([self.listing.content, self.listing.naming, self.unopened, self.notes])
-
-
-@dataclass(frozen=True)
-class ExportedNetwork:
-    """An export's network. `digest` is its part in the keys of embeddings, and `widths` has each feature."""
-
-    backbone: Backbone
-    network: JsonObject
-    revision: str | None
-    digest: str
-    widths: Sequence[tuple[Feature, int]]
-
-
-class RecordNetwork(Step[ResolvedNetwork], name="exported_network"):
-    """Store what an export says of its network. Resolving it again might correct the fitted feature."""
-
-    network: JsonObject
-    revision: str | None
-    width: int
-
-    @classmethod
-    def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
-        for job in jobs:
-            step = job.step
-            resolved = ResolvedNetwork(
-                network=step.network,
-                revision=step.revision,
-                width=step.width,
-                logits=0,
-                head_classes=None,
-                name=None,
-            )
-            ctx.save(step, resolved)
 
 
 class BatchVerdicts(Output):
@@ -102,7 +65,7 @@ class BatchVerdicts(Output):
 
     @property
     def rows(self) -> Ref[Embedding] | None:
-        """The embedding of the scored images, if there were any."""
+        """Refer to the embedding of the scored images, if there were any."""
         key = self.artifact.manifest.recipe.parents.get("layers 0")
         return Ref(key, Embedding) if key else None
 
@@ -152,33 +115,27 @@ class ScoreBatch(Step[BatchVerdicts], name="verdicts"):
 
 
 def add_batch(
-    graph: Graph, batch: ImageBatch, revision: int, network: ExportedNetwork, detector: str, judge: Judge
+    graph: Graph,
+    batch: ImageBatch,
+    revision: int,
+    backbone: Backbone,
+    widths: Sequence[int],
+    detector: str,
+    judge: Judge,
 ) -> None:
-    """Add a batch's steps. Its embeddings and verdicts wait until `screen` has found the broken images."""
+    """Add a batch's steps. Its embeddings and verdicts wait until `screen` has found the broken images.
+
+    `widths` has the width of each of the backbone's features, and `detector` is the export's digest.
+    """
     listing, unreadable = batch.listing, dict(batch.unopened)
     if len(listing):
-        screen = Screen(images=listing.content, pixel_range=listing.decoding.pixel_range, listing=listing)
-        if (screening := graph.finished(graph.add(screen, dataset=batch.name))) is None:
+        if (screening := graph.finished(graph.add(Screen.of(listing), dataset=batch.name))) is None:
             return
-        reasons = screening.undecodable
-        broken = find_rows(listing.digests, as_digests(list(map(bytes.fromhex, reasons)))) >= 0
-        for row in np.flatnonzero(broken):
-            unreadable[valid_text(listing.paths[row])] = reasons[listing.digests[row].tobytes().hex()]
-        listing = listing.take(~broken)
-
+        listing, undecodable = without_undecodable(listing, screening)
+        unreadable |= {valid_text(path): reason for path, reason in undecodable}
     layers = {}
-    for number, (feature, width) in enumerate(network.widths if len(listing) else ()):
-        recorded = RecordNetwork(network=network.network, revision=network.revision, width=width)
-        embed = Embed(
-            extractor=extractor_digest(network.digest, feature, listing),
-            images=listing.content,
-            network=network.digest,
-            resolved=graph.add(recorded, dataset=batch.name),
-            backbone=network.backbone,
-            feature=feature,
-            listing=listing,
-            correction=None,
-        )
+    for number, feature in enumerate(backbone.features if len(listing) else ()):
+        embed = Embed.of(backbone.replace(features=(feature,)), widths[number], listing)
         layers[number] = graph.add(embed, dataset=batch.name)
     score = ScoreBatch(
         detector=detector,

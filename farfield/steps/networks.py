@@ -1,23 +1,28 @@
 """Resolving a network: loading it once to record what planning may know of it without torch."""
 
-import contextlib
 import dataclasses
-import tempfile
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import JsonObject, digest_json
 from farfield.errors import InputError
+from farfield.features.backbone import Backbone, ReadWeights, local_source
+from farfield.features.data.options import Decoding
 from farfield.features.networks.options import Feature
-from farfield.features.networks.sources import Source, TimmSource, TrainedSource, TransformersSource
+from farfield.features.networks.sources import (
+    NetworkIdentity,
+    Source,
+    TimmSource,
+    TrainedSource,
+    TransformersSource,
+)
 from farfield.steps.core.base import Job, Ref, RunContext, Step, inline, unkeyed
 from farfield.steps.core.graph import Graph
-from farfield.steps.core.outputs import Output, array, setting
-from farfield.steps.training import WEIGHTS, TrainedNetwork
+from farfield.steps.core.outputs import Output, array, recorded, setting
+from farfield.steps.training import TrainedNetwork
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store
 
@@ -29,10 +34,9 @@ NETWORK_LOCK = threading.Lock()
 
 
 class ResolvedNetwork(Output):
-    """What a network turned out to be, and its head if it has a linear one."""
+    """The record of a loaded network: its identity, one checked feature, and its head if that is linear."""
 
-    network: JsonObject
-    """All that decides the activations."""
+    identity_json: dict[str, Any] = recorded(name="network")
     revision: str | None
     """The hub's commit."""
     width: int
@@ -57,60 +61,61 @@ class ResolvedNetwork(Output):
     correction: str | None = None
     """Why the rows that release 0.1.0 stored for it were wrong."""
     released_digest: str | None = None
-    """The `digest` under which release 0.1.0 stored its rows, if `network` now gives another."""
+    """The `digest` under which release 0.1.0 stored its rows, if `identity` now gives another."""
+
+    @property
+    def identity(self) -> NetworkIdentity:
+        return NetworkIdentity(**self.identity_json)
 
     @property
     def digest(self) -> str:
-        """The network's part in the keys of its embeddings and its head."""
-        return self.released_digest or digest_json(self.network)
+        """Return the network's part in the keys of its embeddings and its head."""
+        return self.released_digest or self.identity.digest
 
     @property
     def feature(self) -> Feature:
-        """What to embed: the study's layer and pooling, with the layout that was measured."""
+        """Return what to embed: the study's layer and pooling, with the layout that was measured."""
         if self.checked_feature is None:
             return Feature(self.layer, self.pool)
         return Feature.from_json(self.checked_feature)
 
     @property
-    def preprocessing(self) -> JsonObject:
-        return cast(JsonObject, self.network["preprocessing"])
-
-    @property
     def source(self) -> Source:
-        """What the study asked for, with digests in place of the names of local files."""
-        if self.network["kind"] == TrainedSource.kind:
+        """Rebuild the source that the study asked for, with digests in place of the names of local files."""
+        identity = self.identity
+        if identity.kind == TrainedSource.kind:
             return TrainedSource(
-                str(self.network["architecture"]),
-                precision=str(self.network["precision"]),
-                decoding=str(self.network.get("decoding", "exact")),
+                identity.architecture, precision=identity.precision, decoding=identity.decoding
             )
         settings = self.artifact.manifest.recipe.settings
         of_feature = {item.name for item in dataclasses.fields(Feature)}
         return Source.from_json({name: value for name, value in settings.items() if name not in of_feature})
 
+    def backbone(
+        self, source: Source, decoding: Decoding, read_weights: ReadWeights | None = None
+    ) -> Backbone:
+        """Combine this record with the place to load the network from, and with a data set's decoding."""
+        return Backbone(
+            source,
+            self.identity,
+            self.revision,
+            (self.feature,),
+            decoding,
+            checked=self.checked_feature is not None,
+            stored_digest=self.released_digest,
+            read_weights=read_weights,
+        )
+
 
 @dataclass(frozen=True)
-class Backbone:
-    """How a worker gets a network: from its source, with the weights in the store if it was trained here."""
+class StoredWeights:
+    """Reads a trained network's weights from the store. Unlike a closure, it can be sent to a worker."""
 
-    source: Source
-    trained: Ref[TrainedNetwork] | None = None
+    store: Store
+    trained: Ref[TrainedNetwork]
 
-    @contextlib.contextmanager
-    def local_source(self, store: Store) -> Iterator[Source]:
-        if self.trained is None:
-            yield self.source
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            (file := Path(folder, WEIGHTS)).write_bytes(self.trained.load(store).weights)
-            yield dataclasses.replace(self.source, checkpoint=str(file))
-
-    def load(self, store: Store, resolved: ResolvedNetwork) -> "Network":
-        """Load the network that was resolved. Any other is refused."""
-        from farfield.features.networks.loading import load_expected
-
-        with self.local_source(store) as source:
-            return load_expected(source, resolved.network, resolved.revision)
+    def __call__(self) -> bytes:
+        return self.trained.load(self.store).weights
 
 
 class Resolve(Step[ResolvedNetwork], name="resolve", version=2):
@@ -119,9 +124,10 @@ class Resolve(Step[ResolvedNetwork], name="resolve", version=2):
     exclusive = "network"
     expands_graph = True
 
-    identity: JsonObject = inline()
+    source_settings: JsonObject = inline()
     feature_settings: JsonObject = inline()
-    backbone: Backbone = unkeyed()
+    source: Source = unkeyed()
+    read_weights: ReadWeights | None = unkeyed()
     feature: Feature = unkeyed()
     released: Ref[ResolvedNetwork] | None = unkeyed()
     """What release 0.1.0 recorded of the same model, without checking it."""
@@ -129,21 +135,21 @@ class Resolve(Step[ResolvedNetwork], name="resolve", version=2):
     def cause_when_changed(self, old: Recipe) -> str | None:
         if self.released is None or old.key != self.released.key:
             return None
-        if self.backbone.source.returns_logits:
+        if self.source.returns_logits:
             return "with `head_classes`, a factory's embedding is now the input of its head"
         return "stored by a release that did not check networks. Only what proves wrong is computed again"
 
     def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
-        return digest_json(self.identity)  # the features of one network share its loading
+        return digest_json(self.source_settings)  # the features of one network share its loading
 
     def check(self) -> None:
-        self.backbone.source.check_name()
+        self.source.check_name()
 
     def files(self) -> list[str]:
-        return self.backbone.source.files()
+        return self.source.files()
 
     def imports(self) -> list[str]:
-        return [self.backbone.source.loader]
+        return [self.source.loader]
 
     @classmethod
     def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
@@ -153,18 +159,20 @@ class Resolve(Step[ResolvedNetwork], name="resolve", version=2):
 def add_resolve(
     graph: Graph,
     model: str,
-    backbone: Backbone,
-    identity: JsonObject,
+    source: Source,
+    source_settings: JsonObject,
+    read_weights: ReadWeights | None,
     feature: Feature,
     part: str | None = None,
 ) -> Ref[ResolvedNetwork]:
-    """Add the step that resolves one feature of a network."""
-    settings = {name: value for name, value in identity.items() if name != "returns_logits"}
+    """Add the step that resolves one feature of a network. `source_settings` key the source's content."""
+    settings = {name: value for name, value in source_settings.items() if name != "returns_logits"}
     released_key = Recipe(Resolve.name, 1, {**settings, **feature.settings()}, {}).key
     step = Resolve(
-        identity=identity,
+        source_settings=source_settings,
         feature_settings=feature.settings(),
-        backbone=backbone,
+        source=source,
+        read_weights=read_weights,
         feature=feature,
         released=Ref(released_key, ResolvedNetwork) if released_key in graph.done else None,
     )
@@ -179,12 +187,12 @@ def _resolve(steps: Sequence[Resolve], ctx: RunContext) -> None:
     for step in steps:
         released = ctx.load(step.released)  # a hub model stays at the commit that it was pinned to
         by_revision.setdefault(released.revision if released else None, []).append(step)
-    backbone = steps[0].backbone
-    faults = []
-    with NETWORK_LOCK, backbone.local_source(ctx.store) as source:
+    first = steps[0]
+    errors = []
+    with NETWORK_LOCK, local_source(first.source, first.read_weights) as source:
         for revision, together in by_revision.items():
             network = load_network(dataclasses.replace(source, revision=revision or source.revision))
-            if backbone.trained is None and source.identity() != steps[0].identity:
+            if first.read_weights is None and source.identity() != first.source_settings:
                 raise InputError(
                     f"{source.checkpoint or source.name} changed after it was indexed. Run again to "
                     "take it in."
@@ -193,44 +201,45 @@ def _resolve(steps: Sequence[Resolve], ctx: RunContext) -> None:
                 try:
                     ctx.save(step, _record(source, network, step.feature, ctx.load(step.released)))
                 except InputError as error:
-                    faults.append(str(error))
-    if faults:
-        raise InputError("\n".join(dict.fromkeys(faults)))
+                    errors.append(str(error))
+    if errors:
+        raise InputError("\n".join(dict.fromkeys(errors)))
 
 
 def _record(
     source: Source, network: "Network", feature: Feature, released: ResolvedNetwork | None
 ) -> ResolvedNetwork:
-    from farfield.features.networks.loading import resolve
+    """Check one feature of a loaded network, and compare the result with what release 0.1.0 recorded."""
+    from farfield.features.networks.loading import identify, resolve
 
-    resolved = resolve(source, network, feature)
-    weight, bias = resolved.head or (None, None)
-    notes = list(resolved.notes)
+    checked, identity = resolve(source, network, feature), identify(source, network)
+    weight, bias = checked.head or (None, None)
+    notes = list(checked.notes)
     released_digest = None
     if released:
-        if resolved.correction:
-            notes.append(f"{resolved.correction}. Its results in runs of release 0.1.0 are wrong.")
-        if released.head_classes and resolved.head_classes not in (None, released.head_classes):
+        if checked.correction:
+            notes.append(f"{checked.correction}. Its results in runs of release 0.1.0 are wrong.")
+        if released.head_classes and checked.head_classes not in (None, released.head_classes):
             notes.append("release 0.1.0 took its classes in the wrong order, so its accuracy there is wrong.")
         # That release hashed a transformers model under the library's names for its tensors. The commit,
         # or the folder's digest in this step's key, shows that the values are the same.
-        differs_in_names_only = {**resolved.network, "weights": None} == {**released.network, "weights": None}
+        differs_in_names_only = dataclasses.replace(released.identity, weights=identity.weights) == identity
         if isinstance(source, TransformersSource) and differs_in_names_only:
             released_digest = released.digest
     return ResolvedNetwork(
-        network=resolved.network,
-        revision=resolved.revision,
-        width=resolved.width,
+        identity_json=identity.to_json(),
+        revision=network.revision,
+        width=checked.width,
         logits=0 if bias is None else len(bias),
-        head_classes=resolved.head_classes,
-        name=source.name if isinstance(source, TimmSource) or resolved.revision else None,
+        head_classes=checked.head_classes,
+        name=source.name if isinstance(source, TimmSource) or network.revision else None,
         weight=weight,
         bias=bias,
-        checked_feature=resolved.feature.settings(),
-        embedding=resolved.embedding,
-        no_head=resolved.no_head,
-        entry=resolved.entry,
+        checked_feature=checked.feature.settings(),
+        embedding=checked.embedding,
+        no_head=checked.no_head,
+        entry=network.entry,
         notes=notes,
-        correction=resolved.correction if released else None,
+        correction=checked.correction if released else None,
         released_digest=released_digest,
     )

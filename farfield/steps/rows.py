@@ -1,6 +1,7 @@
 """Stored embeddings, and a model's sets of them, which every analysis starts from."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -38,7 +39,7 @@ class Embedding(Output):
 
     @property
     def zarr(self) -> str:
-        """The address of its plain zarr group."""
+        """Return the address of its plain zarr group."""
         return f"{self.artifact.store.location}/{self.artifact.folder}/{GROUP}"
 
     @functools.cached_property
@@ -47,24 +48,24 @@ class Embedding(Output):
 
     @functools.cached_property
     def logits(self) -> "StoredArray | None":
-        """The logits that came with precomputed rows."""
+        """Open the logits that came with precomputed rows, if there were any."""
         return self.artifact.array(LOGITS) if self.artifact.has_array(LOGITS) else None
 
     @functools.cached_property
     def digests(self) -> "StoredArray | None":
-        """The digests of the images. Precomputed rows have none."""
+        """Open the digests of the images. Precomputed rows have none."""
         return self.artifact.array(DIGESTS) if self.artifact.has_array(DIGESTS) else None
 
     def blocks(
         self, whitening: "Gaussians | None" = None, part: slice = slice(0, None), size: int = BLOCK_BYTES
     ) -> Iterator[tuple[slice, Array]]:
-        """Yield row numbers and rows, in runs of whole chunks of about `size` bytes."""
+        """Yield row numbers and rows, in blocks of whole chunks of about `size` bytes."""
         start, stop, _ = part.indices(self.rows)
         chunk = self.values.layout.chunk_rows
-        most = max(1, size // (chunk * self.width * (16 if whitening else 4)))
-        chunks = -(-(stop - start) // chunk)
-        each = -(-chunks // -(-chunks // most)) if chunks else 1  # evenly, so no run is a small remainder
-        for span in spans(stop - start, each * chunk):
+        max_chunks = max(1, size // (chunk * self.width * (16 if whitening else 4)))
+        chunks = max(1, math.ceil((stop - start) / chunk))
+        blocks = math.ceil(chunks / max_chunks)
+        for span in spans(stop - start, math.ceil(chunks / blocks) * chunk):  # so that all are about equal
             where = slice(start + span.start, start + span.stop)
             yield where, whitening.whiten(self.values[where]) if whitening else self.values[where]
 
@@ -114,7 +115,7 @@ class ModelGraph:
 
     @property
     def scored_sets(self) -> dict[str, EmbeddedSet]:
-        """The sets that every detector scores."""
+        """Return the sets that every detector scores."""
         declared = self.inputs.study.shifted
         not_id = {name for name, options in declared.items() if not options.as_id}
         scored = self.with_role("val", "calibration", "ood", "tune", "shifted")

@@ -8,15 +8,15 @@ import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield._utils.names import VAL
+from farfield.features.backbone import Backbone
 from farfield.features.data.listing import Listing
-from farfield.features.networks.options import Feature
 from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
 from farfield.steps.core.outputs import Output, array, table
 from farfield.steps.datasets import RowIndex, codes_among
-from farfield.steps.embedding import Embed
+from farfield.steps.embedding.planner import Embed
 from farfield.steps.fits import Fits, StoredFit
 from farfield.steps.heads import ProbeHead, StoredHead
-from farfield.steps.networks import NETWORK_LOCK, Backbone, ResolvedNetwork
+from farfield.steps.networks import NETWORK_LOCK
 from farfield.steps.rows import Embedding, ModelGraph
 
 if TYPE_CHECKING:
@@ -154,9 +154,7 @@ class Sensitivity(Step[SensitivityCurves], name="sensitivity"):
     images: str
     labels: str
     head: Ref[StoredHead]
-    resolved: Ref[ResolvedNetwork] = unkeyed()
     backbone: Backbone = unkeyed()
-    feature: Feature = unkeyed()
     listing: Listing = unkeyed()
 
     @classmethod
@@ -178,9 +176,11 @@ class Sensitivity(Step[SensitivityCurves], name="sensitivity"):
 
         listing, head = self.listing, ctx.load(self.head)
         with NETWORK_LOCK:
-            network = self.backbone.load(ctx.store, ctx.load(self.resolved))
+            network = self.backbone.load()
         first_anchor = dataclasses.replace(network, views=lambda images: network.views(images)[:1])
-        extractor = Extractor(first_anchor, [self.feature], choose_device(ctx.compute.device), freeze=True)
+        extractor = Extractor(
+            first_anchor, self.backbone.features, choose_device(ctx.compute.device), freeze=True
+        )
         images = torch.stack(
             [network.transform(picture(listing, *item)) for item in sorted(read_bytes(listing))]
         )
@@ -200,9 +200,7 @@ def add_sensitivity(model: ModelGraph, head: Ref[StoredHead] | None) -> None:
             images=embed.images,
             labels=model.val.labels.digest,
             head=head,
-            resolved=embed.resolved,
             backbone=embed.backbone,
-            feature=embed.feature,
             listing=embed.listing,
         )
         model.add(step, VAL)

@@ -252,3 +252,14 @@ def read_checked(store: Store, path: str, expected: int | None, what: str) -> by
             f"{what} is damaged: {path} in {store.location} fails its checksum. {REPAIR}"
         )
     return data
+
+
+def register(store: Store, group: str, key: str) -> None:
+    """Offer an artifact to later steps of the same `group`, such as the embeddings of one extractor."""
+    store.backend.create(f"extractors/{group}/{key}", b"")
+
+
+def registered_keys(store: Store, group: str) -> list[str]:
+    """List the keys that are registered in a group, the newest first."""
+    markers = sorted(store.backend.list(f"extractors/{group}"), key=lambda item: -item.modified)
+    return [item.path.rpartition("/")[2] for item in markers]

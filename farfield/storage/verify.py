@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from farfield._utils.progress import tracking
-from farfield.errors import DamagedArtifactError, NotComputedError
+from farfield.errors import DamagedArtifactError, NotComputedError, pluralise
 from farfield.storage import provenance
 from farfield.storage.blocks import Blocks
 from farfield.storage.catalog import list_runs, read_catalog
@@ -37,6 +37,12 @@ class Damage:
 class Verification:
     artifacts: int
     damage: list[Damage]
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"{pluralise(self.artifacts, 'artifact')} checked, {pluralise(len(self.damage), 'file')} damaged."
+        )
 
 
 def verify(store: Store, *, repair: bool = False) -> Verification:

@@ -11,11 +11,9 @@ import farfield
 from compatibility.fixtures import load_export, unpack
 from farfield.errors import InputError
 from farfield.features.networks import from_timm
-from farfield.flows.local import in_this_thread
-from farfield.flows.state import Run
 from farfield.steps.core.base import RunContext
 from farfield.steps.networks import Resolve
-from support import Study, draw, steps
+from support import Study, do_only, draw, steps
 
 RIGHT = ["dino", "swiglu", "vit", "logits"]
 WRONG = ["wrong-jepa", "wrong-head"]
@@ -52,9 +50,7 @@ def test_an_old_store_embeds_only_its_wrong_features_again(folder, caplog):
     before = {name: study.results().features(name, "val").embedding.values for name in RIGHT + WRONG}
     causes = {line.model: line.why for line in study.plan() if line.step == "resolve"}
     assert "did not check networks" in causes["dino"] and "input of its head" in causes["wrong-head"]
-    state = Run(study.scan())
-    with state.leased() as lease:  # the checks alone
-        state.compute(state.plan().todo, in_this_thread(RunContext(study.store)), lease)
+    do_only(Resolve, study, RunContext(study.store))  # the checks alone
     causes = {line.model: line.why for line in study.plan() if line.step == "embed"}
     assert set(causes) == set(WRONG) and "no class token" in causes["wrong-jepa"]
     record = study.run()

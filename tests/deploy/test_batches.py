@@ -14,7 +14,6 @@ import pytest
 from PIL import Image
 
 import farfield
-from farfield.deploy import batches
 from farfield.deploy.detector import Detector
 from farfield.deploy.journal import open_journal
 from farfield.features.extraction.extractor import Extractor
@@ -32,7 +31,7 @@ READERS = {
 def new(tmp_path, monkeypatch):
     """12 images in the folder `new`, which are scored in blocks of 4."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(batches, "_block_size", lambda _: 4)
+    monkeypatch.setattr(Detector, "block_size", 4)
     (tmp_path / "new").mkdir()
     for number in range(12):
         draw(number, number % 5).save(f"new/{number:02}.png")
@@ -110,8 +109,8 @@ def test_file_names_stay_text(exported, new, tmp_path):
 def test_after_a_kill_it_scores_only_what_is_left_or_changed(small, exported, new, tmp_path, embedded):
     code = """import os, signal
 from farfield.cli import main
-from farfield.deploy import batches, journal
-batches._block_size = lambda _: 4
+from farfield.deploy import Detector, journal
+Detector.block_size = 4
 add = journal.Journal.add
 def add_or_die(self, verdicts):
     if len(self) == 8:
@@ -151,9 +150,9 @@ def test_a_broken_file_stops_it_but_the_work_is_kept(exported, new, tmp_path, em
 
 
 def test_a_score_that_is_no_number_is_flagged_in_valid_json(exported, new, monkeypatch):
-    verdicts = Detector._verdicts
+    verdicts = Detector.verdicts
     monkeypatch.setattr(
-        Detector, "_verdicts", lambda self, layers, *rest: verdicts(self, [layers[0] * np.nan], *rest)
+        Detector, "verdicts", lambda self, layers, *rest: verdicts(self, [layers[0] * np.nan], *rest)
     )
     (row,) = json.loads(cli("score", exported, new[0], "--json")[1])
     assert (row["score"], row["p_value"], row["is_ood"]) == (None, 1 / 43, True)

@@ -113,17 +113,15 @@ def test_the_threshold_never_comes_from_rows_that_chose(study, tmp_path):
     assert not (tmp_path / "c").exists()
 
 
-def test_a_confident_threshold_is_of_a_format_that_the_first_release_refuses(study, tmp_path):
+def test_a_confident_threshold_is_lower_and_needs_more_samples(study, tmp_path):
     fixed = ("--detector", "md", "--beta", "1", "--accept", "0.8")
     status, out, _ = cli("export", study.file, "-o", tmp_path / "d", *fixed, "--confidence", "0.95")
     assert status == 0 and "at least 80% of ID with 95% confidence" in out
     detector = farfield.load_detector(tmp_path / "d")
     val = np.sort(study.results().scores("net", "val", "md").sel(beta=1))
     assert detector.threshold.rank == 4 and detector.threshold.value == detector.card.threshold == val[3]
-    assert json.loads((tmp_path / "d/detector.json").read_text())["format"] == 2
     cli("export", study.file, "-o", tmp_path / "d", *fixed)
     assert farfield.load_detector(tmp_path / "d").threshold.rank == 8
-    assert json.loads((tmp_path / "d/detector.json").read_text())["format"] == 1
     with pytest.raises(InputError, match="all of val, which needs 17 more"):
         farfield.export(study.file, tmp_path / "e", detector="md", beta=1, confidence=0.95)
     with pytest.raises(InputError, match="so val needs 75 more"):  # the larger half of 117 is 59
@@ -137,7 +135,6 @@ def test_an_export_keeps_the_pixel_range_of_its_study(images, tmp_path):
     detector = farfield.export(images.file, tmp_path / "d", detector="md", beta=1, accept=0.8)
     stored = images.results().samples(detector.card.model, "odd").set_index("path")["md"]
     assert detector.score(file)[0].score == pytest.approx(stored["fern/0.png"], rel=1e-3)
-    assert json.loads((tmp_path / "d/detector.json").read_text())["format"] == 2
 
 
 def test_a_calibration_set_is_used_whole_unless_it_repeats_train(study, tmp_path):

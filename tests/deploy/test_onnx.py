@@ -6,16 +6,15 @@ import sys
 import numpy as np
 import onnxruntime
 import pytest
-import torch
 import transformers
 from PIL import Image
 from torchvision import transforms as T
 
 import farfield
-from farfield.deploy import onnx_export
-from farfield.deploy.onnx_input import split_for_onnx
+from farfield.deploy import onnx as onnx_export
+from farfield.deploy.onnx import checked_preprocessing
 from farfield.errors import InputError
-from farfield.features.networks.network import Network, ProcessorTransform
+from farfield.features.networks.network import ProcessorTransform
 from support import CLASSES, ROOT, cli, draw, image_study, python, write_images
 
 NETWORKS = """
@@ -139,10 +138,6 @@ def test_what_cannot_be_converted_leaves_no_file(factories, compared, tmp_path, 
     assert "needs onnxscript: pip install 'farfield[onnx]'" in refusal(factories)
 
 
-def network_with(transform):
-    return Network(torch.nn.Identity(), lambda images: (None, images), transform, "net", {})
-
-
 @pytest.mark.parametrize(
     ("processor", "settings", "resize", "crop"),
     [
@@ -154,12 +149,12 @@ def network_with(transform):
 )
 def test_the_resize_of_a_transformers_processor_is_read(processor, settings, resize, crop):
     transform = ProcessorTransform(getattr(transformers, f"{processor}ImageProcessor")(**settings))
-    framing, _ = split_for_onnx(network_with(transform))
-    assert (framing.resize.size, framing.height, framing.width) == (resize, crop, crop)
+    found = checked_preprocessing(transform, "net")
+    assert (found.resize.size, found.crop.height, found.crop.width) == (resize, crop, crop)
 
 
 def test_preprocessing_that_the_file_cannot_describe_is_refused():
-    split_for_onnx(network_with(T.Compose([T.Grayscale(), T.Resize(256), T.CenterCrop(224), T.ToTensor()])))
+    checked_preprocessing(T.Compose([T.Grayscale(), T.Resize(256), T.CenterCrop(224), T.ToTensor()]), "net")
     for steps in ([], [T.Resize(32)], [T.Resize((32, 32)), T.RandomHorizontalFlip(1)]):
         with pytest.raises(InputError, match="its preprocessing"):
-            split_for_onnx(network_with(T.Compose([*steps, T.ToTensor()])))
+            checked_preprocessing(T.Compose([*steps, T.ToTensor()]), "net")

@@ -127,5 +127,5 @@ def test_a_study_that_has_changed_exports_only_by_its_run(study, tmp_path):
 
 def test_onnx_runtime_starts_with_its_telemetry_off(tmp_path):
     (tmp_path / "onnxruntime.py").write_text("import os\nprint(os.environ.get('ORT_DISABLE_TELEMETRY'))")
-    code = "import os; os.environ.pop('ORT_DISABLE_TELEMETRY', 0); import farfield.deploy.onnx_export"
+    code = "import os; os.environ.pop('ORT_DISABLE_TELEMETRY', 0); import farfield.deploy.onnx"
     assert python(code, cwd=tmp_path) == "1\n"

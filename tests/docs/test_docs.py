@@ -1,6 +1,5 @@
 """The manual's examples: `bash` and `python` blocks run in order, and `console` blocks are parsed."""
 
-import dataclasses
 import doctest
 import importlib
 import re
@@ -19,9 +18,10 @@ from farfield.cli import app
 from farfield.features.data.options import Dataset
 from farfield.features.networks import from_timm, from_transformers
 from farfield.features.networks.sources import TimmSource
-from farfield.flows.local import run_locally
+from farfield.flows.engines import execute
 from farfield.query import Results
 from farfield.query.tables import TABLES
+from farfield.steps.core.workers import Compute
 from farfield.study import Model, Study, load_study
 from support import ROOT, cli, draw, write_images
 
@@ -33,8 +33,9 @@ def blocks(page):
     return re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def in_this_process(state, compute, verbose):
-    run_locally(state, dataclasses.replace(compute, workers=1))
+def in_this_process(run, **_):
+    run.compute = Compute(workers=1)
+    execute(run)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,7 @@ def workspace(tmp_path_factory):
         patch.chdir(folder)
         patch.setattr(from_timm, "create", create)
         patch.setattr(from_transformers, "load", lambda source: from_timm.load(TimmSource("resnet34")))
-        patch.setattr("farfield.flows.prefect.engine.run_as_flow", in_this_process)
+        patch.setattr("farfield.flows.study.execute", in_this_process)
         yield folder
 
 
@@ -85,7 +86,6 @@ def test_examples_run(page, workspace):
 
 def test_the_demo_compares_exports_and_raises_an_alarm_with_little_noise(workspace, monkeypatch):
     monkeypatch.setattr("farfield.cli.demo_study._MODELS", [SMALL_MODEL])
-    monkeypatch.setattr("farfield.flows.run.run_locally", in_this_process)
     status, out, err = cli("demo", "shown")
     assert status == 0, err
     assert re.search(r"plain Mahalanobis +at unit length +fused\n─+\nresnet18-small( +[01]\.\d{3}){3}", out)

@@ -38,7 +38,7 @@ def test_the_local_cluster_admits_only_its_key_whatever_dask_is_configured_for(t
     before, stranger = listening(psutil.Process()), Security.temporary()
     with contextlib.ExitStack() as stack:
         with dask.config.set(dask.config.merge(dask.config.config, {"distributed": OTHER_CLUSTER})):
-            client, _, _ = stack.enter_context(local_cluster(Compute(workers=1), [], [], verbose=False))
+            client, _, _ = stack.enter_context(local_cluster(Compute(workers=1), [], []))
         client.wait_for_workers(1, timeout=200)
         worker = psutil.Process(client.submit(os.getpid).result())
         assert "PRIVATE KEY" not in str([worker.cmdline(), client.submit(lambda: dict(os.environ)).result()])

@@ -154,23 +154,22 @@ def test_an_unfit_cluster_is_refused_rather_than_waited_for(arrays, monkeypatch)
 
     from farfield.errors import InputError
     from farfield.flows.dask import cluster, preflight
-    from farfield.flows.state import open_run
+    from farfield.flows.study import open_study
     from farfield.steps.core.workers import Compute
+    from farfield.storage.leases import job_lease
 
     monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.5)
     monkeypatch.setattr(cluster, "WORKER_SECONDS", 0.5)
     options = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
-        open_run(arrays.file, ()) as state,
-        state.leased() as lease,
+        open_study(arrays.file, Compute()) as opened,
+        job_lease(arrays.store) as lease,
         LocalCluster(n_workers=0, **options) as local,
     ):
 
         def refused(address, message):
-            with (
-                pytest.raises(InputError, match=message),
-                cluster.open_workers(state, Compute(address), lease, verbose=False),
-            ):
+            opened.run.compute = Compute(address)
+            with pytest.raises(InputError, match=message), cluster.open_workers(opened.run, lease):
                 pass
 
         refused(f"tcp://127.0.0.1:{free_port()}", "Cannot reach a Dask scheduler")

@@ -10,7 +10,7 @@ import xarray as xr
 
 import farfield
 from farfield.errors import InputError, RunFailedError, TransientError
-from farfield.flows.embed import load_single_set
+from farfield.flows.embed import EmbedRequest
 from farfield.storage.blocks import Blocks
 from farfield.storage.gc import collect
 from farfield.storage.pins import list_pins
@@ -83,7 +83,7 @@ def test_it_resumes(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(Blocks, "write", first_block_only)
-        patch.setattr("farfield.flows.local.RETRY_DELAYS", ())
+        patch.setattr("farfield.flows.engines.RETRY_DELAYS", ())
         with pytest.raises(RunFailedError, match="cut off"):
             farfield.embed(tmp_path / "photos", TINY, tmp_path / "store")
     assert command(tmp_path, "photos")["images_embedded"] == 90 - 64
@@ -128,8 +128,8 @@ def test_an_undecodable_image_fails_or_is_named_and_left_out(tmp_path):
     "model", ["resnet18", "hf:owner/name", "timm: resnet18\nlayer: layer2", "{factory: 'net:make'}"]
 )
 def test_a_model_is_spelt_so_that_it_can_be_given_again(model):
-    single = load_single_set("{path: photos, labelled: false}", model, "store")
-    assert load_single_set("photos", single.model_text, "store").model == single.model
+    single = EmbedRequest.parse("{path: photos, labelled: false}", model, "store")
+    assert EmbedRequest.parse("photos", single.model_text, "store").model == single.model
     assert not single.data.labelled
 
 

@@ -1,17 +1,13 @@
 """The scheduler, and what the two engines and the schedules have in common."""
 
-import inspect
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
-import typer.main
 
-import farfield
-from farfield.cli import app
 from farfield.errors import StoreError, TransientError
-from farfield.flows import local
-from farfield.flows.scheduler import Batch, schedule
+from farfield.flows import engines
+from farfield.flows.scheduler import schedule
 from farfield.steps.core.base import Job, Ref, Step
 from farfield.steps.core.outputs import Output
 from farfield.steps.metrics import IdOnly
@@ -68,14 +64,6 @@ def test_exclusive_steps_take_turns():
     assert max(most) == 1
 
 
-def test_steps_that_fill_a_machine_take_turns_except_on_a_remote_cluster():
-    class Threaded(Link):
-        fills_a_machine = True
-
-    batch = Batch([job("a", kind=Threaded)])
-    assert (batch.turn(remote=False), batch.turn(remote=True)) == ("link", None)
-
-
 def test_a_broken_store_ends_the_run():
     def work(title):
         raise StoreError("full")
@@ -92,7 +80,7 @@ def test_the_local_engine_retries_a_passing_fault(arrays, monkeypatch):
             raise faults.pop()
         return real(self, ctx)
 
-    monkeypatch.setattr(local, "RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr(engines, "RETRY_DELAYS", (0, 0))
     monkeypatch.setattr(IdOnly, "run", flaky)
     assert not arrays.run()["failed"] and not faults
 
@@ -110,13 +98,3 @@ def test_the_local_engine_on_dask_gives_the_same_results(arrays):
     assert "Prefect" not in err and len(record["computed"]) == len(arrays.run()["computed"])
     assert other.store.keys() == arrays.store.keys()
     pd.testing.assert_frame_equal(other.results().metrics(), arrays.results().metrics())
-
-
-def test_a_scheduled_run_takes_every_option_of_run():
-    from farfield.flows.pipeline import refresh
-
-    by_hand = set(inspect.signature(farfield.run).parameters) - {"engine", "quiet"}
-    assert by_hand == set(inspect.signature(refresh.fn).parameters)
-    commands = typer.main.get_command(app).commands
-    run, serve = ({option.name for option in commands[name].params} for name in ("run", "serve"))
-    assert run - serve == {"engine", "as_json"}

@@ -8,7 +8,7 @@ import pytest
 
 from farfield.errors import InputError, NotComputedError
 from farfield.features.networks import from_timm
-from farfield.steps.loaded_networks import release_networks
+from farfield.steps.embedding.worker import release_networks
 from farfield.steps.metrics import Metrics
 from farfield.storage.catalog import list_runs
 from farfield.study import load_study

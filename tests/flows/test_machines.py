@@ -146,7 +146,7 @@ def test_the_child_reports_what_torch_sees():
 )
 def test_only_workers_that_run_networks_import_them(monkeypatch, gpus, expected):
     monkeypatch.setattr(children, "spawn", spawn := mock.Mock())
-    with local_cluster.local_cluster(Compute(workers=2), gpus, ["net"], verbose=False) as (_, with_gpu, _):
+    with local_cluster.local_cluster(Compute(workers=2), gpus, ["net"]) as (_, with_gpu, _):
         assert [call.args[2:] for call in spawn.call_args_list] == expected and with_gpu == len(gpus)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from farfield.flows import resources
 from farfield.flows.dask import cluster, local_cluster
-from farfield.flows.state import Run
+from farfield.flows.graph import plan_study
 from farfield.geometry.devices import has_fast_float64
 from farfield.steps.core.base import RunContext
 from farfield.steps.core.workers import Compute
@@ -39,16 +39,16 @@ def test_which_gpus_are_fast_in_float64(monkeypatch, capability, architecture, f
 
 
 def test_a_large_sweep_goes_to_a_fast_gpu_unless_told_otherwise(arrays, monkeypatch):
-    state = Run(arrays.scan())
+    plan = plan_study(arrays.scan())
 
     def chosen(**options):
         ctx = RunContext(arrays.store, compute=Compute(**options))
-        return resources.with_sweep_device(state, ctx).compute.sweep_device
+        return resources.with_sweep_device(plan, ctx).compute.sweep_device
 
     pretend_gpu(monkeypatch, (9, 0))
-    assert chosen() is None and not cluster._wants_gpu(state, Compute())
+    assert chosen() is None and not cluster._wants_gpu(plan, Compute())
     monkeypatch.setattr(resources, "_LARGE_SWEEP_ROWS", 90)
-    assert chosen() == "cuda" and cluster._wants_gpu(state, Compute())
+    assert chosen() == "cuda" and cluster._wants_gpu(plan, Compute())
     assert (chosen(device="cpu"), chosen(sweep_device="numpy")) == (None, "numpy")
     pretend_gpu(monkeypatch, (8, 6))
     assert chosen() is None
@@ -56,7 +56,7 @@ def test_a_large_sweep_goes_to_a_fast_gpu_unless_told_otherwise(arrays, monkeypa
 
 def test_only_the_workers_that_the_plan_can_use_are_started(arrays, monkeypatch):
     def started(**options):
-        usable = resources.usable_workers(Run(arrays.scan()), 0)
+        usable = resources.usable_workers(plan_study(arrays.scan()), 0)
         return len(local_cluster.worker_environments(Compute(**options), [], 64, usable))
 
     monkeypatch.setattr(local_cluster, "MEMORY_LIMIT", 1 << 40)
@@ -69,7 +69,7 @@ def test_only_the_workers_that_the_plan_can_use_are_started(arrays, monkeypatch)
 
 def test_many_images_get_many_workers_unless_a_gpu_embeds_them(images, monkeypatch):
     monkeypatch.setattr(resources, "_IMAGES_FOR_A_WORKER", 1)
-    state = Run(images.scan())
-    count = sum(len(image_set.listing) for image_set in state.inputs.images.values())
-    assert resources.usable_workers(state, 0) == count > 9
-    assert resources.usable_workers(state, 1) == 9
+    plan = plan_study(images.scan())
+    count = sum(len(image_set.listing) for image_set in images.scan().images.values())
+    assert resources.usable_workers(plan, 0) == count > 9
+    assert resources.usable_workers(plan, 1) == 9

@@ -15,7 +15,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from farfield.flows.prefect.schedules import Schedule
+from farfield.flows.serve import Schedule
 from services import alive, ask, post, prefect_server
 from support import Study, cli, embedding_study, free_port, run_json, wait_for
 

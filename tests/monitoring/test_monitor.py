@@ -8,7 +8,7 @@ from PIL import Image
 
 import farfield
 from farfield.errors import InputError, RunFailedError
-from farfield.monitoring import work
+from farfield.monitoring import watch
 from farfield.storage.gc import collect
 from farfield.storage.store import Store
 from farfield.storage.verify import verify
@@ -60,7 +60,7 @@ def test_only_new_images_are_embedded_and_only_new_alarms_set_the_status(here, m
     assert odd["p_value"] < 1e-9 and 0.5 < odd["ood_share_at_least"] < 1
 
     with monkeypatch.context() as patch:
-        patch.setattr(work.MonitorRun, "of", None)  # nothing is planned, so nothing is loaded or written
+        patch.setattr(watch, "score_batches", None)  # nothing is planned, so nothing is loaded or written
         again, batches, _ = monitor(status=0)
     assert again["images_embedded"] == 0 and batches["day-10"] == odd | {"new": False}
     assert not monitor("--min-share", "0.9", status=0)[1]["day-10"]["alarm"]
@@ -154,7 +154,7 @@ def test_what_cannot_be_read_or_tested_is_said_and_the_rest_goes_on(here):
 
 
 def test_a_file_that_is_still_being_written_fails_only_its_batch_and_only_once(here, monkeypatch):
-    start = work.MonitorRun.of
+    start = watch.score_batches
 
     def append_first(*arguments):
         with (here / "new/day-10/fern/0200.png").open("ab") as file:
@@ -162,7 +162,7 @@ def test_a_file_that_is_still_being_written_fails_only_its_batch_and_only_once(h
         return start(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(work.MonitorRun, "of", append_first)
+        patch.setattr(watch, "score_batches", append_first)
         record, batches, _ = monitor(status=1)
     assert list(batches) == ["day-2"] and "changed after it was indexed" in record["failed"][0]["error"]
     assert monitor(status=3)[0]["images_embedded"] == 16

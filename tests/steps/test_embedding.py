@@ -12,10 +12,10 @@ from PIL import Image
 
 import farfield
 from farfield.errors import FarfieldError, InputError
-from farfield.features.extraction import compiling, devices, extractor_group, loader, pieces
-from farfield.steps import embedding_groups, loaded_networks
+from farfield.features.extraction import chunks, devices, extractor, extractor_group, loader
 from farfield.steps.core.base import RunContext
 from farfield.steps.core.workers import Workers
+from farfield.steps.embedding import planner, worker
 from support import TINY, cli, complete, draw, steps, write_images
 
 MODELS = [
@@ -52,13 +52,13 @@ def build(fault=None):
 @pytest.fixture
 def decodes(monkeypatch):
     """How often each image is decoded."""
-    counts, picture = Counter(), pieces.picture
+    counts, picture = Counter(), chunks.picture
 
     def counting(listing, row, data, **options):
         counts[listing.describe(row)] += 1
         return picture(listing, row, data, **options)
 
-    monkeypatch.setattr(pieces, "picture", counting)
+    monkeypatch.setattr(chunks, "picture", counting)
     return counts
 
 
@@ -101,7 +101,7 @@ def test_models_that_do_not_fit_together_go_in_groups(images, decodes, monkeypat
     held, group = [], extractor_group.ExtractorGroup
 
     def recording(extractors):
-        held.append(len(loaded_networks._cache.extractors))
+        held.append(len(worker._cache.extractors))
         return group(extractors)
 
     monkeypatch.setattr(extractor_group, "ExtractorGroup", recording)
@@ -130,9 +130,9 @@ class Pool(Workers):
         return self._gpus
 
     def map(self, function, calls, *, gpu=False):
-        if function is embedding_groups.embed_task:
+        if function is planner.embed_task:
             self.task_sizes.append([len(task.blocks) for task, _ in calls])
-            if any(spec.backbone.source.name == self._deadly for spec in calls[0][0].networks):
+            if any(item.source.name == self._deadly for item in calls[0][0].backbones):
                 raise FarfieldError("Each worker that took this task died.")
         with ThreadPoolExecutor(2) as pool:
             yield from enumerate(pool.map(lambda call: function(*call), calls))
@@ -147,7 +147,7 @@ def test_a_model_that_kills_its_worker_is_found_and_the_others_finish(images):
 @pytest.mark.parametrize(("gpus", "sizes"), [(0, [1] * 20), (1, [8, 8, 4]), (2, [5, 4, 3, 2, 2, 1, 1, 1, 1])])
 def test_a_gpus_tasks_span_blocks(images, gpus, sizes):
     ctx = RunContext(images.store, Pool(gpus))
-    tasks = embedding_groups._cut_into_tasks(list(range(20)), 2048, ctx)
+    tasks = planner._group_into_tasks(list(range(20)), 2048, ctx)
     assert list(map(len, tasks)) == sizes and np.concatenate(tasks).tolist() == list(range(20))
 
 
@@ -155,7 +155,7 @@ def test_rows_keep_their_places_when_decoding_runs_ahead_across_blocks(images, m
     write_images(images.folder / "data/train", 50)
     monkeypatch.setattr(extractor_group, "decoding_workers", lambda _: 2)
     complete(images.edit(models=[factory(images)], betas=[0]).scan(), workers := Pool(gpus=1))
-    loaded_networks.release_networks()
+    worker.release_networks()
     assert workers.task_sizes[0] == [3]
     files = sorted(images.folder.glob("data/train/*/*.png"))
     expected = [np.asarray(Image.open(file)).mean((0, 1)) / 255 for file in files]
@@ -164,7 +164,7 @@ def test_rows_keep_their_places_when_decoding_runs_ahead_across_blocks(images, m
 
 def test_a_run_in_this_process_leaves_no_decoding_process(images, monkeypatch):
     started, process = [], loader.DecodingProcess
-    monkeypatch.setattr(loader, "_WORTH_PROCESSES", 1)
+    monkeypatch.setattr(loader, "_MIN_IMAGES_FOR_PROCESSES", 1)
     monkeypatch.setattr(loader, "DecodingProcess", lambda *given: started.append(1) or process(*given))
     monkeypatch.setattr(extractor_group, "decoding_workers", lambda _: 1)
     before = set(psutil.Process().children())
@@ -174,7 +174,7 @@ def test_a_run_in_this_process_leaves_no_decoding_process(images, monkeypatch):
 
 def test_tf32_and_fast_decoding_enter_the_key_and_compile_does_not(images, monkeypatch):
     compiled = []
-    monkeypatch.setattr(compiling, "compiled", lambda network, *_: compiled.append(1) or network)
+    monkeypatch.setattr(extractor, "compiled", lambda network, *_: compiled.append(1) or network)
     assert cli("run", images.file, "--engine", "local", "--compile")[0] == 0 and compiled
     assert not images.plan()
     assert not images.edit(models=[TINY | {"precision": "float32", "decoding": "exact"}]).plan()
@@ -206,7 +206,8 @@ def test_an_exported_detector_decodes_as_its_study_did(images, trained):
     )
     assert status == 0, err
     detector = farfield.load_detector(images.folder / "out")
-    np.testing.assert_allclose(detector._embedder(files), rows(images, "tiny", "val"), atol=2e-6)
+    (embedded,) = detector.backbone.embed([[chunks.GivenPicture(file) for file in files]])
+    np.testing.assert_allclose(embedded.layers[0], rows(images, "tiny", "val"), atol=2e-6)
     stored = [verdict.score for verdict in detector.score_embeddings(rows(images, "tiny", "val"))]
     with torch.no_grad():
         scores = detector.module()(torch.stack([detector.transform(file) for file in files]))

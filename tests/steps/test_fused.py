@@ -1,6 +1,5 @@
 """The fused detector in a study, and as an export."""
 
-import json
 import shutil
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 import farfield
 from farfield.detectors.calibrating import halves
 from farfield.errors import InputError, NotComputedError
-from farfield.steps.embedding import Embed
+from farfield.steps.embedding.planner import Embed
 from farfield.study import load_study
 from reference import features, plain_fused
 from support import TINY, Study, cli, embedding_study, image_study, write_images
@@ -89,13 +88,6 @@ def test_an_export_reproduces_the_stored_scores(study, tmp_path):
     np.testing.assert_allclose(detector.module()(batch), stored, rtol=1e-3)
     with pytest.raises(InputError, match="also needs `inner`: the mean of the layer layer3"):
         detector.score_embeddings(rows)
-
-
-def test_only_a_fused_export_has_the_format_that_the_release_refuses(study, tmp_path):
-    for detector, beta, version in (("fused", None, 2), ("md", 1, 1)):
-        farfield.export(study.file, tmp_path / detector, detector=detector, beta=beta)
-        card = json.loads((tmp_path / detector / "detector.json").read_text())
-        assert card["format"] == version and ("inner" in card) == (version == 2)
 
 
 def test_the_rows_that_set_the_scales_never_calibrate(study, tmp_path):

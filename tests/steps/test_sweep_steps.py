@@ -10,8 +10,6 @@ from gpu_stand_in import strict_torch
 import farfield
 import reference
 from farfield.detectors.gaussians import Gaussians
-from farfield.flows.local import in_this_thread
-from farfield.flows.state import Run
 from farfield.geometry import devices
 from farfield.steps import analysis, fits
 from farfield.steps.core.base import RunContext
@@ -22,7 +20,7 @@ from farfield.steps.precomputed import Import
 from farfield.steps.scores import Score
 from farfield.storage.local import LocalBackend
 from farfield.storage.store import manifest_path
-from support import Study, complete, steps
+from support import Study, complete, do_only, steps
 
 BETAS = [-2, -1, -0.5, 0, 0.5, 1, 2, 3]
 SWEEP = (Fit, SumMoments, Score)
@@ -41,12 +39,7 @@ def write_study(folder, count=7000, width=24, **fields):
 
 
 def run_only(kinds, study, workers=1, sweep_device=None):
-    state = Run(study.scan())
-    ctx = RunContext(study.store, InProcess(workers), Compute(sweep_device=sweep_device))
-    with state.leased() as lease:
-        jobs = [job for job in state.plan().todo if isinstance(job.step, kinds)]
-        state.compute(jobs, in_this_thread(ctx), lease)
-    assert jobs and not state.failed
+    do_only(kinds, study, RunContext(study.store, InProcess(workers), Compute(sweep_device=sweep_device)))
 
 
 def import_rows(study):

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from farfield.errors import DamagedArtifactError, NotComputedError
-from farfield.flows.plan import make_plan
-from farfield.flows.scheduler import Batch
+from farfield.flows.graph import plan_study
+from farfield.flows.scheduler import JobGroup
 from farfield.steps.core.base import RunContext
 from farfield.storage import provenance
 from farfield.storage.blocks import Blocks
@@ -57,14 +57,14 @@ def test_no_fault_in_any_step_leaves_an_artifact_complete_but_wrong(images):
     write_images(images.folder / "data/train", 15, 100)  # two blocks, of copied and of new rows
     inputs = scan_inputs(load_study(images.file))
     store, tried, faults = inputs.store, set(), 0
-    for job in make_plan(inputs).todo:
-        work = functools.partial(Batch([job]).run, RunContext(store))
+    for job in plan_study(inputs).todo:
+        work = functools.partial(JobGroup([job]).run, RunContext(store))
         if job.step.name in tried:
             work()
             continue
         tried.add(job.step.name)
         clean = Store(shutil.copytree(store.location, images.folder / f"clean-{job.step.name}").as_posix())
-        Batch([job]).run(RunContext(clean))
+        JobGroup([job]).run(RunContext(clean))
         expected = contents(clean, job.key)
 
         def check(job=job, expected=expected, work=work):

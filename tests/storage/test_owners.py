@@ -10,7 +10,8 @@ import pytest
 
 import farfield
 from farfield.errors import InputError
-from farfield.flows.state import open_run
+from farfield.flows.study import open_study
+from farfield.steps.core.workers import Compute
 from farfield.storage.catalog import list_runs
 from farfield.storage.local import LocalBackend
 from farfield.storage.owners import read_owner, write_owner
@@ -203,14 +204,10 @@ def test_an_owner_that_is_invalid_for_a_moment_keeps_its_name(original, text):
 
 def test_of_two_first_runs_the_one_that_starts_work_first_owns_the_name(arrays):
     copy = copy_of(arrays.edit(name="study")).edit(betas=[2])
-    with (
-        open_run(copy.file) as late,
-        open_run(arrays.file) as early,
-        early.leased(),
-        pytest.raises(InputError, match="belongs to"),
-        late.leased(),
-    ):
-        pass
+    with open_study(copy.file, Compute()) as late, open_study(arrays.file, Compute()) as early:
+        early.claim_name()
+        with pytest.raises(InputError, match="belongs to"):
+            late.claim_name()
     assert_kept_apart(copy, arrays)
 
 

@@ -15,7 +15,8 @@ import pytest
 import xarray as xr
 
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError, StoreError
-from farfield.flows.state import Run
+from farfield.flows.study import StudyRun
+from farfield.steps.core.workers import Compute
 from farfield.storage import leases
 from farfield.storage.catalog import list_runs
 from farfield.storage.gc import collect
@@ -215,13 +216,14 @@ def before_write(number, meanwhile):
 @pytest.mark.parametrize("number", range(3))  # the two writes of the probe, and the record of the owner
 def test_gc_does_not_stop_a_job_that_is_starting(arrays, number):
     arrays.store.initialise()
-    state = Run(arrays.scan(), owner=find_owner(load_study(arrays.file)))
+    opened = StudyRun(arrays.scan(), Compute(), owner=find_owner(load_study(arrays.file)))
 
     def gc():
         with contextlib.suppress(leases.StoreBusyError):
             collect(arrays.store, delete=True)
 
-    with before_write(number, gc), state.leased() as lease:
+    with before_write(number, gc), leases.job_lease(arrays.store) as lease:
+        opened.claim_name()
         assert arrays.store.backend.exists(lease.path)
     assert not arrays.store.backend.list(".scratch")
 

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError
-from farfield.flows.keep_runs import thin_earlier_runs
+from farfield.flows.publish import thin_earlier_runs
 from farfield.query.tables import TABLES
 from farfield.storage.blocks import Blocks
 from farfield.storage.catalog import Catalog, list_runs, write_catalog

@@ -1,7 +1,10 @@
-"""The device that networks run on: choosing it, its memory, and the cores that feed it."""
+"""The device that networks run on: choosing it, its memory, its arithmetic, and the cores that feed it."""
 
 import contextlib
+import threading
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -9,8 +12,10 @@ import torch
 from farfield._utils.children import usable_cores
 from farfield.errors import InputError
 
-_MOST_DECODERS = 32
+_MAX_DECODERS = 32
 _DEFAULT_GPU_DECODERS = 8
+_HALF_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+_FLAGS_LOCK = threading.RLock()  # torch's flags belong to the whole process
 
 
 def choose_device(asked: str = "auto") -> torch.device:
@@ -23,19 +28,19 @@ def choose_device(asked: str = "auto") -> torch.device:
 
 
 def decoding_workers(device: torch.device) -> int:
-    """How many workers decode for this process: its share of the cores, which is torch's thread count.
+    """Count the workers that should decode for this process: as many as torch has threads.
 
-    A CPU worker with one core decodes by itself. A GPU is never left with one, though Dask's and torchrun's
-    launchers set that count to 1.
+    A CPU process with one thread decodes by itself, so it gets 0. A GPU always gets several, although Dask
+    and torchrun set the thread count to 1.
     """
     threads = torch.get_num_threads()
     if threads == 1:
         return 0 if device.type == "cpu" else min(usable_cores(), _DEFAULT_GPU_DECODERS)
-    return min(threads, usable_cores(), _MOST_DECODERS)
+    return min(threads, usable_cores(), _MAX_DECODERS)
 
 
 def room_for_weights(device: torch.device) -> int:
-    """The bytes of weights that this process may hold on the device, with room left for their activations."""
+    """Return how many bytes of weights this process may put on the device, leaving room for activations."""
     if device.type == "cuda":
         return (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)) // 3
     # Each worker of this machine has its own copies, and a frozen network has three.
@@ -44,7 +49,7 @@ def room_for_weights(device: torch.device) -> int:
 
 
 def _memory_limit() -> int:
-    """The machine's memory, or the container's."""
+    """Return the machine's memory in bytes, or the container's limit if that is lower."""
     limits = [psutil.virtual_memory().total]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
@@ -53,7 +58,7 @@ def _memory_limit() -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA's allocator has an error type of its own. Those of MPS and the CPU raise a plain RuntimeError."""
+    """Recognise a failed allocation. Only CUDA has an error type for it, so the text is checked too."""
     phrases = ("out of memory", "can't allocate memory", "Invalid buffer size")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         phrase in str(error) for phrase in phrases
@@ -63,3 +68,26 @@ def is_out_of_memory(error: BaseException) -> bool:
 def free_cached_memory(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
+
+
+@contextlib.contextmanager
+def computing_in(precision: str, device: torch.device) -> Iterator[None]:
+    """Run torch in a study's `precision`, one thread at a time, and then restore the user's settings.
+
+    By default cuDNN rounds float32 to TF32, and `set_float32_matmul_precision` does the like to matrix
+    products, even on a CPU. Either moves embeddings by about 1e-3, so only `tf32` allows it.
+    """
+    backends: Any = torch.backends
+    on_gpu = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    on_cpu = (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
+    autocast = torch.autocast(device.type, _HALF_TYPES.get(precision), enabled=precision in _HALF_TYPES)
+    with _FLAGS_LOCK, autocast, contextlib.ExitStack() as restore:
+        for operation in (*on_gpu, *on_cpu):
+            restore.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+            operation.fp32_precision = "tf32" if precision == "tf32" and operation in on_gpu else "ieee"
+        yield
+
+
+def emulates_bfloat16(device: torch.device) -> bool:
+    """Return whether this is a GPU without bfloat16 units, such as a V100 or a T4."""
+    return device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)

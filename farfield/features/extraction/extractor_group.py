@@ -1,4 +1,4 @@
-"""Several networks fed by one loader. This is the one way from images to embeddings, in a study or not."""
+"""Several networks fed by one loader, so that each image is decoded once for all of them."""
 
 import contextlib
 import itertools
@@ -13,15 +13,15 @@ from torch import Tensor
 
 from farfield._utils.arrays import Array
 from farfield.errors import InputError
+from farfield.features.extraction.chunks import DecodedChunk, Images
 from farfield.features.extraction.devices import decoding_workers
 from farfield.features.extraction.extractor import Extractor
 from farfield.features.extraction.loader import Loader
-from farfield.features.extraction.pieces import Decoded, Images
 
 
 @dataclass(frozen=True)
 class EmbeddedBlock:
-    """What became of a block of images.
+    """The embeddings of a block of images, by each network of a group.
 
     `embeddings` has, for each network, one float32 array for each feature. Their rows are the block's `rows`,
     in ascending order, and the other images are `unreadable`. A network that raised, in this block or an
@@ -67,11 +67,11 @@ class ExtractorGroup:
             for images, names in to_load
         )
         with contextlib.closing(self._loader.load(wanted)) as loaded:
-            for pieces, (_, names) in zip(loaded, to_embed, strict=True):
-                yield self._embed_block(pieces, names, failures)
+            for chunks, (_, names) in zip(loaded, to_embed, strict=True):
+                yield self._embed_block(chunks, names, failures)
 
     def _embed_block(
-        self, pieces: Iterator[Decoded], names: Collection[str], failures: dict[str, Exception]
+        self, chunks: Iterator[DecodedChunk], names: Collection[str], failures: dict[str, Exception]
     ) -> EmbeddedBlock:
         by_view: dict[int, dict[str, Extractor]] = {}
         for name in names:
@@ -80,14 +80,14 @@ class ExtractorGroup:
         batchers = {number: _Batcher(extractors, failures) for number, extractors in by_view.items()}
         rows: list[int] = []
         unreadable: dict[int, InputError] = {}
-        for piece in pieces:
-            rows += piece.rows
-            unreadable |= piece.unreadable
+        for chunk in chunks:
+            rows += chunk.rows
+            unreadable |= chunk.unreadable
             for number, batcher in batchers.items():
-                if number in piece.failures:
-                    batcher.fail(piece.failures[number])
+                if number in chunk.failures:
+                    batcher.fail(chunk.failures[number])
                 else:
-                    batcher.add(piece.pixels[number])
+                    batcher.add(chunk.pixels[number])
         order = np.argsort(rows)  # a container gives its images in its own order
         embeddings = {
             name: [values[order] for values in features]
@@ -124,7 +124,7 @@ class _Batcher:
         results = {}
         for name, extractor in self._extractors.items():
             batches = self._outputs[name] or [tuple(torch.empty(0, 0) for _ in extractor.features)]
-            with self._blaming(name):
+            with self._recording_failure(name):
                 results[name] = [torch.cat(parts).cpu().numpy() for parts in zip(*batches, strict=True)]
         return results
 
@@ -141,25 +141,16 @@ class _Batcher:
         np.stack(images, out=batch.numpy())
         batch = batch.to(self._device, non_blocking=on_cuda)
         for name in self._extractors:
-            with self._blaming(name):
+            with self._recording_failure(name):
                 self._outputs[name].append(self._extractors[name].run(batch))
         self._extractors = {
             name: item for name, item in self._extractors.items() if name not in self._failures
         }
 
     @contextlib.contextmanager
-    def _blaming(self, name: str) -> Iterator[None]:
+    def _recording_failure(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold activations, and the others need the room
             self._failures[name] = error
-
-
-def embed_images(extractor: Extractor, images: Images) -> list[Array]:
-    """One array (N, d) for each of the extractor's features. An unreadable image raises."""
-    with ExtractorGroup({"": extractor}, workers=0 if len(images) == 1 else None) as group:
-        (block,) = group.embed([images])
-    for error in (*block.failures.values(), *block.unreadable.values()):
-        raise error
-    return block.embeddings[""]

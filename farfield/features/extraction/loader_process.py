@@ -1,4 +1,4 @@
-"""A child process that decodes pieces for the loader, and the parent's handle on it.
+"""A child process that decodes chunks for the loader, and the parent's handle on it.
 
 It is a plain subprocess, so it also starts from a daemonic Dask worker, a notebook, or a script without a
 `__main__` guard, where `multiprocessing` does not. It imports torch only for a view that needs it.
@@ -19,20 +19,26 @@ import cloudpickle
 import numpy as np
 
 from farfield._utils import children
-from farfield.features.extraction.pieces import Decoded, GivenPicture, Piece, decode_piece
-from farfield.features.extraction.views import View, example_image
+from farfield.features.extraction.chunks import (
+    Chunk,
+    DecodedChunk,
+    GivenPicture,
+    InputView,
+    decode_chunk,
+    example_image,
+)
 
-_MOST_VIEW_BYTES = 16 << 20  # a larger transform has a network in its closure
+_MAX_VIEW_BYTES = 16 << 20  # a larger transform has a network in its closure
 _LENGTH = struct.Struct("<Q")
 _ONE_CORE = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 log = logging.getLogger(__name__)
 
 
-def pack_views(views: Sequence[View]) -> bytes | None:
-    """The views as a child takes them, or None if a user's transform cannot be sent.
+def pack_views(views: Sequence[InputView]) -> bytes | None:
+    """Pickle the views for a child process. Return None if a user's transform cannot be pickled.
 
-    Users' modules go by value, since their files may have changed, or their factories set their globals.
+    Users' modules are pickled by value, since a file may have changed, or a factory may have set globals.
     """
     for module in list(sys.modules.values()):
         if "__farfield_digest__" in getattr(module, "__dict__", ()):
@@ -42,15 +48,15 @@ def pack_views(views: Sequence[View]) -> bytes | None:
     except Exception:
         log.debug("Images are decoded in threads, since a transform cannot be pickled.", exc_info=True)
         return None
-    return packed if len(packed) <= _MOST_VIEW_BYTES else None
+    return packed if len(packed) <= _MAX_VIEW_BYTES else None
 
 
 class DecodingProcess:
     """One child, for one thread to use. Its methods raise `OSError` once the child is gone."""
 
-    def __init__(self, views: Sequence[View], packed: bytes) -> None:
+    def __init__(self, views: Sequence[InputView], packed: bytes) -> None:
         self._views, self._packed = views, packed
-        self._is_faithful: bool | None = None
+        self._matches_parent: bool | None = None
         self._socket, childs_end = socket.socketpair()
         self._socket.settimeout(None)
         with childs_end, Path(os.devnull).open("wb") as nowhere:
@@ -63,32 +69,32 @@ class DecodingProcess:
             )
 
     def is_ready(self) -> bool:
-        """Whether the child has started, and makes the same views of an example as this process does."""
-        if self._is_faithful is None:
+        """Return whether the child has started, and decodes an example exactly as this process does."""
+        if self._matches_parent is None:
             try:
                 if self._packed:
                     _send(self._socket, self._packed)
                     self._packed = b""
                 self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-                self._is_faithful = _same_pixels(_receive(self._socket), _decode_example(self._views))
+                self._matches_parent = _same_pixels(_receive(self._socket), _decode_example(self._views))
             except BlockingIOError:
                 return False
             except OSError:
-                self._is_faithful = False
-            if not self._is_faithful:
+                self._matches_parent = False
+            if not self._matches_parent:
                 log.debug("Images are decoded in a thread, since a child cannot repeat the transforms.")
                 self.stop()
-        return self._is_faithful
+        return self._matches_parent
 
-    def decode(self, piece: Piece, wanted: Collection[int]) -> Decoded:
-        _send(self._socket, (piece, wanted))
-        reply: Decoded | Exception = _receive(self._socket)
+    def decode(self, chunk: Chunk, wanted: Collection[int]) -> DecodedChunk:
+        _send(self._socket, (chunk, wanted))
+        reply: DecodedChunk | Exception = _receive(self._socket)
         if isinstance(reply, Exception):
             raise reply
         return reply
 
     def kill(self) -> None:
-        """End the child, from any thread. One that waits for its reply gets an `OSError`."""
+        """End the child, from any thread. A thread that waits for its reply gets an `OSError`."""
         self._child.kill()
 
     def stop(self) -> None:
@@ -96,11 +102,11 @@ class DecodingProcess:
         self._socket.close()
 
 
-def _decode_example(views: Sequence[View]) -> Decoded:
-    return decode_piece({0: GivenPicture(example_image())}, dict(enumerate(views)))
+def _decode_example(views: Sequence[InputView]) -> DecodedChunk:
+    return decode_chunk({0: GivenPicture(example_image())}, dict(enumerate(views)))
 
 
-def _same_pixels(first: Decoded, second: Decoded) -> bool:
+def _same_pixels(first: DecodedChunk, second: DecodedChunk) -> bool:
     return first.pixels.keys() == second.pixels.keys() and all(
         np.array_equal(pixels, second.pixels[number]) for number, pixels in first.pixels.items()
     )
@@ -139,9 +145,11 @@ def _serve(channel: socket.socket) -> None:
     views = pickle.loads(_receive(channel))
     _send(channel, _decode_example(views))
     while True:
-        piece, wanted = _receive(channel)
+        chunk, wanted = _receive(channel)
         try:
-            reply: Decoded | Exception = decode_piece(piece, {number: views[number] for number in wanted})
+            reply: DecodedChunk | Exception = decode_chunk(
+                chunk, {number: views[number] for number in wanted}
+            )
         except Exception as error:
             reply = error
         _send(channel, reply)

@@ -1,9 +1,8 @@
-"""Loading any kind of backbone, checking it, and recording what was loaded."""
+"""Loading any kind of network, checking it, and recording what was found."""
 
 import dataclasses
 import importlib
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,8 +15,28 @@ from farfield.features.networks.heads import find_head, linear_head
 from farfield.features.networks.inner_layer import inner_layer
 from farfield.features.networks.network import Network, weights_digest
 from farfield.features.networks.options import INNER, Feature
-from farfield.features.networks.resolved import Resolved
-from farfield.features.networks.sources import FactorySource, Source
+from farfield.features.networks.sources import FactorySource, NetworkIdentity, Source
+
+
+@dataclass(frozen=True)
+class CheckedFeature:
+    """What the checks found about one feature of a network."""
+
+    width: int
+    head: tuple[Array, Array] | None
+    """A weight (K, d) and a bias (K,)."""
+    head_classes: list[str] | None
+    feature: Feature
+    """What to embed: the feature that was asked for, with the layout that was measured."""
+    embedding: str
+    """The same, in words."""
+    no_head: str | None
+    """Why `head` is None."""
+    correction: str | None
+    """How `feature` differs from what the network's defaults would read."""
+    may_embed_logits: bool
+    """Whether the embedding is a factory's output, and a linear layer gives that."""
+    notes: tuple[str, ...]
 
 
 def load_network(source: Source) -> Network:
@@ -25,43 +44,44 @@ def load_network(source: Source) -> Network:
     return network
 
 
-def identify(source: Source, network: Network) -> dict[str, Any]:
-    """All that decides the activations. Tensors go by their checkpoint's names, which outlast upgrades."""
-    return {
-        "kind": source.kind,
-        "architecture": network.architecture,
-        "arguments": dict(source.arguments),
-        "weights": weights_digest((network.saved_tensors or network.module.state_dict)()),
-        "preprocessing": dict(network.preprocessing),
-        "precision": source.precision,
-        **({} if source.decoding == "exact" else {"decoding": source.decoding}),  # older keys lack it
-    }
+def identify(source: Source, network: Network) -> NetworkIdentity:
+    """Describe a loaded network. Tensors are hashed under their checkpoint's names, which are stable."""
+    tensors = (network.saved_tensors or network.module.state_dict)()
+    return NetworkIdentity(
+        source.kind,
+        network.architecture,
+        dict(source.arguments),
+        weights_digest(tensors),
+        dict(network.preprocessing),
+        source.precision,
+        source.decoding,
+    )
 
 
-def load_expected(source: Source, expected: Mapping[str, Any], revision: str | None) -> Network:
-    """The network that was resolved earlier. Any other is refused."""
-    code = expected["preprocessing"].get("source")
+def load_expected(source: Source, expected: NetworkIdentity, revision: str | None) -> Network:
+    """Load the network that was resolved earlier, and raise `InputError` for any other."""
+    code = expected.preprocessing.get("source")
     if isinstance(source, FactorySource) and source_digest(source.name, source.folder) != code:
         raise InputError(
             f"{source_file(source.name, source.folder)} has changed since its network was recorded, so it "
             "was not run. Restore it, or run the study with the change."
         )
     network = load_network(dataclasses.replace(source, revision=revision))
-    for name, value in identify(source, network).items():
-        if value == expected.get(name):
+    for name, value in vars(identify(source, network)).items():
+        if value == getattr(expected, name):
             continue
-        if name == "weights" and weights_digest(network.module.state_dict()) == expected[name]:
-            continue  # release 0.1.0 took the names that the library gave
+        if name == "weights" and weights_digest(network.module.state_dict()) == expected.weights:
+            continue  # release 0.1.0 hashed the tensors under the library's names
         raise InputError(
             f"{source.checkpoint or source.name} now has other {name} than were recorded ({value}, not "
-            f"{expected.get(name)}), so its embeddings would not match. Restore it, or run the study "
+            f"{getattr(expected, name)}), so its embeddings would not match. Restore it, or run the study "
             "with the change."
         )
     return network
 
 
-def resolve(source: Source, network: Network, feature: Feature) -> Resolved:
-    """Check a feature, and learn its width, and its head if a linear one reproduces the network's logits."""
+def resolve(source: Source, network: Network, feature: Feature) -> CheckedFeature:
+    """Check a feature on test images. Find its width, and a linear head that reproduces the logits."""
     try:
         with torch.no_grad():
             return _resolve(source, network, feature)
@@ -74,7 +94,7 @@ def resolve(source: Source, network: Network, feature: Feature) -> Resolved:
         ) from error
 
 
-def _resolve(source: Source, network: Network, asked: Feature) -> Resolved:
+def _resolve(source: Source, network: Network, asked: Feature) -> CheckedFeature:
     images = probe_images(network)
     is_factory = isinstance(source, FactorySource)
     if asked == INNER:
@@ -93,9 +113,7 @@ def _resolve(source: Source, network: Network, asked: Feature) -> Resolved:
             notes.append(f"the network's output is the embedding, and there is no head: {no_head}.")
     else:
         head, no_head = _library_head(network, asked, rows, images)
-    return Resolved(
-        network=identify(source, network),
-        revision=network.revision,
+    return CheckedFeature(
         width=rows.shape[1],
         head=head,
         head_classes=list(network.head_classes) if head and network.head_classes else None,
@@ -106,7 +124,6 @@ def _resolve(source: Source, network: Network, asked: Feature) -> Resolved:
         may_embed_logits=is_factory
         and checked.feature == Feature()
         and find_head(network, images) is not None,
-        entry=network.entry,
         notes=tuple(notes),
     )
 
@@ -114,7 +131,7 @@ def _resolve(source: Source, network: Network, asked: Feature) -> Resolved:
 def _library_head(
     network: Network, feature: Feature, rows: Tensor, images: Tensor
 ) -> tuple[tuple[Array, Array] | None, str]:
-    """The head of a timm or transformers model, and the reason to give if there is none."""
+    """Extract the head of a timm or transformers model. Also return the reason to give if there is none."""
     if network.head is None or network.logits is None:
         return None, network.no_head
     if feature != Feature():
@@ -126,7 +143,7 @@ def _library_head(
 def _factory_head(
     network: Network, rows: Tensor, images: Tensor, *, returns_logits: bool
 ) -> tuple[tuple[Array, Array] | None, str]:
-    """The head of a user's network, and the reason to give if there is none."""
+    """Extract the head of a factory's network. Also return the reason to give if there is none."""
     name = find_head(network, images)
     if name is None and returns_logits:
         return None, "no linear layer gives that output. If it is logits, name the `layer:` before them"

@@ -48,7 +48,7 @@ class Feature:
         return Feature(**settings)
 
     def settings(self) -> JsonObject:
-        """Its part of a key. A field that is added later stays out while it has its default."""
+        """Return its part of a key. A field that is added later stays out while it has its default."""
         return keyed_fields(self, always=("layer", "pool"))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from farfield._utils.hashing import Json, JsonObject
+from farfield._utils.hashing import Json, JsonObject, digest_json
 from farfield._utils.keys import keyed_fields
 from farfield._utils.plugins import source_digest, source_file
 from farfield.features.data.fingerprints import file_digest
@@ -13,6 +13,28 @@ from farfield.features.data.precomputed import content_digest
 from farfield.features.networks.options import Preprocessing
 
 _RELEASED_FIELDS = ("name", "checkpoint", "revision", "pretrained", "arguments", "preprocessing", "precision")
+
+
+@dataclass(frozen=True)
+class NetworkIdentity:
+    """All that decides a loaded network's activations. The field names are stored."""
+
+    kind: str
+    architecture: str
+    arguments: JsonObject
+    weights: str
+    """The digest of its tensors."""
+    preprocessing: JsonObject
+    """timm's or transformers' settings, or for a factory the digest of its file as `source`."""
+    precision: str
+    decoding: str = "exact"
+
+    def to_json(self) -> dict[str, Json]:
+        return keyed_fields(self)
+
+    @property
+    def digest(self) -> str:
+        return digest_json(self.to_json())
 
 
 @dataclass(frozen=True)
@@ -24,7 +46,7 @@ class Source:
     loader: ClassVar[str]
     """The module whose `load` builds the network. Importing it brings in torch."""
     options: ClassVar[frozenset[str]] = frozenset()
-    """The study's keys that this kind heeds, besides those that choose the feature and the precision."""
+    """The study's keys that this kind accepts, besides those that choose the feature and the precision."""
 
     name: str
     checkpoint: str | None = None
@@ -34,7 +56,7 @@ class Source:
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     precision: str = "float32"
     folder: str | None = None
-    """Where a factory's module is sought first."""
+    """Where a factory's module is looked for first."""
     weights: str | None = None
     """Which entry of the checkpoint, or which prefix of its tensors' names."""
     returns_logits: bool = False
@@ -49,7 +71,7 @@ class Source:
         return SOURCES[fields["kind"]](**{name: value for name, value in fields.items() if name != "kind"})
 
     def identity(self) -> JsonObject:
-        """What identifies the network without loading it, with digests in place of the files on disk."""
+        """Return the settings that key `resolve`: these fields, with digests in place of local files."""
         fields = self.to_json()
         del fields["folder"]
         return fields | {
@@ -58,11 +80,11 @@ class Source:
         }
 
     def files(self) -> list[str]:
-        """The local files that a worker reads to load it."""
+        """List the local files that a worker reads to load the network."""
         return [self.checkpoint] if self.checkpoint else []
 
     def check_name(self) -> None:
-        """Raise `InputError` if it is plain, before any download, that there is no such network."""
+        """Raise `InputError` if it is clear, before any download, that there is no such network."""
 
     def _keyed_name(self) -> Json:
         return self.name

@@ -1,1 +1,1 @@
-"""The Dask cluster that does the fine work of steps."""
+"""The Dask cluster that runs the tasks of steps."""

@@ -22,7 +22,7 @@ class TorchDevices:
 
 
 def find_gpus() -> list[dict[str, str]]:
-    """For each GPU that torch can use, the environment that gives a worker that one alone."""
+    """Return, for each GPU that torch can use, the environment that shows a worker that one alone."""
     devices = _ask_torch()
     if devices.platform == "mps":
         return [{}] * devices.count

@@ -1,4 +1,4 @@
-"""Handing fine work to Dask, without ever waiting for workers that will not come."""
+"""Handing tasks to Dask, without ever waiting for workers that will not come."""
 
 import contextlib
 import logging
@@ -18,10 +18,10 @@ from farfield.flows.dask.accelerators import find_gpus
 from farfield.flows.dask.local_cluster import local_cluster
 from farfield.flows.dask.preflight import check_cluster
 from farfield.flows.resources import has_large_sweep, usable_workers, with_sweep_device
-from farfield.flows.state import Run
+from farfield.flows.run import Plan, Run
 from farfield.steps.core.base import RunContext
 from farfield.steps.core.workers import Arguments, Compute, Result, Workers
-from farfield.storage.leases import Lease
+from farfield.storage.leases import Lease, job_lease
 
 CONNECT_SECONDS = 10
 WORKER_SECONDS = 60
@@ -53,19 +53,19 @@ class DaskWorkers(Workers):
         *,
         gpu: bool = False,
     ) -> Iterator[tuple[int, Result]]:
-        """Only a few calls are in flight for each worker, so a failure stops the rest at once."""
+        """Submit only a few calls for each worker at a time, so that a failure stops the rest at once."""
         finished: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
-        flying: dict[Future[Result], int] = {}
+        pending: dict[Future[Result], int] = {}
         waiting = list(enumerate(calls))[::-1]
         resources = {"GPU": 1} if gpu and self.gpus else None
         try:
-            while waiting or flying:
-                most = 2 * self.watch()  # asked each time, since workers come and go
-                while waiting and len(flying) < most:
+            while waiting or pending:
+                max_pending = 2 * self.watch()  # asked each time, since workers come and go
+                while waiting and len(pending) < max_pending:
                     number, call = waiting.pop()
                     # Wrapped, or Dask would walk through the arguments in search of futures and tasks.
                     future = self.client.submit(_Call(function, call), pure=False, resources=resources)
-                    flying[future] = number
+                    pending[future] = number
                     future.add_done_callback(finished.put)
                 if self.stop.is_set():
                     raise FarfieldError("The run was stopped.")
@@ -73,13 +73,15 @@ class DaskWorkers(Workers):
                     future = finished.get(timeout=0.25)
                 except queue.Empty:
                     continue
-                yield flying.pop(future), _result(future)
+                yield pending.pop(future), _result(future)
         finally:
-            for future in flying:
+            for future in pending:
                 future.release()
 
 
 class _Call:
+    """A function with its arguments, hidden from Dask."""
+
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self._function, self._arguments, self.__name__ = function, arguments, function.__name__.strip("_")
 
@@ -99,48 +101,48 @@ def _result(future: "Future[Result]") -> Result:
 
 
 @contextlib.contextmanager
-def open_context(state: Run, compute: Compute, *, verbose: bool) -> Iterator[tuple[RunContext, Lease]]:
+def open_context(run: Run) -> Iterator[tuple[RunContext, Lease]]:
     """Take a lease on the store and open the workers, and yield what steps run with."""
     with (
-        state.leased(remote=bool(compute.scheduler)) as lease,
-        open_workers(state, compute, lease, verbose=verbose) as workers,
+        job_lease(run.store, remote=bool(run.compute.scheduler)) as lease,
+        open_workers(run, lease) as workers,
     ):
-        yield with_sweep_device(state, RunContext(state.inputs.store, workers, compute, workers.stop)), lease
+        yield with_sweep_device(run.plan(), RunContext(run.store, workers, run.compute, workers.stop)), lease
 
 
 @contextlib.contextmanager
-def open_workers(state: Run, compute: Compute, lease: Lease, *, verbose: bool) -> Iterator[DaskWorkers]:
-    """The workers of `compute.scheduler`, once they are known to be fit, or else a local cluster's."""
+def open_workers(run: Run, lease: Lease) -> Iterator[DaskWorkers]:
+    """Connect to the run's scheduler and check its workers, or else start a local cluster."""
+    compute, plan = run.compute, run.plan()
     with contextlib.ExitStack() as stack:
-        if not verbose:
-            chatter = logging.getLogger("distributed")
-            stack.callback(chatter.setLevel, chatter.level)
-            chatter.setLevel(logging.CRITICAL + 1)
+        if not compute.verbose:
+            dask_log = logging.getLogger("distributed")
+            stack.callback(dask_log.setLevel, dask_log.level)
+            dask_log.setLevel(logging.CRITICAL + 1)
         if compute.scheduler:
             client = stack.enter_context(_connect(compute.scheduler))
-            patience = _patience(client)
-            gpus = check_cluster(client, state, compute, lease, patience)
-            watch: Callable[[], int] = _Watcher(client, patience, needs_gpu=bool(gpus))
+            timeout = _worker_timeout(client)
+            gpus = check_cluster(client, run, lease, timeout)
+            watch: Callable[[], int] = _Watcher(client, timeout, needs_gpu=bool(gpus))
         else:
-            devices = find_gpus() if _wants_gpu(state, compute) else []
+            devices = find_gpus() if _wants_gpu(plan, compute) else []
             if not devices and "cuda" in (compute.device, compute.sweep_device):
                 raise InputError("CUDA was asked for, but torch finds no GPU here. Try --device auto.")
-            loaders = {module for job in state.plan().todo for module in job.step.imports()}
-            client, gpus, watch = stack.enter_context(
-                local_cluster(compute, devices, loaders, usable_workers(state, len(devices)), verbose=verbose)
-            )
+            modules = {module for job in plan.todo for module in job.step.imports()}
+            usable = usable_workers(plan, len(devices))
+            client, gpus, watch = stack.enter_context(local_cluster(compute, devices, modules, usable))
         yield DaskWorkers(client, gpus, watch)
 
 
-def _wants_gpu(state: Run, compute: Compute) -> bool:
-    """Whether a GPU would have work. Finding one takes as long as importing torch."""
+def _wants_gpu(plan: Plan, compute: Compute) -> bool:
+    """Return whether a GPU would have work. Finding one takes as long as importing torch."""
     asked = "cuda" in (compute.device, compute.sweep_device)
-    sweeps = compute.sweep_device is None and has_large_sweep(state)
-    return asked or (compute.device != "cpu" and (state.plan().runs_networks or sweeps))
+    sweeps = compute.sweep_device is None and has_large_sweep(plan)
+    return asked or (compute.device != "cpu" and (plan.runs_networks or sweeps))
 
 
-def _patience(client: Client) -> float:
-    """How long to wait for a worker. A cluster manager, such as dask-jobqueue, may have to queue for one."""
+def _worker_timeout(client: Client) -> float:
+    """Choose the seconds to wait for a worker. A cluster manager such as dask-jobqueue may queue for one."""
     manager = client.get_metadata(["cluster-manager-info"], default={}).get("type", "LocalCluster")
     return WORKER_SECONDS if manager.endswith("LocalCluster") else QUEUED_WORKER_SECONDS
 
@@ -155,10 +157,10 @@ def _connect(address: str) -> Client:
 
 
 class _Watcher:
-    """Counts the threads of someone else's cluster, and raises once it has had no fit worker for too long."""
+    """Counts the threads of someone else's cluster, and raises once it has had no usable worker too long."""
 
-    def __init__(self, client: Client, patience: float, *, needs_gpu: bool) -> None:
-        self._client, self._patience, self._needs_gpu = client, patience, needs_gpu
+    def __init__(self, client: Client, timeout: float, *, needs_gpu: bool) -> None:
+        self._client, self._timeout, self._needs_gpu = client, timeout, needs_gpu
         self._lock = threading.Lock()
         self._asked_at = -math.inf
         self._waited = 0.0
@@ -173,15 +175,15 @@ class _Watcher:
                 fit = any(has_gpu or not self._needs_gpu for _, has_gpu in workers)
                 # Time in which no step was waiting does not count.
                 self._waited = 0 if fit else self._waited + min(elapsed, 2 * _ASK_SECONDS)
-        if self._waited > self._patience:
+        if self._waited > self._timeout:
             raise ClusterLostError(
-                f"The cluster has had no fit worker for {self._patience:g} s. Run again when it has: "
+                f"The cluster has had no fit worker for {self._timeout:g} s. Run again when it has: "
                 "finished work is kept."
             )
         return self._threads
 
     def _workers(self) -> list[tuple[int, bool]]:
-        """Each worker's threads, and whether it has a GPU."""
+        """List each worker's number of threads, and whether it has a GPU."""
         with contextlib.suppress(Exception):  # a scheduler that is gone has no workers either
             if self._client.status == "running":
                 workers = self._client.scheduler_info(n_workers=-1)["workers"].values()

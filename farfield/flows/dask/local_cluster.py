@@ -16,22 +16,22 @@ from distributed.system import MEMORY_LIMIT
 
 from farfield._utils import children
 from farfield.errors import ClusterLostError
-from farfield.flows.dask import security
 from farfield.flows.dask.accelerators import NO_GPU
+from farfield.flows.dask.worker_process import CONFIG, generate_security, key_environment
 from farfield.steps.core.workers import Compute
 
 _WORKER_BYTES = 3 << 29
-_MOST_WORKERS = 16
-_MOST_DEATHS = 30
+_MAX_WORKERS = 16
+_MAX_DEATHS = 30
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
 def worker_environments(
-    compute: Compute, gpus: Sequence[dict[str, str]], cores: int, usable: int = _MOST_WORKERS
+    compute: Compute, gpus: Sequence[dict[str, str]], cores: int, usable: int = _MAX_WORKERS
 ) -> list[dict[str, str]]:
-    """One worker for each GPU, and then CPU workers, up to `usable`. They share the cores evenly."""
+    """Make an environment for each GPU's worker, and then for CPU workers, up to `usable` in all."""
     count = compute.workers or max(
-        len(gpus), min(cores, usable, _MOST_WORKERS, max(1, MEMORY_LIMIT // _WORKER_BYTES))
+        len(gpus), min(cores, usable, _MAX_WORKERS, max(1, MEMORY_LIMIT // _WORKER_BYTES))
     )
     gpus = gpus[:count]
     # A GPU's worker decodes images while the others mostly wait, so it may use more threads.
@@ -52,9 +52,7 @@ def local_cluster(
     compute: Compute,
     gpus: Sequence[dict[str, str]],
     modules: Collection[str],
-    usable: int = _MOST_WORKERS,
-    *,
-    verbose: bool,
+    usable: int = _MAX_WORKERS,
 ) -> Iterator[tuple[Client, int, Callable[[], int]]]:
     """Yield a client, the number of GPUs, and a function that replaces and counts workers.
 
@@ -64,23 +62,24 @@ def local_cluster(
     environments = worker_environments(compute, gpus, children.usable_cores(), usable)
     has_gpu = [number < len(gpus) for number in range(len(environments))]
     lock, processes, deaths = threading.Lock(), dict[int, "subprocess.Popen[bytes]"](), 0
-    with tempfile.TemporaryFile() as output, _start_scheduler(verbose=verbose) as cluster:
+    with tempfile.TemporaryFile() as output, _start_scheduler(verbose=compute.verbose) as cluster:
 
         def revive() -> int:
+            """Start the workers that are not running, and return how many there are in all."""
             nonlocal deaths
             with lock:
                 for number, environment in enumerate(environments):
                     if number in processes and processes[number].poll() is None:
                         continue
-                    if (deaths := deaths + (number in processes)) > _MOST_DEATHS:
+                    if (deaths := deaths + (number in processes)) > _MAX_DEATHS:
                         raise ClusterLostError("The local workers keep dying. Run with --verbose to see why.")
                     processes[number] = children.spawn(
                         "farfield.flows.dask.worker_process",
                         cluster.scheduler_address,
                         str(int(has_gpu[number])),
                         *(modules if has_gpu[number] or not any(has_gpu) else ()),
-                        env=environment | security.to_environment(cluster.security),
-                        output=None if verbose else output,
+                        env=environment | key_environment(cluster.security),
+                        output=None if compute.verbose else output,
                     )
             return len(has_gpu)
 
@@ -97,12 +96,12 @@ def local_cluster(
 
 def _start_scheduler(*, verbose: bool) -> LocalCluster:
     """Start a scheduler with no workers, which admits only those who hold its new key."""
-    with dask.config.set(security.CONFIG):
+    with dask.config.set(CONFIG):
         cluster = LocalCluster(
             n_workers=0,
             processes=False,
             protocol="tls",
-            security=security.generate_security(),
+            security=generate_security(),
             host="127.0.0.1",
             dashboard_address="127.0.0.1:0",
             scheduler_kwargs={"dashboard": False},

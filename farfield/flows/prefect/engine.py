@@ -1,5 +1,6 @@
-"""The Prefect engine: each batch of jobs is a task, with retries and history. Dask does the fine work."""
+"""The Prefect engine: each group of jobs is a task, with retries and history. Dask runs within each."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,49 +12,56 @@ from prefect.client.schemas.objects import State, TaskRun
 from prefect.futures import PrefectFuture
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from farfield.errors import PASSING_FAULTS
+from farfield.errors import PASSING_FAULTS, RunFailedError
 from farfield.flows.dask.cluster import open_context
 from farfield.flows.prefect import reporting
 from farfield.flows.prefect.server import prefect_api
-from farfield.flows.scheduler import MOST_AT_ONCE, RETRY_DELAYS, Batch, Engine
-from farfield.flows.state import Run
+from farfield.flows.run import Run
+from farfield.flows.scheduler import MAX_RUNNING_GROUPS, RETRY_DELAYS, JobGroup, StartGroup
 from farfield.steps.core.base import RunContext
-from farfield.steps.core.workers import Compute
 
 Parameters = ParamSpec("Parameters")
 
 
-def refresh_flow(
-    run_name: Callable[[], str],
+def farfield_flow(
+    name: str, run_name: Callable[[], str]
 ) -> Callable[[Callable[Parameters, None]], Flow[Parameters, None]]:
-    """The decorator of a flow that completes a run, whether by a schedule or by hand."""
+    """Make the decorator of a flow whose tasks are a run's groups of jobs."""
     return flow(
-        name="farfield-refresh",
+        name=f"farfield-{name}",
         flow_run_name=run_name,
-        task_runner=ThreadPoolTaskRunner(max_workers=MOST_AT_ONCE),
+        task_runner=ThreadPoolTaskRunner(max_workers=MAX_RUNNING_GROUPS),
         persist_result=False,
     )
 
 
-def run_as_flow(state: Run, compute: Compute, *, verbose: bool) -> None:
-    """Complete a run that has been read, as a flow in this process. It starts a server if there is none."""
+def run_as_flow(run: Run, before_flow_ends: Callable[[], None]) -> None:
+    """Complete a run as a new flow in this process. Start a Prefect server if none is configured."""
     with (
-        prefect_api(verbose=verbose) as connect,
-        open_context(state, compute, verbose=verbose) as (ctx, lease),  # while the server starts
+        prefect_api(verbose=run.compute.verbose) as connect,
+        open_context(run) as (ctx, lease),  # while the server starts
         connect(),
     ):
 
-        @refresh_flow(lambda: reporting.dated(state.inputs.study.name))
+        @farfield_flow("refresh", lambda: reporting.dated(run.name))
         def refresh() -> None:
             with reporting.to_prefect():
-                state.complete(as_tasks(ctx), ctx, lease)
-                reporting.publish_results(state)
-            state.raise_failures()
+                run.complete(_as_tasks(ctx), ctx, lease)
+                before_flow_ends()
 
-        refresh()
+        with contextlib.suppress(
+            RunFailedError
+        ):  # it marks the flow as failed, and `run.failed` has the rest
+            refresh()
 
 
-def _may_pass(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:
+def run_as_tasks(run: Run) -> None:
+    """Complete a run within the flow that is running, as a deployment does."""
+    with open_context(run) as (ctx, lease):
+        run.complete(_as_tasks(ctx), ctx, lease)
+
+
+def _is_transient(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:
     return isinstance(state.data, PASSING_FAULTS)
 
 
@@ -61,7 +69,7 @@ def _may_pass(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:
     task_run_name="{title}",
     retries=len(RETRY_DELAYS),
     retry_delay_seconds=list(RETRY_DELAYS),
-    retry_condition_fn=_may_pass,
+    retry_condition_fn=_is_transient,
     cache_policy=NO_CACHE,  # the store is the only cache
     persist_result=False,
 )
@@ -69,15 +77,15 @@ def _step(title: str, work: Callable[[], None]) -> None:
     work()
 
 
-def as_tasks(ctx: RunContext) -> Engine:
-    """An engine that submits each batch as a task of the current flow."""
-    makers: dict[str, PrefectFuture[None]] = {}
+def _as_tasks(ctx: RunContext) -> StartGroup:
+    """Make a function that submits each group as a task of the current flow."""
+    producers: dict[str, PrefectFuture[None]] = {}
 
-    def start(batch: Batch) -> Future[None]:
+    def start(group: JobGroup) -> Future[None]:
         # The inputs are ready, and their tasks are named only so that the UI draws the edges.
-        parents = {makers[key] for job in batch.jobs for key in job.step.inputs if key in makers}
-        submitted = _step.with_options(name=batch.jobs[0].step.name).submit(
-            batch.title, functools.partial(batch.run, ctx), wait_for=list(parents), return_state=False
+        parents = {producers[key] for job in group.jobs for key in job.step.inputs if key in producers}
+        submitted = _step.with_options(name=group.jobs[0].step.name).submit(
+            group.title, functools.partial(group.run, ctx), wait_for=list(parents), return_state=False
         )
         outcome: Future[None] = Future()
 
@@ -87,7 +95,7 @@ def as_tasks(ctx: RunContext) -> Engine:
             except BaseException as error:
                 outcome.set_exception(error)
             else:
-                makers.update(dict.fromkeys((job.key for job in batch.jobs), finished))
+                producers.update(dict.fromkeys((job.key for job in group.jobs), finished))
                 outcome.set_result(None)
 
         submitted.add_done_callback(settle)

@@ -1,11 +1,12 @@
-"""What a person sees in Prefect's UI: run names, logs, progress and the results."""
+"""What a person sees in Prefect's UI: run names, logs, progress, results and alarms."""
 
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from prefect import get_run_logger, runtime
 from prefect.artifacts import (
@@ -14,20 +15,27 @@ from prefect.artifacts import (
     create_table_artifact,
     update_progress_artifact,
 )
+from prefect.events import emit_event
 
+from farfield._utils.hashing import digest_json
 from farfield._utils.progress import Advance, Pace, listening
-from farfield.flows.state import Run
+from farfield.study import Study
+
+if TYPE_CHECKING:
+    from farfield.monitoring.history import Monitoring
 
 _PROGRESS_SECONDS = 5
+ALARM = "farfield.monitor.alarm"
+_MAX_ROWS = 100
 
 
 def dated(name: str) -> str:
     return f"{name} {datetime.now(UTC):%Y-%m-%d %H:%M}"
 
 
-def run_name() -> str:
-    """The name of a deployed flow's run, from its parameter `study`."""
-    return dated(Path(runtime.flow_run.parameters["study"]).name)
+def named_after(parameter: str) -> Callable[[], str]:
+    """Make a function that names a deployed flow's run after the path in one of its parameters."""
+    return lambda: dated(Path(runtime.flow_run.parameters[parameter]).name)
 
 
 @contextlib.contextmanager
@@ -39,10 +47,10 @@ def to_prefect(*, verbose: bool = False) -> Iterator[None]:
         def emit(self, record: logging.LogRecord) -> None:
             target.log(max(record.levelno, logging.INFO), self.format(record))
 
-    least = logging.DEBUG if verbose else logging.INFO
-    handler, level = Forward(least), ours.level
+    min_level = logging.DEBUG if verbose else logging.INFO
+    handler, level = Forward(min_level), ours.level
     ours.addHandler(handler)
-    ours.setLevel(min(ours.getEffectiveLevel(), least))
+    ours.setLevel(min(ours.getEffectiveLevel(), min_level))
     try:
         with listening(_progress_artifact):
             yield
@@ -53,7 +61,7 @@ def to_prefect(*, verbose: bool = False) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _progress_artifact(label: str, total: int, unit: str) -> Iterator[Advance]:
-    """A progress bar, for work that lasts long enough to need one."""
+    """Show a progress bar, once the work has lasted long enough to need one."""
     pace, artifact = Pace(total, unit), None
 
     def advance(amount: int) -> None:
@@ -69,13 +77,13 @@ def _progress_artifact(label: str, total: int, unit: str) -> Iterator[Advance]:
     yield advance
 
 
-def publish_results(state: Run) -> None:
+def publish_results(study: Study, run_id: str | None) -> None:
+    """Attach a run's summary to the flow run, as artifacts."""
     from farfield.query import open_store
     from farfield.query.formats import cells
     from farfield.query.summary import summary_sections
 
-    study = state.inputs.study
-    results = open_store(study.store, study=study.name, run=state.run_id)
+    results = open_store(study.store, study=study.name, run=run_id)
     key = re.sub(r"[^a-z0-9]+", "-", f"farfield-{study.name.lower()}").strip("-")
     sections = summary_sections(results)
     if tables := [section for section in sections if section.table is not None]:
@@ -84,3 +92,27 @@ def publish_results(state: Run) -> None:
         rows = [dict(zip(header, row, strict=True)) for row in body]
         create_table_artifact(rows, key=key, description=tables[0].title)
     create_markdown_artifact("\n\n".join(section.markdown() for section in sections), key=f"{key}-summary")
+
+
+def announce(result: "Monitoring") -> None:
+    """Emit an event for each new alarm, and attach the table of batches to the flow run."""
+    history = digest_json(result.history.pinned_as)[:12]
+    resource = {
+        "prefect.resource.id": f"farfield.monitor.{history}",
+        "prefect.resource.name": result.history.name,
+    }
+    for batch in result.alarms:
+        payload = {
+            "message": batch.describe(),
+            "detector": result.detector,
+            "batch": batch.batch,
+            "images": batch.images,
+            "flagged": batch.flagged,
+            "p_value": batch.p_value,
+            "ood_share_at_least": batch.ood_share_at_least,
+        }
+        emit_event(ALARM, resource, payload=payload)
+    header, *rows = result.rows
+    if rows:
+        table = [dict(zip(header, row, strict=True)) for row in rows[-_MAX_ROWS:]]
+        create_table_artifact(table, key=f"farfield-monitor-{history}", description=result.headline)

@@ -98,7 +98,7 @@ def client_environment() -> dict[str, str]:
 
 
 def _listen(wanted: int) -> socket.socket:
-    """The server's socket. It is bound here and handed over, so that no other process can take the port."""
+    """Bind the server's socket here, to be handed over, so that no other process can take the port."""
     try:
         return socket.create_server(("127.0.0.1", wanted))
     except OSError as error:
@@ -123,7 +123,7 @@ def _connected(url: str, password: str | None, *, verbose: bool, check: bool) ->
     with (
         _without_proxy(url),
         temporary_settings({"api.url": url, "api.auth_string": password} if password else {"api.url": url}),
-        contextlib.nullcontext() if verbose else _hushed(),
+        contextlib.nullcontext() if verbose else _without_console_log(),
     ):
         if check:
             _check_access(url)
@@ -173,7 +173,7 @@ def _without_proxy(url: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _hushed() -> Iterator[None]:
+def _without_console_log() -> Iterator[None]:
     """Keep Prefect's log off the terminal. It still reaches the server."""
     from prefect.logging.handlers import PrefectConsoleHandler
 

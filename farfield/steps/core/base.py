@@ -31,17 +31,17 @@ class Ref(Generic[Out]):
 
 
 def unkeyed() -> Any:
-    """A field that the step reads but that stays out of its key, such as where files lie."""
+    """Declare a field that the step reads but that stays out of its key, such as a file's path."""
     return field(metadata={"keyed": False})
 
 
 def unread() -> Any:
-    """A parent that enters the key but that the step does not read, so it need not be stored."""
+    """Declare a parent that enters the key but that the step does not read, so it need not be stored."""
     return field(metadata={"read": False})
 
 
 def inline() -> Any:
-    """A mapping whose items are each a setting."""
+    """Declare a mapping, each of whose items is a setting."""
     return field(metadata={"inline": True})
 
 
@@ -50,9 +50,9 @@ class Step(Generic[Out]):
     """One kind of stored result. Subclasses become frozen, keyword-only dataclasses.
 
     A field of type `Ref` is a parent, and a mapping of them gives the roles `field part`. Any other field is
-    a setting. A parent of None stays out of the key, and so does a setting that has its default: give a new
-    field one, and old keys stand. Raise `version` when the result changes. Subclasses that give no `name`
-    are variants of one stored step.
+    a setting. A parent of None stays out of the key, and so does a setting that has its default: so a new
+    field with a default leaves old keys unchanged. Raise `version` when the result changes. Subclasses that
+    give no `name` are variants of one stored step.
     """
 
     name: ClassVar[str]
@@ -60,9 +60,9 @@ class Step(Generic[Out]):
     output: ClassVar[type[Any]]
 
     exclusive: ClassVar[str | None] = None
-    """Steps with the same value here take turns, since each fills all the workers or their memory."""
+    """A lock's name. Steps that share it run one at a time, since each fills the workers or their memory."""
     fills_a_machine: ClassVar[bool] = False
-    """It uses all the cores of one machine, so its batches take turns except on a remote cluster."""
+    """It uses all the cores of one machine, so its batches run one at a time except on a remote cluster."""
     expands_graph: ClassVar[bool] = False
     """Its output enters later keys, so the graph grows once it has run."""
     crosses_models: ClassVar[bool] = False
@@ -90,27 +90,31 @@ class Step(Generic[Out]):
         ctx.workers.call(_run_each, [job.step for job in jobs], ctx)
 
     def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
-        """Jobs of one class that give the same value here go to `run_batch` together."""
+        """Return a grouping key. Jobs of one class with equal keys go to `run_batch` together."""
         return model, dataset
 
     def check(self) -> None:
-        """Raise `InputError` for a fault that can be seen before any long work."""
+        """Raise `InputError` for a mistake that can be detected before any long work."""
 
     def cause_when_changed(self, old: Recipe) -> str | None:
-        """Why it replaces the result of `old`, if it knows better than a comparison of the two recipes."""
+        """Explain why this replaces the result of `old`, or return None to let `plan` compare the recipes."""
         return None
 
+    def samples(self) -> int:
+        """Count the samples of the data set that this step records, if it does. Workers are sized by them."""
+        return 0
+
     def files(self) -> list[str]:
-        """Some of the files that it reads outside the store, to check that a cluster sees them."""
+        """List some files that the step reads outside the store, to check that a cluster can see them."""
         return []
 
     def imports(self) -> list[str]:
-        """Slow modules that workers should import as they start."""
+        """List the slow modules that workers should import as they start."""
         return []
 
     @classmethod
     def entries(cls, catalog: Catalog) -> list[Entry]:
-        """A catalog's entries for this step."""
+        """List a catalog's entries for this step."""
         return [entry for entry in catalog.entries if entry.step == cls.name]
 
     @functools.cached_property
@@ -127,7 +131,7 @@ class Step(Generic[Out]):
 
     @functools.cached_property
     def inputs(self) -> list[str]:
-        """The keys of all that it reads from the store: its parents first, and then the unkeyed."""
+        """List the keys of all that the step reads from the store: its parents, and then unkeyed inputs."""
         refs = sorted(self._refs(), key=lambda entry: not _is_keyed(entry[2]))
         return [ref.key for _, ref, item in refs if item.metadata.get("read", True)]
 
@@ -179,7 +183,7 @@ class Job(Generic[SomeStep]):
 
     @property
     def slot(self) -> tuple[str, str | None, str | None, str | None]:
-        """Its place in a catalog."""
+        """Return its place in a catalog: step, model, data set and part."""
         return self.step.name, self.model, self.dataset, self.part
 
     @property
@@ -191,7 +195,7 @@ AnyJob = Job[Step[Output]]
 
 
 def label(step: str, model: str | None, dataset: str | None) -> str:
-    """A step's name in messages, such as `embed resnet18 / val`."""
+    """Name a step in a message, such as `embed resnet18 / val`."""
     return f"{step} {' / '.join(filter(None, (model, dataset)))}".strip()
 
 
@@ -206,7 +210,7 @@ class RunContext:
     images_embedded: list[int] = field(default_factory=list)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A worker gets the store and the options, and does its own fine work."""
+        """Send a worker only the store and the options. It runs any further tasks in its own process."""
         return RunContext, (self.store, InProcess(), self.compute)
 
     @overload

@@ -36,7 +36,7 @@ class Graph:
         return step.ref
 
     def finished(self, ref: Ref[Loaded]) -> Loaded | None:
-        """A job's output, if it has run."""
+        """Load a job's output, or return None if it has not run."""
         return ref.load(self.store) if ref.key in self.done else None
 
     def jobs_of(self, kind: type[Kind]) -> Iterator[Job[Kind]]:

@@ -24,32 +24,32 @@ class _Place:
 
 
 def recorded(*, name: str, default: Any = MISSING) -> Any:
-    """A value in the record, under another name than the field's."""
+    """Store a field in the manifest's record, under another name than its own."""
     return dataclasses.field(default=default, metadata={"place": _Place("record", name)})
 
 
 def array(*dimensions: str, name: str | None = None, default: Any = MISSING) -> Any:
-    """A zarr array with named dimensions."""
+    """Store a field as a zarr array with named dimensions."""
     return dataclasses.field(default=default, metadata={"place": _Place("array", name, dimensions)})
 
 
 def arrays(*, default: Any = MISSING) -> Any:
-    """A dict of zarr arrays, whose names the record lists."""
+    """Store a dict as one zarr array for each item. The record lists their names."""
     return dataclasses.field(default=default, metadata={"place": _Place("arrays")})
 
 
 def table(*, default: Any = MISSING) -> Any:
-    """A DataFrame, as Parquet."""
+    """Store a DataFrame as Parquet."""
     return dataclasses.field(default=default, metadata={"place": _Place("table")})
 
 
 def file(*, name: str) -> Any:
-    """Bytes, as a file."""
+    """Store bytes as a file."""
     return dataclasses.field(metadata={"place": _Place("file", name)})
 
 
 def setting(*, init: Literal[False] = False) -> Any:
-    """The step's setting of this name, read back from its recipe. It is None if the step has none."""
+    """Read a field from the step's setting of the same name. It is None if the step has none."""
     return dataclasses.field(default=None, init=init, metadata={"place": _Place("setting")})
 
 
@@ -95,7 +95,7 @@ class Output:
         store.save(recipe, record=self.record(), arrays=named_arrays, tables=tables, files=files)
 
     def record(self) -> dict[str, Json]:
-        """The part that goes into the manifest."""
+        """Return the fields that go into the manifest."""
         record = {}
         for field, name, place in _stored_fields(type(self)):
             if place.kind in ("record", "arrays"):

@@ -1,4 +1,4 @@
-"""Where a step's fine work runs."""
+"""Where a run computes: its options, and the workers that steps hand tasks to."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ Arguments = TypeVarTuple("Arguments")
 
 @dataclass(frozen=True)
 class Compute:
-    """The options of a run that say where to compute. None of them changes a key.
+    """The options of a run that say where and how to compute. None of them changes a key.
 
     `device` runs the networks. `sweep_device` runs the analysis: `numpy`, or a torch device. A run turns
     None into `cuda` if its workers have a suitable GPU, and otherwise None means NumPy.
@@ -24,6 +24,9 @@ class Compute:
     sweep_device: str | None = None
     compile: bool = False
     """Whether networks run under `torch.compile`."""
+    engine: str = "local"
+    """`local`; `prefect`, for a flow of its own; or `tasks`, within the Prefect flow that is running."""
+    verbose: bool = False
 
     def __post_init__(self) -> None:
         require_known("device", self.device, ("auto", "cpu", "cuda", "mps"))
@@ -47,7 +50,7 @@ class Workers:
 
     @property
     def gpus(self) -> int:
-        """How many of them are known to have a GPU."""
+        """Count the workers that are known to have a GPU."""
         return 0
 
     def map(

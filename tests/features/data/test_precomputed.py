@@ -7,8 +7,8 @@ import pytest
 import zarr
 
 from farfield.errors import InputError
-from farfield.flows.plan import make_plan
-from farfield.flows.scheduler import Batch
+from farfield.flows.graph import plan_study
+from farfield.flows.scheduler import JobGroup
 from farfield.steps.core.base import RunContext
 from farfield.study import load_study
 from farfield.study.inputs import scan_inputs
@@ -25,8 +25,8 @@ def with_val(study, val):
 def imported(study):
     inputs = scan_inputs(load_study(study.file))
     inputs.store.initialise()
-    (job,) = (job for job in make_plan(inputs).todo if job.slot[:3] == ("import", "m0", "val"))
-    Batch([job]).run(RunContext(inputs.store))
+    (job,) = (job for job in plan_study(inputs).todo if job.slot[:3] == ("import", "m0", "val"))
+    JobGroup([job]).run(RunContext(inputs.store))
     return inputs.store.open(job.key).array("embedding"), inputs.embeddings["m0"]["val"].file.labels
 
 

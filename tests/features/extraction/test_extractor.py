@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from farfield.anchoring.trainer import half_type
+from farfield.features.extraction.devices import emulates_bfloat16
 from farfield.features.extraction.extractor import Extractor
-from farfield.features.extraction.precision import emulates_bfloat16
 from farfield.features.networks.loading import load_network
 from farfield.features.networks.options import Feature
 from farfield.features.networks.sources import TimmSource

@@ -6,14 +6,14 @@ import torch
 from torchvision.transforms.functional import to_tensor
 
 from farfield.errors import InputError
+from farfield.features.extraction.chunks import GivenPicture
 from farfield.features.extraction.extractor import Extractor
-from farfield.features.extraction.extractor_group import ExtractorGroup, embed_images
-from farfield.features.extraction.pieces import GivenPicture
+from farfield.features.extraction.extractor_group import ExtractorGroup
 from farfield.features.networks.loading import load_network
 from farfield.features.networks.network import Network
 from farfield.features.networks.options import Feature
 from farfield.features.networks.sources import TimmSource
-from support import draw
+from support import draw, embed_images
 
 CPU = torch.device("cpu")
 IMAGES = [draw(seed, seed % 3, 48) for seed in range(11)]

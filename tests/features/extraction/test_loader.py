@@ -20,18 +20,17 @@ from torchvision import transforms
 
 from farfield.features.data.formats import read_dataset
 from farfield.features.data.options import Dataset
+from farfield.features.extraction import chunks
 from farfield.features.extraction import loader as loader_module
-from farfield.features.extraction import pieces
+from farfield.features.extraction.chunks import CentreCrop, GivenPicture, InputView, Resize
 from farfield.features.extraction.loader import Loader
-from farfield.features.extraction.pieces import GivenPicture
 from farfield.features.extraction.transforms import split_transform
-from farfield.features.extraction.views import CentreCrop, Resize, View
 from farfield.features.networks.network import ProcessorTransform
 from services import alive
 from support import ROOT, wait_for
 
 SHAPES = [(37, 91), (91, 37), (40, 40), (33, 35), (5, 3), (1, 1), (301, 200)]
-SMALL = View(Resize(16, Image.Resampling.BICUBIC), CentreCrop(12, 12))
+SMALL = InputView(Resize(16, Image.Resampling.BICUBIC), CentreCrop(12, 12))
 
 
 def noise(width, height, seed=0):
@@ -44,9 +43,9 @@ def jpeg(image):
 
 
 def load(loader, images, wanted=(0,)):
-    """Each row's pixels under the first wanted view, and all the pieces."""
+    """Each row's pixels under the first wanted view, and all the chunks."""
     (decoded,) = map(list, loader.load([(images, wanted)]))
-    pairs = (pair for piece in decoded for pair in zip(piece.rows, piece.pixels[wanted[0]], strict=True))
+    pairs = (pair for chunk in decoded for pair in zip(chunk.rows, chunk.pixels[wanted[0]], strict=True))
     return dict(pairs), decoded
 
 
@@ -95,13 +94,13 @@ def test_an_image_is_decoded_once_and_a_resize_is_shared_only_if_it_is_the_same(
     views, normalisations = zip(*map(split_transform, whole), strict=True)
     data, calls = jpeg(noise(90, 70)), []
     expected = [transform(Image.open(io.BytesIO(data))) for transform in whole]
-    decode, resize = pieces.decode, Image.Image.resize
-    monkeypatch.setattr(pieces, "decode", lambda *a, **k: calls.append("decode") or decode(*a, **k))
+    decode, resize = chunks.decode, Image.Image.resize
+    monkeypatch.setattr(chunks, "decode", lambda *a, **k: calls.append("decode") or decode(*a, **k))
     monkeypatch.setattr(Image.Image, "resize", lambda *a, **k: calls.append("resize") or resize(*a, **k))
-    _, (piece,) = load(Loader(views, 0), [GivenPicture(data)], range(4))
+    _, (chunk,) = load(Loader(views, 0), [GivenPicture(data)], range(4))
     assert calls == ["decode", "resize", "resize", "resize"]
     for number, normalise in enumerate(normalisations):
-        assert torch.equal(normalise(torch.tensor(piece.pixels[number][0])[None])[0], expected[number])
+        assert torch.equal(normalise(torch.tensor(chunk.pixels[number][0])[None])[0], expected[number])
 
 
 def test_fast_decoding_depends_on_the_view_alone():
@@ -121,7 +120,7 @@ def test_fast_decoding_depends_on_the_view_alone():
 @pytest.fixture
 def eager(monkeypatch):
     """Loaders start their processes for any number of images."""
-    monkeypatch.setattr(loader_module, "_WORTH_PROCESSES", 1)
+    monkeypatch.setattr(loader_module, "_MIN_IMAGES_FOR_PROCESSES", 1)
 
 
 def process_ids(loader, view=0):
@@ -131,7 +130,7 @@ def process_ids(loader, view=0):
 
 def reporting_view():
     """A view that gives the id of the process that made it, and whether that has imported torch."""
-    return View(
+    return InputView(
         None, lambda image: np.array([os.getpid(), "torch" in sys.modules] if image.width == 8 else 0)
     )
 
@@ -160,7 +159,7 @@ def test_processes_give_the_same_pixels_and_errors_without_importing_torch(tmp_p
     assert sorted(rows) == [*range(7), *range(8, 40)]
     for row, pixels in rows.items():
         np.testing.assert_array_equal(pixels, SMALL.pixels(Image.open(folder / f"{row:02}.jpg"), {}))
-    ((row, error),) = (item for piece in decoded for item in piece.unreadable.items())
+    ((row, error),) = (item for chunk in decoded for item in chunk.unreadable.items())
     assert row == 7 and "Cannot decode" in str(error) and "07.jpg" in str(error)
     pid, has_torch = reports[0]
     assert not has_torch and pid in [child.pid for child in family] and not psutil.pid_exists(int(pid))
@@ -181,7 +180,7 @@ def test_a_transform_that_a_child_cannot_repeat_runs_in_threads(eager):
     lock = threading.Lock()
     for finish in (lambda _: np.array([os.getpid(), lock.locked()]), lambda _: np.array([os.getpid()])):
         before = set(psutil.Process().children())
-        loader = Loader([View(None, finish)], 1)
+        loader = Loader([InputView(None, finish)], 1)
         assert process_ids(loader) == {os.getpid()}
         wait_for(lambda: process_ids(loader) and set(psutil.Process().children()) <= before)  # noqa: B023
         assert process_ids(loader) == {os.getpid()}
@@ -208,15 +207,15 @@ import multiprocessing, os, time
 import numpy as np
 from PIL import Image
 from farfield.features.extraction.loader import Loader
-from farfield.features.extraction.pieces import GivenPicture
-from farfield.features.extraction.views import View
+from farfield.features.extraction.chunks import GivenPicture
+from farfield.features.extraction.views import InputView
 
 multiprocessing.current_process().daemon = True  # as in a Dask worker, which may then have no children
-loader = Loader([View(None, lambda image: np.array(os.getpid() if image.width == 1 else 0))], 2)
+loader = Loader([InputView(None, lambda image: np.array(os.getpid() if image.width == 1 else 0))], 2)
 pids = set()
 while len(pids - {os.getpid()}) < 2:
     for block in loader.load([([GivenPicture(Image.new("RGB", (1, 1)))] * 300, [0])]):
-        pids |= {int(pid) for piece in block for pid in piece.pixels[0]}
+        pids |= {int(pid) for chunk in block for pid in chunk.pixels[0]}
 print(*pids - {os.getpid()}, flush=True)
 time.sleep(60)
 """

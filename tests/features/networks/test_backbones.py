@@ -10,16 +10,15 @@ import transformers
 from PIL import Image
 
 from farfield.errors import InputError
+from farfield.features.extraction.chunks import GivenPicture
 from farfield.features.extraction.extractor import Extractor
-from farfield.features.extraction.extractor_group import embed_images
-from farfield.features.extraction.pieces import GivenPicture
 from farfield.features.networks.loading import identify, load_expected, load_network, resolve
 from farfield.features.networks.options import Feature
 from farfield.features.networks.sources import TimmSource, TransformersSource
 from farfield.steps.core.workers import Workers
 from farfield.study import load_study
 from farfield.study.inputs import scan_inputs
-from support import TINY, cli, complete, draw, save_checkpoint, steps, write_images
+from support import TINY, cli, complete, draw, embed_images, save_checkpoint, steps, write_images
 
 PICTURES = [draw(seed, seed, 48) for seed in range(7)]
 CPU = torch.device("cpu")
