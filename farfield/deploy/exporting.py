@@ -29,6 +29,7 @@ from farfield.features.networks.sources import TrainedSource
 from farfield.query import Results, open_store
 from farfield.query.recommendation import has_recommendation
 from farfield.query.results import output_destination
+from farfield.query.same_study import InputDigests
 from farfield.query.view import View
 from farfield.steps.fits import Fit, StoredFit
 from farfield.steps.fused import FitLayer, FusedScales
@@ -36,7 +37,9 @@ from farfield.steps.heads import Head
 from farfield.steps.networks import Resolve
 from farfield.steps.rivals import FitRival, ScoreRival
 from farfield.steps.training import WEIGHTS, Train
-from farfield.study import StudyLike
+from farfield.study import Study, StudyLike
+from farfield.study.inputs import scan_inputs
+from farfield.study.ownership import is_file_of, recorded_owner
 from farfield.writing import writing
 from farfield.writing.kinds import EXPORT
 
@@ -84,12 +87,7 @@ def export(
     """
     results = study if isinstance(study, Results) else open_store(study)
     destination = output_destination(results, folder, EXPORT)
-    if results.changed_keys:
-        raise InputError(
-            f"The study has changed since its last run, in {abbreviate(results.changed_keys)}, so that run's "
-            f"detector is not this study's. Run it first. To export the old one, add --run {results.run}, or "
-            "in Python give `open_store` that `run=`."
-        )
+    _refuse_another_studys_run(results)
     if onnx and (absent := [name for name in _ONNX_PACKAGES if not importlib.util.find_spec(name)]):
         raise InputError(f"Exporting to ONNX needs {', '.join(absent)}: pip install 'farfield[onnx]'.")
     chosen, scores, source = choose_and_calibrate(results, model, detector, beta, for_onnx=onnx)
@@ -136,6 +134,33 @@ def export(
             converted.backbone = local  # the card's paths start at the final folder
             write_onnx(converted, staged / ONNX, results.definition)
     return Detector(destination.target, trust_code=True)  # the code is the caller's own study's
+
+
+def _refuse_another_studys_run(results: Results) -> None:
+    """Raise `InputError` unless the run was asked for by its id, or is that of the study as it is now."""
+    study = results.definition
+    if results.changed_keys:
+        problem = f"The study has changed since its last run, in {abbreviate(results.changed_keys)}"
+    elif study and results.is_latest and _leads_to_other_inputs(study, results.view):
+        problem = f"{study.file} has not been run, and the last run of that name had other data or weights"
+    else:
+        return
+    raise InputError(
+        f"{problem}, so that run's detector is not this study's. Run it first. To export the old one, add "
+        f"--run {results.run}, or in Python give `open_store` that `run=`."
+    )
+
+
+def _leads_to_other_inputs(study: Study, view: View) -> bool:
+    """Compare the inputs of a study that shares another file's name with the run's, if they are at hand."""
+    owner = recorded_owner(view.store, study.name, study)
+    if study.file is None or owner is None or is_file_of(study, owner.file):
+        return False
+    try:
+        own = InputDigests.of_inputs(scan_inputs(study))
+    except InputError:  # an export needs no images
+        return False
+    return own.resembles(InputDigests.of_run(view.store, view.catalog)) is False
 
 
 @contextlib.contextmanager

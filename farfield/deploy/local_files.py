@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 from pathlib import Path
 
 from farfield._utils.caches import cache_folder
@@ -21,6 +22,13 @@ def for_card(source: Source, staged: Path, export: Path, project: Path | None) -
 
     Unless the export and a file both lie in the study's folder, `project`, only the file's name is left.
     """
+    if not isinstance(source, FactorySource) and (
+        found := re.search(r'"(/[^"]+)"', json.dumps(source.arguments))
+    ):
+        raise InputError(
+            f"The model's `arguments` name {found[1]}, which the export would reveal and depend on. Give the "
+            "weights as `checkpoint:`, and run the study again."
+        )
     paths = {}
     for field, text in _local_paths(source).items():
         path = Path(text).resolve() if Path(text).is_dir() else Path(text).parent.resolve() / Path(text).name

@@ -87,8 +87,8 @@ def open_store(source: StudyLike, study: str | None = None, run: str | None = No
             "run` computes them."
         )
     results = Results(View(RunStore(store.location, catalog.run), catalog), defined)
-    is_current = run is None and name == (defined and defined.name)
-    if defined and is_current and (changed := changed_keys(defined, results.view.summary)):
+    results.is_latest = run is None and name == (defined and defined.name)
+    if defined and results.is_latest and (changed := changed_keys(defined, results.view.summary)):
         results.changed_keys = changed
         results.outdated.append(
             f"The study has changed since this run, in {abbreviate(changed)}. These results are those of "
@@ -112,6 +112,7 @@ class Results:
 
     def __init__(self, view: View, defined: Study | None = None) -> None:
         self.view, self.definition = view, defined
+        self.is_latest = False
         self.changed_keys: list[str] = []
         self.outdated: list[str] = []
 

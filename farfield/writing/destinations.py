@@ -65,6 +65,10 @@ def writing(*destinations: Destination) -> Iterator[list[Path]]:
     with _naming_errors(destinations[0].path):
         if any(target.exists() and not os.access(target, os.W_OK) for target in targets):
             raise PermissionError(errno.EACCES, "It is write-protected")
+        if targets[0].parent.is_dir() and not os.access(targets[0].parent, os.W_OK):
+            raise PermissionError(
+                errno.EACCES, "It is replaced whole, which needs write access to its folder"
+            )
         with replacing(targets) as staged:
             yield staged
             for destination in destinations:  # again, since the work may have taken hours
@@ -112,7 +116,7 @@ def _clash_with_input(path: Path, kind: OutputKind, given: str) -> str | None:
     if not path.is_relative_to(source):
         return None
     if path.exists():
-        return None if kind.is_earlier(path) else f"is part of the input {given}"
+        return None if _is_replaceable(path, kind) else f"is part of the input {given}"
     siblings = path.parent.glob(f"*{path.suffix}") if path.suffix in _SHARD_SUFFIXES else ()
     if not all(map(kind.is_earlier, siblings)):
         return f"would be read as a part of {given}"
@@ -138,7 +142,7 @@ def _clash_with_folder(path: Path, kind: OutputKind) -> str | None:
     files = (file for file in path.rglob("*") if not file.is_dir() and file.name not in _SYSTEM_FILES)
     names = (file.relative_to(path).as_posix() for file in files)
     if foreign := sorted(name for name in names if not members.fullmatch(name)):
-        return f"holds files that are no part of the {kind.noun}, and would be lost: {abbreviate(foreign, 4)}"
+        return f"holds more than the {kind.noun}. Move out {abbreviate(foreign, 4)}, which would be lost"
     return None
 
 
@@ -147,13 +151,27 @@ def _clash_with_file(path: Path, kind: OutputKind) -> str | None:
         return "is a folder"
     if not path.is_file() or _is_standard_stream(path):
         return "is a device or a stream, which cannot be replaced"
-    if kind.is_earlier(path):
+    if _is_replaceable(path, kind):
         return None
     if _is_study(path):
         return "is a study file"
-    if is_image(path.name) or path.suffix.lower() in (".yaml", ".yml", ".py") or b"\0" in file_start(path):
+    is_source = is_image(path.name) or path.suffix.lower() in (".yaml", ".yml", ".py")
+    if is_source or b"\0" in file_start(path) or not kind.named_by_user:
         return f"holds other data, and is not an earlier {kind.noun}"
+    if _lists_images(path):
+        return "lists images, so it may be a data set or its labels"
     return None
+
+
+def _is_replaceable(path: Path, kind: OutputKind) -> bool:
+    return kind.is_earlier(path) or (path.is_file() and not path.stat().st_size)
+
+
+def _lists_images(file: Path) -> bool:
+    """Return whether most lines of a text file name an image, or any part of a JSON file does."""
+    text = file_start(file).decode(errors="replace").strip()
+    names = sum(map(is_image, re.findall(r"\.\w+", text)))
+    return names >= (1 if text.startswith(("[", "{")) else max(1, len(text.splitlines()) // 2))
 
 
 def _is_standard_stream(path: Path) -> bool:

@@ -18,6 +18,8 @@ class OutputKind:
 
     noun: str
     is_earlier: Callable[[Path], bool] = lambda _: False
+    named_by_user: bool = True
+    """False if farfield chooses the name. Such a file replaces nothing but an earlier one."""
     members: Callable[[Path], str] | None = None
     """For a folder: gives a regular expression for the relative paths of an earlier one's own files."""
 
@@ -42,6 +44,19 @@ def _parquet_columns(file: Path) -> list[str]:
     with contextlib.suppress(pa.ArrowException, OSError):
         return list(pq.read_schema(file).names)
     return []
+
+
+def _is_table(file: Path) -> bool:
+    """Recognise a table of results: by its rules in LaTeX or as text, and otherwise by its first column."""
+    start = file_start(file).decode(errors="replace")
+    first_column = re.match(r"\W*(model|dataset|detector|protocol|selector|step|run|kind)\b", start)
+    return bool(first_column) or start.startswith(r"\begin{tabular}") or "\n───" in start
+
+
+def _is_figure(file: Path) -> bool:
+    """Recognise a figure by its SVG file, which unlike most of matplotlib's has no date."""
+    svg = file_start(file.with_suffix(".svg"))
+    return b"Matplotlib" in svg and b"<dc:date>" not in svg
 
 
 def _is_verdicts(file: Path) -> bool:
@@ -91,17 +106,17 @@ def _export_members(folder: Path) -> str:
     return "|".join(members)
 
 
-TABLE = OutputKind("table")
+TABLE = OutputKind("table", _is_table)
 VERDICTS = OutputKind("table of verdicts", _is_verdicts)
 PAGE = OutputKind("page", lambda file: bool(re.search(rb": farfield \w+</title>", file_start(file))))
-FIGURE = OutputKind("figure", lambda file: file_start(file).startswith((b"%PDF", b"<?xml")))
+FIGURE = OutputKind("figure", _is_figure, named_by_user=False)
 FEATURE_PARQUET = OutputKind("file of features", _is_feature_parquet)
 FEATURE_NPY = OutputKind("file of features", _is_feature_npy)
-FEATURE_PATHS = OutputKind("list of the features' paths", _is_feature_paths)
+FEATURE_PATHS = OutputKind("list of the features' paths", _is_feature_paths, named_by_user=False)
 FEATURE_ZARR = OutputKind(
     "folder of features",
     _is_feature_zarr,
-    lambda _: r"zarr\.json|(path|label|digest|embedding)/(zarr\.json|c(/\d+)+)",
+    members=lambda _: r"zarr\.json|(path|label|digest|embedding)/(zarr\.json|c(/\d+)+)",
 )
-EXPORT = OutputKind("export", _is_export, _export_members)
+EXPORT = OutputKind("export", _is_export, members=_export_members)
 STUDY = OutputKind("study file")

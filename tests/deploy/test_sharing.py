@@ -9,7 +9,7 @@ import transformers
 
 import farfield
 from farfield.errors import InputError
-from support import Study, cli, image_study, python, save_checkpoint
+from support import TINY, Study, cli, image_study, python, save_checkpoint
 
 FACTORY = """
 import os, pathlib, torch, torchvision
@@ -112,6 +112,17 @@ def test_an_export_holds_no_local_path_and_nothing_of_the_last_one(study, tmp_pa
         with pytest.raises(InputError, match="Say where it is with --checkpoint"):
             score(export, study)
         assert score(export, study, checkpoint=study.folder / ("best.pt", "dino")[number - 1]) == scores[1]
+
+
+def test_a_path_in_timms_arguments_is_not_exported(study, tmp_path):
+    arguments = {"num_classes": 3, "checkpoint_path": str(study.folder / "best.pt")}
+    other = Study(study.folder / "arguments.yaml").edit(
+        **study.fields | {"models": [TINY | {"arguments": arguments}]}
+    )
+    other.run()
+    with pytest.raises(InputError, match="Give the weights as `checkpoint:`"):
+        farfield.export(other.file, tmp_path / "d", weights=True, **MD)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_study_that_has_changed_exports_only_by_its_run(study, tmp_path):

@@ -17,7 +17,16 @@ from farfield.storage.local import LocalBackend
 from farfield.storage.owners import read_owner, write_owner
 from farfield.storage.store import MARKER, OWNERS, Store
 from farfield.study.ownership import recorded_owner
-from support import TINY, Study, cli, embedding_study, image_study, write_embeddings, write_images
+from support import (
+    TINY,
+    Study,
+    cli,
+    embedding_study,
+    image_study,
+    save_checkpoint,
+    write_embeddings,
+    write_images,
+)
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -138,21 +147,47 @@ def test_the_same_text_is_kept_apart_only_on_unrelated_rows(original):
     assert second.run()["computed"] == []
     given = dict(np.load(original.folder / "m0-train.npz"))
     for night in (1, 2):  # by the second night, it shares most rows only with the latest run
-        given["embedding"][30 * night - 30 : 30 * night] += 1
+        given["embedding"][20 * night - 20 : 20 * night] += 1
         np.savez(second.folder / "m0-train.npz", **given)
         assert second.run()["computed"]
     write_embeddings(second.folder, "m0", 7)
     assert_kept_apart(second, original)
 
 
-def test_the_same_text_is_kept_apart_only_on_unrelated_images(tmp_path):
-    first = image_study(tmp_path / "first", train=4, val=2).edit(store="../store", models=[TINY])
-    first.run()
-    second = checkout_of(first)
-    write_images(second.folder / "data/train", 1, 100)
-    assert second.run()["images_embedded"] == 3
-    shutil.rmtree(second.folder / "data/train")
-    write_images(second.folder / "data/train", 4, 200)
+@pytest.fixture(scope="module")
+def with_images(tmp_path_factory):
+    study = image_study(tmp_path_factory.mktemp("with-images") / "first", train=4, val=4)
+    save_checkpoint(study.folder / "best.pt")
+    study.edit(store="../store", models=[TINY | {"checkpoint": "best.pt"}]).run()
+    return study
+
+
+CHANGES = {
+    "other weights": lambda folder: save_checkpoint(folder / "best.pt", seed=1),
+    "a class less": lambda folder: [shutil.rmtree(owls) for owls in folder.glob("data/*/owl")],
+    "a small sample": lambda folder: [file.unlink() for file in folder.glob("data/train/*/000[01].png")],
+    "other images": lambda folder: write_images(folder / "data/train", 4, 200),
+    "other labels": lambda folder: [
+        (folder / "data/train" / old).rename(folder / "data/train" / new)
+        for old, new in (("cat", "x"), ("dog", "cat"), ("x", "dog"))
+    ],
+}
+
+
+@pytest.mark.parametrize("change", [*CHANGES, None])
+def test_the_same_text_shares_the_name_only_on_nearly_the_same_inputs(with_images, tmp_path, change):
+    first = Study(shutil.copytree(with_images.folder.parent, tmp_path / "all") / "first/study.yaml")
+    second, options = checkout_of(first), {"detector": "md", "beta": 1, "accept": 0.8}
+    if change is None:
+        write_images(second.folder / "data/train", 1, 100)
+        assert (
+            farfield.export(second.file, tmp_path / "d", **options).card.origin["run"] == first.results().run
+        )
+        assert (second.run()["images_embedded"], first.results().run) == (3, second.results().run)
+        return
+    CHANGES[change](second.folder)
+    with pytest.raises(InputError, match="has not been run"):
+        farfield.export(second.file, tmp_path / "d", **options)
     assert_kept_apart(second, first)
 
 

@@ -159,8 +159,37 @@ def test_no_label_file_is_replaced_or_made():
     for command in (COMMANDS["score.csv"], COMMANDS["results.csv"], ["results", "store"]):
         assert_refused(command, "data/val/metadata.csv", "labels of")
         assert_refused(command, "data/val/notes.csv", "part of the input")
+    Path("train.csv").write_text("path,label\ndata/train/cat/0000.png,cat\n")
+    assert_refused(COMMANDS["score.csv"], "train.csv", "lists images")
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        (COMMANDS["score.csv"], "v.csv"),
+        (["score", "detector", "data/val", "--against", "detector"], "v.jsonl"),
+        *(
+            (["results", "study.yaml", "--table", "samples"], f"t.{kind}")
+            for kind in ("csv", "json", "md", "tex")
+        ),
+        (["results", "study.yaml"], "t.txt"),
+    ],
+)
+def test_a_command_replaces_its_own_output_among_its_inputs(command, name):
     for _ in range(2):
-        assert cli(*COMMANDS["score.csv"], "-o", "data/val/verdicts.csv")[0] == 0
+        assert cli(*command, "-o", f"data/val/{name}")[0] == 0
+
+
+def test_a_file_that_the_user_did_not_name_is_not_replaced():
+    Path("rows.paths.txt").write_text("mine")
+    assert "rows.paths.txt holds other data" in cli(*COMMANDS["embed.npy"], "-o", "rows.npy")[2]
+    for _ in range(2):
+        assert cli("report", "study.yaml", "--figures", "paper")[0] == 0
+    (svg,) = Path("paper").glob("*.svg")
+    svg.unlink()
+    svg.with_suffix(".pdf").write_bytes(b"%PDF mine")
+    assert ".pdf holds other data" in cli("report", "study.yaml", "--figures", "paper")[2]
+    assert svg.with_suffix(".pdf").read_bytes() == b"%PDF mine"
 
 
 def test_a_folder_with_anything_of_the_users_is_not_replaced():
@@ -172,7 +201,7 @@ def test_a_folder_with_anything_of_the_users_is_not_replaced():
     for name, added in (("embed.zarr", "embedding/notes.txt"), ("export", "README.md")):
         assert cli(*COMMANDS[name], "-o", name)[0] == 0
         Path(name, added).write_text("mine")
-        assert_refused(COMMANDS[name], name, f"would be lost: {added}")
+        assert_refused(COMMANDS[name], name, f"Move out {added}")
 
 
 def test_a_damaged_export_can_be_replaced():

@@ -208,7 +208,7 @@ import numpy as np
 from PIL import Image
 from farfield.features.extraction.loader import Loader
 from farfield.features.extraction.chunks import GivenPicture
-from farfield.features.extraction.views import InputView
+from farfield.features.extraction.chunks import InputView
 
 multiprocessing.current_process().daemon = True  # as in a Dask worker, which may then have no children
 loader = Loader([InputView(None, lambda image: np.array(os.getpid() if image.width == 1 else 0))], 2)
