@@ -64,7 +64,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """A feature store and pipeline for out-of-distribution detection. Start with `farfield demo`."""
+    """Find, deploy and monitor detectors of out-of-distribution images. Start with `farfield demo`."""
 
 
 def main() -> None:

@@ -19,8 +19,7 @@ from farfield._utils.hashing import digest_bytes, digest_json
 from farfield._utils.html import html_view
 from farfield._utils.names import FUSED, VARIANTS
 from farfield._utils.progress import tracking
-from farfield.deploy.folder import checksum_of, read_folder, with_prefix
-from farfield.deploy.local_files import locate_source, refuse_code
+from farfield.deploy.folder import checksum_of, locate_source, read_folder, refuse_code, with_prefix
 from farfield.detectors.fusion import Fusion, layer_distances
 from farfield.detectors.gaussians import Gaussians
 from farfield.detectors.scoring import Scorer

@@ -18,8 +18,7 @@ from farfield._utils.names import FUSED, INNER_LAYER, LAST_LAYER, PLAIN, TRAIN, 
 from farfield._utils.plugins import source_file
 from farfield.deploy.choosing import HALF_OF_VAL, choose_and_calibrate
 from farfield.deploy.detector import Detector
-from farfield.deploy.folder import ONNX, Card, add_prefix, checksum_of, write_folder
-from farfield.deploy.local_files import for_card, remember_paths
+from farfield.deploy.folder import ONNX, Card, add_prefix, checksum_of, for_card, remember_paths, write_folder
 from farfield.detectors.calibrating import Candidate
 from farfield.detectors.registry import RIVALS
 from farfield.errors import InputError, abbreviate

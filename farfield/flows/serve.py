@@ -100,7 +100,7 @@ def _locked(schedule: Schedule) -> Iterator[None]:
     """Be the only process that serves a schedule. The system frees the lock, however the process ends."""
     from filelock import FileLock, Timeout
 
-    from farfield.flows.prefect.access import serving_folder
+    from farfield.flows.prefect.server import serving_folder
 
     try:
         lock = FileLock(serving_folder() / f"{schedule.identity}.lock").acquire(blocking=False)

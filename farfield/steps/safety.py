@@ -85,7 +85,7 @@ class Accuracy(Step[Predictions], name="accuracy"):
 
 
 def _classify(head: StoredHead, embedding: Embedding, allowed: Array, truth: Array) -> tuple[Array, Array]:
-    """Each row's top probability among the allowed classes, and whether that class is right."""
+    """Find each row's top probability among the allowed classes, and whether that class is right."""
     from scipy.special import softmax
 
     confidence, correct = np.empty(len(truth)), np.empty(len(truth), bool)

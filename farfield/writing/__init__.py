@@ -4,7 +4,6 @@
 whole or not at all.
 """
 
-from farfield.writing.destinations import Destination, writing
-from farfield.writing.inputs import input_paths
+from farfield.writing.destinations import Destination, input_paths, writing
 
 __all__ = ["Destination", "input_paths", "writing"]

@@ -5,9 +5,11 @@ import errno
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from farfield._utils.text import read_text
 from farfield.errors import InputError, OutputError, abbreviate
@@ -16,12 +18,14 @@ from farfield.features.data.listing import is_image
 from farfield.features.data.parts import local_files
 from farfield.storage.backend import SCRATCH
 from farfield.storage.store import FOLDERS, MARKER
-from farfield.study import yaml_text
+from farfield.study import Study, yaml_text
 from farfield.writing.atomic import follow_links, replacing
 from farfield.writing.kinds import EXPORT, OutputKind, file_start
 
 _SYSTEM_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")
 _SHARD_SUFFIXES = (".parquet", ".npy")
+# A store guards its own files. A list's `root` is often the whole project, and its images are guarded anyway.
+_NOT_INPUTS = ("store", "root")
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Destination:
 
     @property
     def target(self) -> Path:
-        """The file or folder that is replaced."""
+        """Resolve the path to the file or folder that is replaced."""
         return follow_links(self.path.expanduser())
 
     def check(self) -> None:
@@ -187,3 +191,28 @@ def _is_study(path: Path) -> bool:
         fields = yaml_text.parse(text, str(path))[0] if "models" in text else None
         return isinstance(fields, dict) and "models" in fields
     return False
+
+
+def input_paths(*given: BaseModel | str | os.PathLike[str] | None) -> list[str]:
+    """Return the absolute paths and patterns among these paths, and in these validated options."""
+    paths: list[str] = []
+    for item in filter(None, given):
+        if isinstance(item, BaseModel):
+            paths += _absolute_paths(item.model_dump())
+            paths += input_paths(item.file) if isinstance(item, Study) else []
+        else:
+            paths.append(os.path.abspath(item))  # noqa: PTH100 (it also removes `..`)
+    return paths
+
+
+def _absolute_paths(value: object) -> Iterator[str]:
+    """Yield the paths among some options. Validation made them absolute, so no list of names is needed."""
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            if name not in _NOT_INPUTS or isinstance(inner, Mapping):  # a data set may bear either name
+                yield from _absolute_paths(inner)
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _absolute_paths(inner)
+    elif isinstance(value, str) and value.startswith("/") and value.strip("/"):
+        yield value

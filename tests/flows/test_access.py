@@ -13,8 +13,7 @@ from prefect.settings import temporary_settings
 
 from farfield.errors import InputError
 from farfield.flows.dask.local_cluster import local_cluster
-from farfield.flows.prefect.access import server_password, serving_folder
-from farfield.flows.prefect.server import client_environment, prefect_api
+from farfield.flows.prefect.server import client_environment, prefect_api, server_password, serving_folder
 from farfield.steps.core.workers import Compute
 from support import free_port
 

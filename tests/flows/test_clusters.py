@@ -153,7 +153,7 @@ def test_an_unfit_cluster_is_refused_rather_than_waited_for(arrays, monkeypatch)
     from distributed import LocalCluster
 
     from farfield.errors import InputError
-    from farfield.flows.dask import cluster, preflight
+    from farfield.flows.dask import cluster
     from farfield.flows.study import open_study
     from farfield.steps.core.workers import Compute
     from farfield.storage.leases import job_lease
@@ -179,7 +179,7 @@ def test_an_unfit_cluster_is_refused_rather_than_waited_for(arrays, monkeypatch)
         (arrays.folder / "m0-far.npz").unlink()
         arrays.store.backend.delete(lease.path)
         refused(local.scheduler_address, r"(?s)does not see the store.*cannot read .*m0-far.npz")
-    assert preflight._has_device("cpu")
+    assert cluster._has_device("cpu")
 
 
 def test_sweep_workers_do_not_import_torch(arrays):
