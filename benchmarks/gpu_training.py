@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from farfield.anchoring.architectures import NetworkCard, build
 from farfield.anchoring.options import Training
-from farfield.anchoring.saving import NetworkCard, build
 from farfield.anchoring.trainer import Trainer
 
 

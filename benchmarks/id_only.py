@@ -16,9 +16,8 @@ import farfield
 from benchmarks.workload import BETAS
 from farfield._utils.arrays import Array, squared_norms
 from farfield._utils.names import VARIANTS
-from farfield.detectors.gaussians import Gaussians, fit_gaussians, shrinkage_intensity
-from farfield.detectors.id_only import id_only_beta, tail_spread
-from farfield.detectors.scoring import Scorer
+from farfield.detectors.gaussians import Gaussians, Scorer, fit_gaussians, shrinkage_intensity
+from farfield.detectors.selectors import id_only_beta, tail_spread
 from farfield.evaluation.ood import false_positive_rates, ood_metrics
 from farfield.geometry.radial import row_norms
 from farfield.geometry.sweep import MomentSweep

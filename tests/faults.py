@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import shutil
 from pathlib import Path
 
@@ -20,15 +21,15 @@ def failing_at(number, *, after, lasting=True, among=CALLS):
     in a crash."""
     calls, fired = itertools.count(), []
 
-    def wrap(real):
+    def wrap(name, real):
         def method(self, *arguments):
             now = next(calls) == number
             if (fired and lasting) or (now and not after):
-                fired.append(True)
+                fired.append(name)
                 raise TransientError("injected")
             result = real(self, *arguments)
             if now:
-                fired.append(True)
+                fired.append(name)
                 raise TransientError("injected")
             return result
 
@@ -36,8 +37,14 @@ def failing_at(number, *, after, lasting=True, among=CALLS):
 
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(TransientError):
         for name in among:
-            patch.setattr(LocalBackend, name, wrap(getattr(LocalBackend, name)))
+            patch.setattr(LocalBackend, name, wrap(name, getattr(LocalBackend, name)))
         yield fired
+
+
+def files_under(root):
+    return {
+        f"{folder}/{name}".removeprefix(f"{root}/") for folder, _, names in os.walk(root) for name in names
+    }
 
 
 def each_fault(store, work, check, among=CALLS):
@@ -45,12 +52,10 @@ def each_fault(store, work, check, among=CALLS):
     start = Path(f"{store.location}-start")
     shutil.rmtree(start, ignore_errors=True)
     shutil.copytree(store.location, start)
-    original = {path.relative_to(start) for path in start.rglob("*") if path.is_file()}
+    original = files_under(start)
     for number in itertools.count():
         for after in (False, True):
-            present = {
-                path.relative_to(store.location) for path in Path(store.location).rglob("*") if path.is_file()
-            }
+            present = files_under(store.location)
             for path in present - original:
                 Path(store.location, path).unlink()
             for path in original - present:
@@ -61,6 +66,8 @@ def each_fault(store, work, check, among=CALLS):
             if not fired:
                 return number
             check()
+            if fired[0] not in WRITES:  # a crash after a read leaves what one after the last write leaves
+                break
     raise AssertionError
 
 

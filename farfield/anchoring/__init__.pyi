@@ -1,4 +1,4 @@
 from .anchored import Anchored as Anchored
 from .anchored import Prediction as Prediction
 from .anchored import draw_anchors as draw_anchors
-from .perturbation import sensitivity as sensitivity
+from .anchored import sensitivity as sensitivity

@@ -1,20 +1,27 @@
-"""A network that sees [r, x - r]: an anchor r, and the image's difference from it."""
+"""Anchored networks, which see [r, x - r]: an anchor r, and the image's difference from it.
+
+`sensitivity` measures how any classifier, anchored or not, responds to perturbed input.
+"""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from farfield.errors import InputError
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 @dataclass(frozen=True)
 class Prediction:
-    """`logits` (N, K) and `embedding` (N, d) are means over the anchors.
+    """The result of `Anchored.predict`. `logits` (N, K) and `embedding` (N, d) are means over the anchors.
 
-    `uncertainty` (N,) is the deviation of sigmoid(logits) over the anchors, averaged over the classes.
+    `uncertainty` (N,) is the standard deviation of sigmoid(logits) over the anchors, averaged over classes.
     """
 
     logits: Tensor
@@ -28,7 +35,20 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def draw_anchors(images: Tensor, generator: torch.Generator | None = None) -> Tensor:
-    """Another image of the batch for each image. With shuffled batches, that is a draw from the train set."""
+    """Pair each image with another of its batch. With shuffled batches, that is a draw from the train set.
+
+    Parameters
+    ----------
+    images
+        A batch of shape (N, C, H, W). The result has the same shape.
+    generator
+        A generator on the CPU, in place of torch's global one.
+
+    Examples
+    --------
+    >>> draw_anchors(torch.tensor([1.0, 2.0]).view(2, 1, 1, 1)).flatten().tolist()
+    [2.0, 1.0]
+    """
     order = torch.randperm(len(images), generator=generator)
     partner = torch.empty_like(order)
     partner[order] = order.roll(1)
@@ -39,8 +59,16 @@ class Anchored(nn.Module):
     """Wraps a timm network, whose first convolution it widens in place from [W] to [W, W].
 
     So at first it computes exactly the original network, for any anchor. In training mode each image gets
-    a fresh anchor, and a share `alpha` of the anchors is masked: whole batches at even intervals, or with
-    `masking="sample"` that share of every batch. In evaluation mode it uses the anchors of `set_anchors`.
+    a fresh anchor, and some anchors are masked. In evaluation mode it uses the anchors of `set_anchors`.
+
+    Parameters
+    ----------
+    network
+        A network whose first layer is an ordinary convolution. `predict` needs timm's interface too.
+    alpha
+        The fraction of the anchors that is masked in training, from 0 to 1.
+    masking
+        `"batch"` masks whole batches at even intervals, and `"sample"` masks that fraction of every batch.
 
     Examples
     --------
@@ -79,7 +107,10 @@ class Anchored(nn.Module):
         self.anchors = images.detach().to(self.batches_seen.device).clone()
 
     def forward(self, images: Tensor, anchors: Tensor | None = None) -> Tensor:
-        """Logits for normalised images. `anchors`, one or one for each image, replace the usual ones."""
+        """Compute the logits (N, K) of normalised images (N, C, H, W).
+
+        `anchors`, either one or one for each image, replace the drawn or the fixed ones.
+        """
         if anchors is None and not self.training:
             return torch.stack([self.network(view) for view in self.views(images)]).mean(0)
         anchors = draw_anchors(images) if anchors is None else anchors.expand_as(images)
@@ -88,7 +119,7 @@ class Anchored(nn.Module):
         return logits
 
     def views(self, images: Tensor) -> list[Tensor]:
-        """The network's input under each fixed anchor."""
+        """Build the network's input (N, 2C, H, W) under each fixed anchor."""
         if not self.anchors.numel():
             raise InputError(
                 "Inference needs fixed anchors. Call `set_anchors` with a few train images first."
@@ -97,7 +128,10 @@ class Anchored(nn.Module):
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Prediction:
-        """Predict under every fixed anchor, in evaluation mode. No image's result depends on the others."""
+        """Predict images (N, C, H, W) under every fixed anchor, in evaluation mode.
+
+        No image's result depends on the others.
+        """
         was_training = self.training
         self.eval()
         try:
@@ -112,7 +146,7 @@ class Anchored(nn.Module):
         return Prediction(logits.mean(0), embeddings.mean(0), spread)
 
     def _unmasked(self, images: Tensor) -> Tensor:
-        """1 for each image that keeps its anchor in this step, and 0 for each that does not."""
+        """Count a training step, and return a factor for its anchors: 1 to keep one, and 0 to mask it."""
         step = int(self.batches_seen) if self._step is None else self._step
         self._step = step + 1
         self.batches_seen += 1
@@ -124,6 +158,7 @@ class Anchored(nn.Module):
 
 
 def _widen_first_layer(network: nn.Module) -> None:
+    """Double the input channels of the first convolution in place, from [W] to [W, W]."""
     declared = getattr(network, "pretrained_cfg", {}).get("first_conv") or ()
     names = [declared] if isinstance(declared, str) else declared
     layers = dict(network.named_modules())
@@ -136,6 +171,60 @@ def _widen_first_layer(network: nn.Module) -> None:
 
 
 def _prepare_to_load(module: Anchored, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Resize the anchors to those of the state that is being loaded, and drop the cached step count."""
     module._step = None
     if f"{prefix}anchors" in state:
         module.anchors = module.anchors.new_empty(state[f"{prefix}anchors"].shape)
+
+
+@torch.no_grad()
+def sensitivity(
+    classify: Callable[[Tensor], Tensor],
+    images: Tensor,
+    targets: Tensor,
+    *,
+    strengths: int = 20,
+    directions: int = 10,
+    seed: int = 0,
+) -> "pd.DataFrame":
+    """Measure a classifier's entropy and accuracy as its input is pushed in random directions.
+
+    Parameters
+    ----------
+    classify
+        Gives the logits (n, K) of images (n, C, H, W).
+    images, targets
+        Normalised images (N, C, H, W), and their class indices (N,) on the CPU.
+    strengths
+        How many evenly spaced strengths from 0 to 1 to try.
+    directions
+        How many directions to try. Each is standard normal in normalised pixels, and is the same for every
+        image.
+    seed
+        Seeds the directions.
+
+    Returns
+    -------
+    DataFrame
+        The mean `entropy`, in nats, and the `accuracy`, for each `direction` and `strength`.
+
+    Examples
+    --------
+    >>> images, targets = 9 * torch.eye(2).view(2, 2, 1, 1), torch.arange(2)
+    >>> sensitivity(nn.Flatten(), images, targets, strengths=3, directions=1)["accuracy"].tolist()
+    [1.0, 1.0, 1.0]
+    """
+    import pandas as pd
+
+    generator, rows = torch.Generator().manual_seed(seed), []
+    for direction in range(directions):
+        push = torch.randn(images.shape[1:], generator=generator).to(images)
+        for strength in torch.linspace(0, 1, strengths, dtype=torch.float64).tolist():
+            logits = (
+                torch.cat([classify(batch + strength * push) for batch in images.split(25)]).cpu().double()
+            )
+            entropy = torch.special.entr(logits.softmax(1)).sum(1).mean()
+            rows.append(
+                (direction, strength, float(entropy), float((logits.argmax(1) == targets).double().mean()))
+            )
+    return pd.DataFrame(rows, columns=["direction", "strength", "entropy", "accuracy"])

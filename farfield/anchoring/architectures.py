@@ -1,10 +1,19 @@
-"""Networks for 32-pixel images, with the part of timm's interface that farfield uses."""
+"""Building the networks to train, and saving each as one safetensors file that describes itself.
 
+The networks for 32-pixel images have the part of timm's interface that farfield uses.
+"""
+
+import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import safetensors
+import safetensors.torch
 import timm
 from torch import Tensor, nn
+
+from farfield.anchoring.anchored import Anchored
 
 
 class PooledNetwork(nn.Module):
@@ -49,11 +58,12 @@ def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
 
 
 def _unit(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+    """Build a 3 x 3 convolution, a batch norm and a ReLU."""
     return [_convolution(inputs, outputs, stride), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
 
 
 def _small(classes: int) -> nn.Module:
-    """Five convolutions and 7 million multiplications an image, for training on a CPU."""
+    """Build five convolutions, of 7 million multiplications an image, for training on a CPU."""
     layers = [*_unit(3, 32, 2), *_unit(32, 64, 2), *_unit(64, 64), *_unit(64, 128, 2), *_unit(128, 128)]
     return PooledNetwork(nn.Sequential(*layers), 128, classes)
 
@@ -70,7 +80,7 @@ def _wrn_40_2(classes: int) -> nn.Module:
 
 
 def _resnet18(classes: int) -> Any:
-    """ResNet-18 with a 3 x 3 stem that keeps the resolution."""
+    """Build a ResNet-18 with a 3 x 3 stem that keeps the resolution."""
     network = timm.create_model("resnet18", num_classes=classes)
     network.conv1, network.maxpool = _convolution(3, 64), nn.Identity()
     return network
@@ -81,3 +91,42 @@ SMALL_IMAGE_NETWORKS: dict[str, Callable[[int], nn.Module]] = {
     "resnet18-cifar": _resnet18,
     "wrn-40-2": _wrn_40_2,
 }
+
+
+@dataclass(frozen=True)
+class NetworkCard:
+    """What is needed to rebuild a network around its weights."""
+
+    architecture: str
+    classes: list[str]
+    preprocessing: dict[str, Any]
+    anchored: bool
+
+
+def build(card: NetworkCard) -> nn.Module:
+    """Build the card's network, untrained and without anchoring."""
+    if card.architecture in SMALL_IMAGE_NETWORKS:
+        return SMALL_IMAGE_NETWORKS[card.architecture](len(card.classes))
+    config = timm.get_pretrained_cfg(card.architecture, allow_unregistered=True)
+    size = {"img_size": card.preprocessing["input_size"][1]} if config and config.fixed_input_size else {}
+    network: nn.Module = timm.create_model(card.architecture, num_classes=len(card.classes), **size)
+    return network
+
+
+def plain_tensors(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Make tensors fit for safetensors: detached, contiguous and on the CPU."""
+    return {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+
+
+def dump_trained(model: nn.Module, card: NetworkCard) -> bytes:
+    """Encode a network's weights and its card as a safetensors file."""
+    return safetensors.torch.save(plain_tensors(model.state_dict()), {"farfield": json.dumps(vars(card))})
+
+
+def load_trained(file: str) -> tuple[nn.Module, NetworkCard]:
+    """Rebuild the network in a file of `dump_trained`, in evaluation mode, and return it with its card."""
+    with safetensors.safe_open(file, "pt") as opened:
+        card = NetworkCard(**json.loads(opened.metadata()["farfield"]))
+    model = Anchored(build(card)) if card.anchored else build(card)
+    model.load_state_dict(safetensors.torch.load_file(file))
+    return model.eval(), card

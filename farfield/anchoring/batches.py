@@ -15,15 +15,15 @@ from torch.utils.data import DataLoader, Dataset
 from farfield._utils.arrays import Array, spans
 from farfield.anchoring.anchored import send
 
-_MOST_HELD_BYTES = 2 << 30
-_DECODED_AT_ONCE = 4096
+_MAX_CACHED_BYTES = 2 << 30
+_DECODE_CHUNK = 4096
 
 OpenImages = Callable[[Array], Sequence[Image.Image]]
 """Gives the RGB images at some row numbers."""
 
 
 def seed_everything(*entropy: int) -> None:
-    """timm's augmentations draw from Python's, NumPy's and torch's global generators."""
+    """Seed Python's, NumPy's and torch's global generators. timm's augmentations use all three."""
     seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
@@ -31,7 +31,7 @@ def seed_everything(*entropy: int) -> None:
 
 
 def flip_labels(targets: Array, classes: int, share: float, seed: int) -> Array:
-    """`targets` with exactly that share moved to another class."""
+    """Return a copy of `targets` (N,) in which exactly the fraction `share` has moved to another class."""
     generator = np.random.default_rng([seed, 1])
     chosen = generator.choice(len(targets), round(share * len(targets)), replace=False)
     flipped = targets.copy()
@@ -40,7 +40,10 @@ def flip_labels(targets: Array, classes: int, share: float, seed: int) -> Array:
 
 
 def epoch_rows(count: int, batch_size: int, seed: int, epoch: int) -> Array:
-    """Shape (steps, batch). A last short batch is dropped, since batch norm and anchors need full ones."""
+    """Shuffle the row numbers for one epoch, into the shape (steps, batch size).
+
+    A last short batch is dropped, since batch norm and anchors need full ones.
+    """
     batch_size = min(batch_size, count)
     order = np.random.default_rng([seed, 2, epoch]).permutation(count)
     return order[: count - count % batch_size].reshape(-1, batch_size)
@@ -62,7 +65,7 @@ class Augmented(Dataset[Tensor]):
         device: torch.device,
     ) -> None:
         self._open = open_images
-        self._held: Tensor | None = None
+        self._cached: Tensor | None = None
         self._randaugment = None
         self._mean, self._std = (torch.tensor(preprocessing[name]).view(3, 1, 1) for name in ("mean", "std"))
         if recipe == "imagenet":
@@ -71,30 +74,34 @@ class Augmented(Dataset[Tensor]):
             )
             return
         self._resize = create_transform(**preprocessing, normalize=False)
-        if count * int(np.prod(preprocessing["input_size"])) <= _MOST_HELD_BYTES:
-            self._held = torch.empty((count, *preprocessing["input_size"]), dtype=torch.uint8, device=device)
-            for span in spans(count, _DECODED_AT_ONCE):
-                self._held[span] = self._pixels(np.r_[span]).to(device)
+        if count * int(np.prod(preprocessing["input_size"])) <= _MAX_CACHED_BYTES:
+            self._cached = torch.empty(
+                (count, *preprocessing["input_size"]), dtype=torch.uint8, device=device
+            )
+            for span in spans(count, _DECODE_CHUNK):
+                self._cached[span] = self._pixels(np.r_[span]).to(device)
             self._mean, self._std = self._mean.to(device), self._std.to(device)
 
     def __getitem__(self, index: Any) -> Tensor:
+        """Build the augmented batch (n, C, H, W) for `index`, a pair of row numbers and seed entropy."""
         rows, entropy = index
         seed_everything(*entropy)
         if self._randaugment:
             return torch.stack([self._randaugment(image) for image in self._open(rows)])
-        if self._held is None:
+        if self._cached is None:
             pixels = self._pixels(rows)
         else:
-            pixels = self._held[send(torch.from_numpy(rows), self._held.device)]
+            pixels = self._cached[send(torch.from_numpy(rows), self._cached.device)]
         return (_crop_and_flip(pixels) / 255 - self._mean) / self._std
 
     def _pixels(self, rows: Array) -> Tensor:
+        """Decode and resize these rows' images, into uint8 (n, C, H, W)."""
         return torch.stack([torch.as_tensor(self._resize(image)) for image in self._open(rows)])
 
     def batches(self, rows: Array, entropy: tuple[int, ...], workers: int) -> Iterator[Tensor]:
-        """One batch for each line of `rows`."""
+        """Iterate over one batch for each line of `rows` (steps, batch size)."""
         items = [(line, (*entropy, step)) for step, line in enumerate(rows)]
-        if self._held is not None or not workers:
+        if self._cached is not None or not workers:
             return map(self.__getitem__, items)
         return iter(DataLoader(self, batch_size=None, sampler=items, num_workers=workers, pin_memory=True))
 

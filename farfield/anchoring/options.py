@@ -30,7 +30,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 _EXTRA_ANCHORED_EPOCHS = 20
 _FINE_TUNING_SLOWDOWN = 10
-_LEAST_BATCH, _LEAST_STEPS = 16, 32
+_MIN_BATCH_SIZE, _MIN_STEPS_PER_EPOCH = 16, 32
 
 
 class Training(Options):
@@ -61,15 +61,17 @@ class Training(Options):
     """The share of the training over which the rate rises from 0."""
 
     def settings(self, images: int | None = None) -> dict[str, Any]:
-        """Every setting that has an effect, with the recipe's values for that many train images filled in."""
+        """Return every setting that has an effect, with the recipe's defaults for `images` train images."""
         defaults = dict(RECIPES[self.recipe])
         if images is not None:  # the recipe's batch would leave a small set a step or two an epoch
-            defaults["batch_size"] = min(defaults["batch_size"], max(_LEAST_BATCH, images // _LEAST_STEPS))
+            defaults["batch_size"] = min(
+                defaults["batch_size"], max(_MIN_BATCH_SIZE, images // _MIN_STEPS_PER_EPOCH)
+            )
         if self.recipe == "imagenet" and self.anchoring != "none":
             defaults["epochs"] += _EXTRA_ANCHORED_EPOCHS
         if self.pretrained:
             defaults["learning_rate"] /= _FINE_TUNING_SLOWDOWN
-        idle = {"none": {"alpha", "masking", "anchors"}, "plain": {"alpha", "masking"}, "ram": set()}[
+        unused = {"none": {"alpha", "masking", "anchors"}, "plain": {"alpha", "masking"}, "ram": set()}[
             self.anchoring
         ]
-        return defaults | self.model_dump(exclude_none=True, exclude=idle)
+        return defaults | self.model_dump(exclude_none=True, exclude=unused)

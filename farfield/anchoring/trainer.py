@@ -19,15 +19,15 @@ from torch.nn import functional
 from farfield._utils.arrays import Array
 from farfield._utils.progress import Advance
 from farfield.anchoring.anchored import Anchored, send
+from farfield.anchoring.architectures import NetworkCard, dump_trained, plain_tensors
 from farfield.anchoring.batches import Augmented, OpenImages, epoch_rows, flip_labels, seed_everything
-from farfield.anchoring.saving import NetworkCard, dump_trained, plain_tensors
 from farfield.errors import InputError
 
 _STEPS_BETWEEN_CHECKS = 50
 
 
 def learning_rate(settings: Mapping[str, Any], progress: float) -> float:
-    """The rate when a share `progress` of all steps is done."""
+    """Compute the learning rate once the fraction `progress` of all steps is done."""
     peak, warmup = float(settings["learning_rate"]), settings["warmup"]
     if progress < warmup:
         return float(peak * max(progress / warmup, 0.01))
@@ -37,7 +37,7 @@ def learning_rate(settings: Mapping[str, Any], progress: float) -> float:
 
 
 def half_type(device: torch.device) -> torch.dtype:
-    """The type of mixed-precision training: float16 on GPUs that only emulate bfloat16 (V100, T4)."""
+    """Choose the dtype of mixed precision: bfloat16, or float16 on GPUs that only emulate it (V100, T4)."""
     emulated = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.float16 if emulated else torch.bfloat16
 
@@ -74,7 +74,7 @@ class Trainer:
                 torch.stack(list(map(create_transform(**card.preprocessing), open_images(rows))))
             )
         self._model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._stepped: nn.Module = (
+        self._parallel_model: nn.Module = (
             nn.parallel.DistributedDataParallel(self._model) if self._ranks > 1 else self._model
         )
 
@@ -100,17 +100,18 @@ class Trainer:
         return max(1, len(self._targets) // int(self._settings["batch_size"]))
 
     def run_epoch(self, advance: Advance = lambda _: None) -> None:
+        """Train for one epoch, and append its record to `curve`. `advance(1)` is called after each step."""
         epoch, seed, began = len(self.curve), self._settings["seed"], time.monotonic()
         rows = epoch_rows(len(self._targets), self._settings["batch_size"], seed, epoch)
-        share = rows.shape[1] // self._ranks
-        share -= share % 2 if self._mixup else 0  # mixup pairs the images
-        if share < 2:
+        per_rank = rows.shape[1] // self._ranks
+        per_rank -= per_rank % 2 if self._mixup else 0  # mixup pairs the images
+        if per_rank < 2:
             raise InputError(f"A batch of {rows.shape[1]} images is too small for {self._ranks} processes.")
-        rows = rows[:, self._rank * share : (self._rank + 1) * share]
+        rows = rows[:, self._rank * per_rank : (self._rank + 1) * per_rank]
         workers = min(8, torch.get_num_threads()) if self._device.type == "cuda" else 0
         totals = torch.zeros(2, device=self._device)
         labels = self._targets[rows.ravel()].view(rows.shape).to(self._device)
-        self._stepped.train()
+        self._parallel_model.train()
         for step, images in enumerate(self._data.batches(rows, (seed, epoch, self._rank), workers)):
             seed_everything(seed, epoch, self._rank, step, 1)
             done = epoch * len(rows) + step
@@ -136,12 +137,13 @@ class Trainer:
         )
 
     def _step(self, images: Tensor, labels: Tensor, rate: float, done: int) -> Tensor:
+        """Take one optimiser step, after `done` earlier ones, and return the batch's loss and accuracy."""
         images = send(images, self._device).contiguous(memory_format=torch.channels_last)
         targets = labels
         if self._mixup:
             images, targets = self._mixup(images, labels)
         with torch.autocast(self._device.type, self._half, enabled=self._device.type == "cuda"):
-            logits = self._stepped(images)
+            logits = self._parallel_model(images)
             loss = functional.cross_entropy(logits, targets)
         for group in self._optimizer.param_groups:
             group["lr"] = rate
@@ -164,10 +166,11 @@ class Trainer:
             )
 
     def weights(self) -> bytes:
-        """The trained network, or its moving average where the recipe keeps one."""
+        """Encode the trained network as safetensors, or its moving average where the recipe keeps one."""
         return dump_trained(self._average.module if self._average else self._model, self._card)
 
     def checkpoint(self) -> bytes:
+        """Encode the network, its average, the optimiser, the scaler and the curve, for `resume`."""
         tensors = {f"model/{name}": value for name, value in self._model.state_dict().items()}
         if self._average:
             tensors |= {f"average/{name}": value for name, value in self._average.module.state_dict().items()}
@@ -178,6 +181,7 @@ class Trainer:
         return safetensors.torch.save(plain_tensors(tensors))
 
     def resume(self, checkpoint: bytes) -> None:
+        """Restore the state that `checkpoint` encoded."""
         tensors = safetensors.torch.load(checkpoint)
 
         def under(prefix: str) -> dict[str, Tensor]:

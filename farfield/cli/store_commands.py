@@ -23,7 +23,7 @@ def ls(
     """Show where the bytes are, by model and kind, and what gc would free. With --json, every artifact."""
     from farfield.cli.store_listing import list_artifacts, print_usage
     from farfield.query.results import locate
-    from farfield.storage.usage import take_usage
+    from farfield.storage.upkeep.inventory import take_usage
 
     store, _ = locate(source)
     if as_json:
@@ -41,7 +41,7 @@ def verify(
 ) -> None:
     """Check every checksum."""
     from farfield.query.results import locate
-    from farfield.storage.verify import verify as verify_store
+    from farfield.storage.upkeep.verify import verify as verify_store
 
     verdict = verify_store(locate(source)[0], repair=repair)
     for item in verdict.damage:
@@ -72,7 +72,7 @@ def gc(
 ) -> None:
     """Remove what no kept run needs. What `farfield embed` cached stays until it is forgotten."""
     from farfield.query.results import locate
-    from farfield.storage.gc import collect
+    from farfield.storage.upkeep.gc import collect
 
     garbage = collect(
         locate(source)[0], delete=delete, embeddings=embeddings, drop=drop or (), older_than=_age(older_than)

@@ -7,11 +7,10 @@ from farfield._utils.hashing import Json
 from farfield.cli.printing import print_rows, say, size
 from farfield.errors import abbreviate, pluralise
 from farfield.storage.catalog import PublishedRun, current_runs, list_runs, read_catalog
-from farfield.storage.inventory import measure, stored_keys
 from farfield.storage.pins import MONITOR, list_pins
-from farfield.storage.spares import SPARE_ROWS
 from farfield.storage.store import Store
-from farfield.storage.usage import ArtifactUsage, Usage, User
+from farfield.storage.upkeep.inventory import ArtifactUsage, Usage, User, measure, stored_keys
+from farfield.storage.upkeep.thinning import SPARE_ROWS
 
 _MAX_RUNS = 10  # of each study
 

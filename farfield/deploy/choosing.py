@@ -9,7 +9,7 @@ import numpy as np
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_bytes
 from farfield._utils.names import CALIBRATION, FUSED, TRAIN, VAL, VARIANTS, beta_name
-from farfield.detectors.calibrating import Candidate, choose, halves
+from farfield.detectors.recommendation import Candidate, choose, halves
 from farfield.errors import InputError, pluralise, require_known
 from farfield.features.data.fingerprints import as_digests, find_rows
 from farfield.query import Results

@@ -21,8 +21,7 @@ from farfield._utils.names import FUSED, VARIANTS
 from farfield._utils.progress import tracking
 from farfield.deploy.folder import checksum_of, locate_source, read_folder, refuse_code, with_prefix
 from farfield.detectors.fusion import Fusion, layer_distances
-from farfield.detectors.gaussians import Gaussians
-from farfield.detectors.scoring import Scorer
+from farfield.detectors.gaussians import Gaussians, Scorer
 from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold
 from farfield.features.backbone import Backbone

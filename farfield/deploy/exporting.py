@@ -19,7 +19,7 @@ from farfield._utils.plugins import source_file
 from farfield.deploy.choosing import HALF_OF_VAL, choose_and_calibrate
 from farfield.deploy.detector import Detector
 from farfield.deploy.folder import ONNX, Card, add_prefix, checksum_of, for_card, remember_paths, write_folder
-from farfield.detectors.calibrating import Candidate
+from farfield.detectors.recommendation import Candidate
 from farfield.detectors.registry import RIVALS
 from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold, TooFewSamplesError
@@ -286,7 +286,7 @@ def _pack_weights(backbone: Backbone, folder: Path) -> Backbone:
         return backbone.replace(source=dataclasses.replace(source, checkpoint=str(file)), read_weights=None)
     import safetensors.torch
 
-    from farfield.anchoring.saving import plain_tensors
+    from farfield.anchoring.architectures import plain_tensors
 
     network = backbone.load()
     if network.save:

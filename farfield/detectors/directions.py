@@ -1,4 +1,4 @@
-"""Which eigen-directions a detector's scores come from.
+"""Attributing a detector's scores to the eigen-directions of the covariances.
 
 In the eigenbasis, direction i adds (u_i'(z - mu_k))^2 / lambda_i to a distance. The directions are cut
 into bands. One product for each band, added to a running total, gives the distances for every prefix of
@@ -10,21 +10,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from farfield._utils.arrays import Array, spans
-from farfield.detectors.gaussians import covariances, whitening_basis
-from farfield.detectors.scoring import Distances
+from farfield.detectors.gaussians import Distances, covariances, whitening_basis
 from farfield.geometry.devices import DeviceArray, as_array, fetch, namespace, tile_rows, zeros
 from farfield.geometry.moments import Moments
 from farfield.geometry.spectra import CUT
 
 ORDERS = ("forward", "backward")
-_CLASSES_AT_ONCE = 1024
+_CLASS_CHUNK = 1024
 
 
 @dataclass(frozen=True)
 class Contributions:
-    """`terms` (3, rank) holds each variant's distance by direction, summed over the rows.
+    """The result of `Directions.analyse`. Axes of length 3 follow `VARIANTS`: `md`, `rmd`, `mmd`.
 
-    `scores` (N, 2, sizes, 3) holds each variant's score from the first, and from the last, m directions.
+    `terms` (3, rank) holds each direction's part of the squared distance, summed over the rows. `scores` (N,
+    2, sizes, 3) holds the scores from only the first m directions, and from only the last m, for each m in
+    `Directions.sizes`.
     """
 
     terms: Array
@@ -32,9 +33,32 @@ class Contributions:
 
 
 class Directions:
-    """The eigenbases of Sw and C, the largest eigenvalue first, and about `steps` ablation `sizes`.
+    """Splits Mahalanobis distances by the eigenvectors of the within-class and total covariances, Sw and C.
 
-    It computes on the device that holds the moments.
+    Directions are ordered by eigenvalue, the largest first. It computes on the device that holds the moments.
+
+    Parameters
+    ----------
+    moments
+        The `Moments` of the train rows.
+    shrinkage
+        How far to shrink Sw towards a multiple of the identity, from 0 to 1.
+    steps
+        About how many ablation sizes to try, evenly spaced from 1 to the rank.
+    cut
+        Eigenvalues under this fraction of the largest are dropped.
+
+    Attributes
+    ----------
+    rank, sizes
+        The number of directions, and how many of them each step of the ablation keeps.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=(200, 4))
+    >>> directions = Directions(Moments.of(X, np.arange(200) % 2), steps=2)
+    >>> directions.sizes.tolist(), directions.analyse(X[:10]).scores.shape
+    ([1, 4], (10, 2, 2, 3))
     """
 
     def __init__(
@@ -42,7 +66,8 @@ class Directions:
     ) -> None:
         self._mean = moments.mean()
         self._within, self._total = (
-            whitening_basis(matrix, most, self._mean, cut) for matrix, most in covariances(moments, shrinkage)
+            whitening_basis(matrix, max_rank, self._mean, cut)
+            for matrix, max_rank in covariances(moments, shrinkage)
         )
         self._centres = (moments.means - self._mean) @ self._within
         self.rank = max(self._within.shape[1], self._total.shape[1], 1)
@@ -50,12 +75,12 @@ class Directions:
         self._bands = [self._split(self._centres), self._split(_reversed(self._centres))]
 
     def analyse(self, rows: DeviceArray) -> Contributions:
-        """Analyse rows (N, d) that have been through the same radial map as the moments."""
+        """Split the distances of rows (N, d) by direction. They need the train rows' radial map."""
         rows = as_array(rows)
         xp = namespace(rows)
         class_terms, mean_terms = np.zeros((2, self.rank))
         scores = np.empty((len(rows), len(ORDERS), len(self.sizes), 3))
-        for span in spans(len(rows), tile_rows(4 * self.rank, like=rows, least=512)):
+        for span in spans(len(rows), tile_rows(4 * self.rank, like=rows, min_rows=512)):
             centred = rows[span] - self._mean
             whitened = centred @ self._within
             marginal = xp.square(centred @ self._total)
@@ -71,29 +96,30 @@ class Directions:
         return Contributions(-Distances(class_terms, mean_terms, np.empty(0)).scores(), scores)
 
     def _columns(self) -> list[slice]:
-        """The columns of each band."""
+        """Return the slice of directions in each band."""
         return list(map(slice, [0, *self.sizes[:-1].tolist()], self.sizes.tolist()))
 
     def _split(self, centres: DeviceArray) -> list[DeviceArray]:
-        """Each band of the centres as columns, with a last row that adds -|m_k|^2 / 2."""
+        """Split centres (K, rank) into a matrix (size + 1, K) for each band, ending in -|m_k|^2 / 2."""
         xp = namespace(centres)
         bands = [centres[:, columns].T for columns in self._columns()]
         return [xp.concat([band, -xp.sum(band * band, axis=0, keepdims=True) / 2]) for band in bands]
 
     def _prefix_sums(self, squares: DeviceArray) -> DeviceArray:
+        """Sum `squares` (n, rank) over the first band, the first two, and so on, into (n, bands)."""
         xp = namespace(squares)
         return xp.cumsum(xp.stack([xp.sum(squares[:, band], axis=1) for band in self._columns()], axis=1), 1)
 
     def _prefix_closeness(
         self, whitened: DeviceArray, bands: list[DeviceArray]
     ) -> tuple[DeviceArray, DeviceArray]:
-        """The largest y'm_k - |m_k|^2 / 2 within each prefix, and the best k over all directions."""
+        """Return max_k (y'm_k - |m_k|^2 / 2) by prefix, (n, bands), and the nearest class, (n,)."""
         xp = namespace(whitened)
         ones = zeros((len(whitened), 1), like=whitened) + 1
         padded = [xp.concat([whitened[:, columns], ones], axis=1) for columns in self._columns()]
         best = zeros((len(whitened), len(bands)), like=whitened) - xp.inf
         nearest = xp.zeros(len(whitened), dtype=xp.int64, device=whitened.device)
-        for classes in spans(len(self._centres), _CLASSES_AT_ONCE):
+        for classes in spans(len(self._centres), _CLASS_CHUNK):
             count = classes.stop - classes.start
             for span in spans(len(whitened), tile_rows(2 * count, like=whitened)):
                 closeness = zeros((span.stop - span.start, count), like=whitened)

@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from farfield._utils.arrays import Array, as_rows, spans
-from farfield.detectors.fusion import Fusion, fit_layer, layer_distances
-from farfield.detectors.gaussians import Gaussians, Shrinkage
+from farfield.detectors.fusion import BETA, Fusion, layer_distances
+from farfield.detectors.gaussians import Gaussians, Shrinkage, fit_at
 from farfield.detectors.mahalanobis import RowsEstimator
 from farfield.errors import InputError
 from farfield.geometry.moments import class_codes
 from farfield.geometry.spectra import CUT
 
-_HELD_OUT = 5  # one row in this many
+_HELD_OUT = 5  # one row in this many is held out to set the scales
 
 
 class Fused(RowsEstimator):
@@ -52,10 +52,19 @@ class Fused(RowsEstimator):
         X_val: ArrayLike | None = None,
         inner_val: ArrayLike | None = None,
     ) -> Self:
-        """Fit to embeddings (N, d), and to the `inner` layer's rows (N, d') of the same samples.
+        """Fit the Gaussians of each layer, and set the scales of their distances.
 
         The scales come from `X_val` and `inner_val`, which are other ID samples. Without those, a seeded
         fifth of each class is left out of the fit to set them. Do not calibrate a threshold on either.
+
+        Parameters
+        ----------
+        X, y
+            Embeddings (N, d), and their labels (N,). Without labels there is one class.
+        inner
+            An inner layer's features (N, d') of the same samples.
+        X_val, inner_val
+            The embeddings (M, d) and inner features (M, d') of other ID samples.
         """
         train = _layers(self._rows(X, fitting=True), inner)
         self.classes_, codes = class_codes(y, len(train[0]))
@@ -73,13 +82,18 @@ class Fused(RowsEstimator):
         return self
 
     def score_samples(self, X: ArrayLike, *, inner: ArrayLike | None = None) -> Array:
-        """One score for each row. Higher means more in-distribution."""
+        """Score embeddings (N, d), with `inner` (N, d') if the fit had it.
+
+        The scores have the shape (N,). Higher means more in-distribution.
+        """
         distances = self._distances(_layers(self._rows(X, fitting=False), inner))
         return self.fusion_.scores(distances)
 
     def _fit_layer(self, rows: Array, codes: Array, fitted: Array) -> Gaussians:
+        """Fit one layer's Gaussians to the rows whose indices are in `fitted`."""
         parts = [fitted[span] for span in spans(len(fitted), 1 << 14)]
-        return fit_layer(
+        return fit_at(
+            BETA,
             lambda: ((rows[part], codes[part]) for part in parts),
             len(self.classes_),
             self.shrinkage,
@@ -87,6 +101,7 @@ class Fused(RowsEstimator):
         )
 
     def _distances(self, layers: list[Array]) -> list[Array]:
+        """Check each layer's width against the fit, and return its `layer_distances`."""
         expected = [len(fit.mean) for fit in self.gaussians_]
         given = [rows.shape[1] for rows in layers]
         if given != expected:
@@ -97,6 +112,7 @@ class Fused(RowsEstimator):
 
 
 def _layers(rows: Array, inner: ArrayLike | None) -> list[Array]:
+    """Return the embeddings and, if it is given, the inner layer as checked rows."""
     if inner is None:
         return [rows]
     inner_rows = as_rows(inner, "inner")
@@ -106,12 +122,13 @@ def _layers(rows: Array, inner: ArrayLike | None) -> list[Array]:
 
 
 def _describe(widths: list[int]) -> str:
+    """Name the layers of these widths, for an error message."""
     inner = f"`inner` rows of width {widths[1]}" if len(widths) > 1 else "no `inner` rows"
     return f"embeddings of width {widths[0]} and {inner}"
 
 
 def _held_out(codes: Array) -> Array:
-    """A mask of a seeded fifth of each class, rounded down."""
+    """Return a mask (N,) of a seeded fifth of each class, rounded down."""
     order = np.lexsort((np.random.default_rng(0).random(len(codes)), codes))
     place_in_class = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
     mask = np.zeros(len(codes), bool)

@@ -7,7 +7,7 @@
 discarded, but knows less of the classes, so it counts half.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,40 +15,26 @@ import numpy as np
 from farfield._utils.arrays import Array
 from farfield.detectors.gaussians import (
     Gaussians,
-    Shrinkage,
-    fit_gaussians,
-    relative_cut,
-    shrinkage_intensity,
+    Scorer,
 )
-from farfield.detectors.scoring import Scorer
 from farfield.errors import InputError, pluralise
-from farfield.geometry.sweep import MomentSweep
 
 BETA = 1.0
 _LAYER_WEIGHTS = (1.0, 0.5)
 
 
-def fit_layer(
-    blocks: Callable[[], Iterable[tuple[Array, Array]]], classes: int, shrinkage: Shrinkage, cut: float | str
-) -> Gaussians:
-    """Fit one layer's Gaussians. `blocks` gives its train rows and their class codes."""
-    sweep = MomentSweep([BETA], classes)
-    for rows, codes in blocks():
-        sweep.add(rows, codes)
-    (moments,) = sweep.results()
-    intensity = shrinkage_intensity(shrinkage, moments, BETA, blocks)
-    return fit_gaussians(moments, BETA, intensity, relative_cut(cut, moments.width))
-
-
 def layer_distances(fit: Gaussians, rows: Array) -> Array:
-    """The `md` and `rmd` distances of one layer's rows, of shape (N, 2)."""
+    """Compute the `md` and `rmd` distances (N, 2) of one layer's rows (N, d)."""
     distances = Scorer(fit)(rows)
     return np.stack([distances.to_class, distances.to_class - distances.to_mean], 1)
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """Each distance's median, and its weight over its spread. Both have the shape (layers, 2)."""
+    """The scales of the fused score: each distance's median, and its layer's weight divided by its spread.
+
+    Both have the shape (layers, 2).
+    """
 
     medians: Array
     weights: Array
@@ -68,5 +54,5 @@ class Fusion:
         return cls(medians, np.divide(weights, spreads, out=np.zeros(spreads.shape), where=spreads > 0))
 
     def scores(self, layers: Sequence[Array]) -> Array:
-        """One score for each row of the `layer_distances`. Higher means more in-distribution."""
+        """Combine each layer's `layer_distances` into scores (N,). Higher means more in-distribution."""
         return np.asarray(((self.medians - np.stack(layers, 1)) * self.weights).sum((1, 2)))

@@ -1,7 +1,8 @@
 """The Mahalanobis detectors as a scikit-learn estimator."""
 
 import warnings
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,23 +12,22 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from farfield._utils.arrays import Array, require_finite, spans
 from farfield._utils.names import VARIANTS
 from farfield.detectors.gaussians import (
+    Distances,
     Gaussians,
+    Scorer,
     Shrinkage,
-    fit_gaussians,
-    relative_cut,
-    shrinkage_intensity,
+    fit_at,
 )
-from farfield.detectors.scoring import Distances, Scorer
 from farfield.errors import require_known
 from farfield.geometry.moments import class_codes
 from farfield.geometry.spectra import CUT
-from farfield.geometry.sweep import MomentSweep
 
 
 class RowsEstimator(BaseEstimator):  # type: ignore[misc]
-    """An estimator whose errors name the row at fault."""
+    """The base of farfield's estimators. It checks their input, and names any row that is not finite."""
 
     def _rows(self, X: ArrayLike, *, fitting: bool) -> Array:
+        """Validate `X` as scikit-learn does, and return it as a float array (N, d)."""
         if not fitting:
             check_is_fitted(self)
         rows: Array = validate_data(
@@ -84,7 +84,7 @@ class Mahalanobis(RowsEstimator):
         self.cut = cut
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
-        """Fit to rows of shape (N, d). Without labels there is one class."""
+        """Fit to embeddings `X` (N, d) with labels `y` (N,). Without labels there is one class."""
         require_known("variant", self.variant, VARIANTS)
         rows = self._rows(X, fitting=True)
         self.classes_, codes = class_codes(y, len(rows))
@@ -94,12 +94,15 @@ class Mahalanobis(RowsEstimator):
         return self
 
     def score_samples(self, X: ArrayLike) -> Array:
-        """One score for each row. Higher means more in-distribution."""
+        """Score embeddings (N, d) by their negated squared distances.
+
+        The scores have the shape (N,). Higher means more in-distribution.
+        """
         scores: Array = self._distances(X).scores()[VARIANTS.index(self.variant)]
         return scores
 
     def nearest_class(self, X: ArrayLike) -> Array:
-        """The label of each row's nearest class."""
+        """Return the label (N,) of the class nearest to each embedding (N, d)."""
         nearest = self._distances(X).nearest
         labels: Array = self.classes_[nearest]
         return labels
@@ -109,6 +112,7 @@ class Mahalanobis(RowsEstimator):
         return Scorer(self.gaussians_)(rows)
 
     def _prepared(self, rows: Array) -> Array:
+        """Whiten the rows under `whiten_first`, and warn if the radial map will meet a zero row."""
         rows = self.whitening_.whiten(rows) if self.whitening_ else rows
         if self.beta and not (nonzero := rows.any(1)).all():
             warnings.warn(
@@ -117,12 +121,7 @@ class Mahalanobis(RowsEstimator):
         return rows
 
     def _fit_at(self, beta: float, rows: Array, codes: Array) -> Gaussians:
-        def blocks() -> Any:
+        def blocks() -> Iterator[tuple[Array, Array]]:
             return ((rows[span], codes[span]) for span in spans(len(rows), 1 << 16))
 
-        sweep = MomentSweep([beta], len(self.classes_))
-        for block in blocks():
-            sweep.add(*block)
-        (moments,) = sweep.results()
-        intensity = shrinkage_intensity(self.shrinkage, moments, beta, blocks)
-        return fit_gaussians(moments, beta, intensity, relative_cut(self.cut, rows.shape[1]))
+        return fit_at(beta, blocks, len(self.classes_), self.shrinkage, self.cut)

@@ -1,15 +1,19 @@
 """Choosing one backbone, detector and beta.
 
-The best of many betas is flattered by chance, so a beta other than 1 must prove that it is better.
+The best of many betas looks better than it is, by chance. So a beta other than 1 is chosen only if it is
+significantly better.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from farfield._utils.arrays import Array
+from farfield.evaluation.ood import BOOTSTRAPPED, Resampled, ood_metrics, replicate_metrics
 
 CANDIDATE = ["model", "detector", "beta"]
 
@@ -18,13 +22,16 @@ Replicates = Callable[[int], Array]
 
 
 def shared_sets(metrics: pd.DataFrame) -> set[str]:
-    """The OOD sets that all models have."""
+    """Return the names of the OOD sets that all models were measured on."""
     by_model = [set(rows["dataset"]) for _, rows in metrics.groupby("model")]
     return set.intersection(*by_model) if by_model else set()
 
 
 def comparable(metrics: pd.DataFrame) -> pd.DataFrame:
-    """The rows of the OOD sets that all models have, or failing that of the models that have the most."""
+    """Keep the rows of `metrics` on which the models can be compared: those of the OOD sets that all have.
+
+    If there is no such set, keep the models that have the most sets.
+    """
     if not len(metrics):
         return metrics
     by_model = {model: set(rows["dataset"]) for model, rows in metrics.groupby("model")}
@@ -35,7 +42,7 @@ def comparable(metrics: pd.DataFrame) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class Choice:
-    """A candidate, as the positions of its rows in the metrics, with one for each OOD set."""
+    """The chosen candidate. `rows` holds the positions of its rows in the metrics, one for each OOD set."""
 
     rows: Array
     held_out: Array
@@ -69,7 +76,10 @@ def recommend(metrics: pd.DataFrame, metric: str, replicates: Replicates) -> Cho
 
 @dataclass(frozen=True)
 class _Evidence:
-    """Arrays of shape (candidates, sets), and how far each candidate's beta lies from 1."""
+    """The candidates' results. Methods take `sets`, the columns to judge by, and return a candidate's index.
+
+    `rows`, `fpr` and `auroc` have the shape (candidates, sets). `from_one` holds each candidate's |beta - 1|.
+    """
 
     rows: Array
     fpr: Array
@@ -78,13 +88,16 @@ class _Evidence:
     replicates: Replicates
 
     def lowest(self, sets: Array) -> int:
+        """Pick the candidate of lowest mean FPR."""
         return int(self._ranking(sets)[0])
 
     def default(self, sets: Array) -> int:
+        """Pick the best candidate at beta = 1 or without a beta."""
         ranking = self._ranking(sets)
         return int(ranking[np.argmax(self.from_one[ranking] == 0)])  # the lowest of all, if none is at 1
 
     def choose(self, sets: Array) -> int:
+        """Pick the candidate of lowest FPR if it beats the default significantly, or else the default."""
         lowest, default = self.lowest(sets), self.default(sets)
         if lowest == default:
             return default
@@ -95,17 +108,61 @@ class _Evidence:
         return lowest if min(np.quantile(gain, 0.025), np.quantile(fair_gain, 0.025)) > 0 else default
 
     def each_held_out(self, rule: Callable[[Array], int], sets: Array) -> Array:
-        """For each set, its row of the candidate that `rule` picks from the other sets."""
+        """Leave out each set in turn, and return its row of the candidate that `rule` then picks."""
         return np.array([self.rows[rule(sets[sets != left_out]), left_out] for left_out in sets])
 
     def _ranking(self, sets: Array) -> Array:
-        """The candidates by mean FPR. Ties go to the higher AUROC, and then to the beta nearest 1."""
+        """Sort the candidates by mean FPR. Ties go to the higher AUROC, and then to the beta nearest 1."""
         fpr, auroc = self.fpr[:, sets].mean(1).round(12), self.auroc[:, sets].mean(1).round(12)
         return np.lexsort([self.from_one, -auroc, fpr])
 
     def _gain(self, baseline: Array, other: Array) -> Array:
-        """The replicates of the mean fall in FPR from the rows `baseline` to the rows `other`."""
+        """Bootstrap the mean fall in FPR from the rows `baseline` to the rows `other`."""
         falls = [
             self.replicates(old) - self.replicates(new) for old, new in zip(baseline, other, strict=True)
         ]
         return np.asarray(np.mean(falls, axis=0))
+
+
+class Candidate(NamedTuple):
+    model: str
+    detector: str
+    beta: float | None
+
+
+def halves(count: int) -> tuple[Array, Array]:
+    """Split val's `count` rows in a seeded way, into the indices to choose on and those to calibrate on.
+
+    A threshold keeps its guarantee only on samples that had no part in choosing the detector.
+    """
+    order = np.random.default_rng(0).permutation(count)
+    return np.sort(order[: count // 2]), np.sort(order[count // 2 :])
+
+
+def choose(
+    candidates: Sequence[Candidate],
+    scores: Callable[[Candidate], tuple[Array, Mapping[str, Array]]],
+    metric: str,
+) -> Candidate:
+    """Apply `recommend` to raw scores, and return the chosen candidate.
+
+    `scores(candidate)` gives the ID scores to choose on, and the scores of each OOD set by its name.
+    """
+    rows = []
+    for number, candidate in enumerate(candidates):
+        id_scores, ood_scores = scores(candidate)
+        names = {**candidate._asdict(), "number": number}
+        rows += [
+            {**names, "dataset": name, **ood_metrics(id_scores, values)}
+            for name, values in ood_scores.items()
+        ]
+    metrics = comparable(pd.DataFrame(rows).astype({"beta": float}))
+
+    @functools.cache
+    def replicates(position: int) -> Array:
+        number, dataset = metrics[["number", "dataset"]].iloc[position]
+        id_scores, ood_scores = scores(candidates[number])
+        sides = Resampled.of(id_scores, is_id=True), Resampled.of(ood_scores[dataset], is_id=False)
+        return np.asarray(replicate_metrics(*sides)[BOOTSTRAPPED.index(metric)])
+
+    return candidates[int(metrics["number"].iloc[recommend(metrics, metric, replicates).rows[0]])]

@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass
 
+from farfield.errors import InputError
+
+
+class NotApplicableError(InputError):
+    """The detector is not defined for these features."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
@@ -13,14 +19,15 @@ class Needs:
     fits_train: bool = False
     """The train rows, to learn a state from."""
     train_logits: bool = False
-    """Their logits too."""
+    """The logits of the train rows."""
     labels: bool = False
-    """Their labels too."""
+    """The labels of the train rows."""
     searches_train: bool = False
     """The train rows while it scores, so an export holds them."""
 
     @property
     def train(self) -> bool:
+        """Return whether the detector needs the train rows at all."""
         return self.fits_train or self.searches_train
 
 

@@ -1,12 +1,13 @@
-"""The ways to choose beta. They work on tables with the columns of `Results.metrics()`."""
+"""The ways to choose beta: from in-distribution scores alone, or from a table like `Results.metrics()`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from farfield._utils.names import NEW_MODEL
+from farfield._utils.arrays import Array
+from farfield._utils.names import NEW_MODEL, VARIANTS
 from farfield.errors import pluralise
 
 if TYPE_CHECKING:
@@ -15,15 +16,74 @@ if TYPE_CHECKING:
 _CASE = ["model", "dataset", "detector"]
 
 
+def tail_spread(scores: Array) -> Array:
+    """Compute (95th percentile - median) / median of the distances, from scores (3, ..., N).
+
+    The first axis follows `VARIANTS`. `rmd` has no scale of its own, so it is divided by the median of `md`.
+    """
+    median, tail = np.quantile(-scores, [0.5, 0.95], axis=-1)
+    scale = median[[VARIANTS.index("mmd" if name == "mmd" else "md") for name in VARIANTS]]
+    spread: Array = (tail - median) / np.maximum(scale, 1e-300)
+    return spread
+
+
+def id_only_beta(scores: Array, betas: Sequence[float]) -> dict[str, float]:
+    """Choose the beta of `md`, `rmd` and `mmd` from in-distribution scores alone.
+
+    The threshold sits at the 95th percentile of ID distances, so the beta with the shortest tail draws it
+    nearest to the bulk. The choice never goes below 1: OOD images tend to have shorter embeddings than ID
+    ones, which a larger beta exploits and ID data cannot reveal.
+
+    Parameters
+    ----------
+    scores
+        The scores (3, betas, N) of held-out ID rows by `md`, `rmd` and `mmd`.
+    betas
+        The beta of each entry of the second axis.
+
+    Examples
+    --------
+    >>> distances = 10 + np.outer([3, 2, 1], np.linspace(0, 1, 100))  # the tail is shortest at beta = 2
+    >>> id_only_beta(-np.stack([distances] * 3), betas=[0, 1, 2])
+    {'md': 2.0, 'rmd': 2.0, 'mmd': 2.0}
+    """
+    best = np.asarray(betas)[tail_spread(np.asarray(scores)).argmin(1)]
+    return {name: max(1.0, float(beta)) for name, beta in zip(VARIANTS, best, strict=True)}
+
+
 def best_rows(table: pd.DataFrame, within: list[str], metric: str) -> pd.DataFrame:
-    """In each group, the row of lowest FPR. Ties go to the higher AUROC, then to the beta nearest 1."""
+    """Select the row of lowest `metric` in each group of the columns `within`, or overall if there are none.
+
+    Ties go to the higher AUROC, and then to the beta nearest 1.
+    """
     keys = [(table["beta"] - 1).abs().fillna(0), -table["auroc"].round(12), table[metric].round(12)]
     ranked = table.iloc[np.lexsort([key.to_numpy(float) for key in keys])]
     return ranked.drop_duplicates(within).sort_index() if within else ranked.head(1)
 
 
 def beta_targets(metrics: pd.DataFrame, metric: str = "fpr95") -> pd.DataFrame:
-    """The row at each (model, dataset, detector)'s best beta. `on_edge` marks the ends of the grid."""
+    """Select the row of the best beta for each model, OOD set and detector.
+
+    Parameters
+    ----------
+    metrics
+        A table with the columns model, dataset, detector, beta, auroc and `metric`, as `Results.metrics()`
+        gives. Rows without a beta are ignored.
+    metric
+        The false-positive rate to minimise.
+
+    Returns
+    -------
+    DataFrame
+        Those rows, with a column `on_edge` that is true where the best beta is an end of the grid.
+
+    Examples
+    --------
+    >>> case = {"model": "vit", "dataset": "far", "detector": "md", "auroc": 0.9}
+    >>> metrics = pd.DataFrame({**case, "beta": [0.0, 1, 2], "fpr95": [0.5, 0.3, 0.2]})
+    >>> beta_targets(metrics)[["beta", "on_edge"]].to_numpy().tolist()
+    [[2.0, True]]
+    """
     swept = metrics[metrics["beta"].notna()]
     best = best_rows(swept, _CASE, metric)
     return best.assign(on_edge=best["beta"].isin([swept["beta"].min(), swept["beta"].max()])).reset_index(
@@ -32,6 +92,7 @@ def beta_targets(metrics: pd.DataFrame, metric: str = "fpr95") -> pd.DataFrame:
 
 
 def why_no_regression(metrics: pd.DataFrame) -> str | None:
+    """Explain why there is too little data to fit the regression, or return None if there is enough."""
     models, sets = metrics["model"].nunique(), metrics["dataset"].nunique()
     if models >= 3 and sets >= 2:
         return None
@@ -45,10 +106,28 @@ def choose_betas(
     id_only: Mapping[str, Mapping[str, float]] | None = None,
     metric: str = "fpr95",
 ) -> pd.DataFrame:
-    """The rows of `metrics` that each selector chooses, with a `selector` column.
+    """Apply every way of choosing beta. A selector whose inputs are lacking is left out.
 
-    `predictors` has a row of train geometry for each model, and `id_only` gives each model's `id_only_beta`.
-    A selector whose inputs are lacking is left out.
+    Parameters
+    ----------
+    metrics, metric
+        As for `beta_targets`.
+    predictors
+        The train geometry, with a row for each model and a column for each metric. The regression needs it.
+    id_only
+        Each model's `id_only_beta`, by the model's name.
+
+    Returns
+    -------
+    DataFrame
+        The rows of `metrics` that each selector chooses, with its name in the column `selector`.
+
+    Examples
+    --------
+    >>> case = {"model": "vit", "dataset": "far", "detector": "md", "auroc": 0.9}
+    >>> metrics = pd.DataFrame({**case, "beta": [0.0, 1, 2], "fpr95": [0.5, 0.3, 0.2]})
+    >>> choose_betas(metrics).set_index("selector")["beta"].to_dict()
+    {'standard': 0.0, 'plus_plus': 1.0, 'oracle': 2.0}
     """
     swept = metrics[metrics["beta"].notna()]
     targets = beta_targets(swept, metric)
@@ -72,7 +151,7 @@ def choose_betas(
 def fit_regressor(
     targets: pd.DataFrame, predictors: pd.DataFrame, betas: list[float], by: str
 ) -> "BetaRegressor":
-    """Fit to one detector's targets. The inner validation leaves out `by`, as the outer one does."""
+    """Fit a regressor to one detector's `beta_targets`, with cross-validation folds by the column `by`."""
     from farfield.detectors.regression import BetaRegressor  # scikit-learn would double a query's time
 
     groups = targets[by if targets[by].nunique() > 1 else "model"].to_numpy()
@@ -80,7 +159,7 @@ def fit_regressor(
 
 
 def regression_quality(chosen: pd.DataFrame, metric: str = "fpr95") -> pd.DataFrame:
-    """For each detector and protocol: the MAE and R^2 of the predicted betas, and their mean FPR."""
+    """Tabulate the MAE, R^2 and mean FPR of the predicted betas, for each detector and protocol."""
     best = chosen[chosen["selector"] == "oracle"].set_index(_CASE)["beta"]
     protocols, rows = {"regression": "new_dataset", NEW_MODEL: "new_model"}, []
     for (detector, selector), part in chosen[chosen["selector"].isin(protocols)].groupby(
@@ -98,6 +177,10 @@ def regression_quality(chosen: pd.DataFrame, metric: str = "fpr95") -> pd.DataFr
 def _held_out_predictions(
     targets: pd.DataFrame, predictors: pd.DataFrame, betas: list[float]
 ) -> Iterator[tuple[object, ...]]:
+    """Yield (model, dataset, detector, selector, beta), from regressors that have not seen that OOD set.
+
+    The selector `NEW_MODEL` has not seen that model either.
+    """
     for detector, rows in targets.groupby("detector", sort=False):
         for dataset, held_out in rows.groupby("dataset", sort=False):
             if not len(seen := rows[rows["dataset"] != dataset]):
@@ -106,6 +189,6 @@ def _held_out_predictions(
             for model in held_out["model"]:
                 geometry = predictors.loc[model].to_dict()
                 yield model, dataset, detector, "regression", regressor.predict(geometry)
-                if len(strangers := seen[seen["model"] != model]):
-                    unseen = fit_regressor(strangers, predictors, betas, by="model")
+                if len(other_models := seen[seen["model"] != model]):
+                    unseen = fit_regressor(other_models, predictors, betas, by="model")
                     yield model, dataset, detector, NEW_MODEL, unseen.predict(geometry)

@@ -11,15 +11,24 @@ from farfield.errors import InputError
 
 _NODES = 4097
 _GRID = np.linspace(0, 1, _NODES)
-_NARROWEST = 1e-3  # four grid steps; a narrower kernel would not be resolved
+_MIN_BANDWIDTH = 1e-3  # four grid steps; a narrower kernel would not be resolved
 
 
 def smooth_ece(confidence: ArrayLike, correct: ArrayLike) -> float:
-    """The calibration error of confidences in [0, 1], given whether each prediction was right.
+    """Compute the smoothed expected calibration error.
 
-    It is the integral of |confidence - correct| after smoothing by a Gaussian kernel reflected at 0 and 1,
-    at the bandwidth that equals the result.
+    It is the integral of |confidence - correct| after smoothing by a Gaussian kernel reflected at 0 and 1, at
+    the bandwidth that equals the result.
 
+    Parameters
+    ----------
+    confidence
+        The probability (N,) that the classifier gave to each of its predictions.
+    correct
+        Whether each prediction was right, of shape (N,).
+
+    Examples
+    --------
     >>> round(smooth_ece([1.0] * 500 + [0.5] * 500, [0] * 500 + [0, 1] * 250), 3)
     0.5
     """
@@ -29,15 +38,32 @@ def smooth_ece(confidence: ArrayLike, correct: ArrayLike) -> float:
     def error(bandwidth: float) -> float:
         return float(np.trapezoid(np.abs(_smoothed(residuals, bandwidth)), _GRID))
 
-    if error(_NARROWEST) <= _NARROWEST:
-        return error(_NARROWEST)
+    if error(_MIN_BANDWIDTH) <= _MIN_BANDWIDTH:
+        return error(_MIN_BANDWIDTH)
     return float(
-        optimize.brentq(lambda bandwidth: error(bandwidth) - bandwidth, _NARROWEST, 1.001, xtol=1e-7)
+        optimize.brentq(lambda bandwidth: error(bandwidth) - bandwidth, _MIN_BANDWIDTH, 1.001, xtol=1e-7)
     )
 
 
 def reliability_curve(confidence: ArrayLike, correct: ArrayLike) -> pd.DataFrame:
-    """Smoothed `accuracy` and `density` at 65 values of `confidence`. Without data, accuracy is NaN."""
+    """Compute a smoothed reliability diagram.
+
+    Parameters
+    ----------
+    confidence, correct
+        Both of shape (N,), as for `smooth_ece`.
+
+    Returns
+    -------
+    DataFrame
+        `accuracy` and `density` at 65 values of `confidence`. Accuracy is NaN where there are no data.
+
+    Examples
+    --------
+    >>> curve = reliability_curve([0.75] * 100, [0, 1] * 50)
+    >>> round(curve.query("confidence == 0.75")["accuracy"].item(), 3)
+    0.5
+    """
     confidence, correct = _checked(confidence, correct)
     bandwidth = max(smooth_ece(confidence, correct), 0.05)  # any narrower, and the curve is mostly noise
     density, right = (
@@ -49,19 +75,21 @@ def reliability_curve(confidence: ArrayLike, correct: ArrayLike) -> pd.DataFrame
 
 
 def _checked(confidence: ArrayLike, correct: ArrayLike) -> tuple[Array, Array]:
-    sure, right = np.asarray(confidence, float), np.asarray(correct, float)
-    if sure.ndim != 1 or sure.shape != right.shape or not len(sure):
-        raise InputError(f"confidence and correct need one equal length, not {sure.shape} and {right.shape}.")
-    for name, values in (("confidence", sure), ("correct", right)):
+    confidences, right = np.asarray(confidence, float), np.asarray(correct, float)
+    if confidences.ndim != 1 or confidences.shape != right.shape or not len(confidences):
+        raise InputError(
+            f"confidence and correct need one equal length, not {confidences.shape} and {right.shape}."
+        )
+    for name, values in (("confidence", confidences), ("correct", right)):
         if (outside := ~((values >= 0) & (values <= 1))).any():
             raise InputError(
                 f"{name} must lie in [0, 1], but is {values[outside][0]} in row {outside.argmax()}."
             )
-    return sure, right
+    return confidences, right
 
 
 def _cosine_series(confidence: Array, weights: Array) -> Array:
-    """The cosine coefficients of weights placed at the confidences, in which reflection is built in."""
+    """Bin the weights by confidence, and take the cosine transform, which builds in the reflection."""
     position = confidence * (_NODES - 1)
     left = np.minimum(position.astype(int), _NODES - 2)
     mass = np.bincount(left, weights * (left + 1 - position), _NODES)
@@ -72,5 +100,6 @@ def _cosine_series(confidence: Array, weights: Array) -> Array:
 
 
 def _smoothed(series: Array, bandwidth: float) -> Array:
+    """Smooth a cosine series by a Gaussian kernel, and return its values on the grid."""
     curve: Array = fft.idct(series * np.exp(-((np.pi * bandwidth * np.arange(_NODES)) ** 2) / 2), type=1)
     return curve

@@ -17,7 +17,24 @@ _FOLDS = 5
 
 
 def linear_probe(X: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
-    """A weight (K, d) and a bias (K,) for the sorted labels. C has the lowest log loss over five folds."""
+    """Fit a logistic regression to embeddings, with the C of lowest log loss over five folds.
+
+    Parameters
+    ----------
+    X, y
+        Embeddings (N, d), and their labels (N,), of at least two classes.
+
+    Returns
+    -------
+    weight, bias
+        Shapes (K, d) and (K,), for the labels in sorted order. Detectors take the pair as their `head`.
+
+    Examples
+    --------
+    >>> weight, bias = linear_probe([[0.0], [1.0], [8.0], [9.0]], ["cat", "cat", "dog", "dog"])
+    >>> int((weight @ [7.0] + bias).argmax())
+    1
+    """
     rows = as_rows(X)
     classes, codes = class_codes(y, len(rows))
     if len(classes) < 2:
@@ -30,7 +47,9 @@ def linear_probe(X: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
     # A weight of C on every row is the same problem as the argument `C`, which scikit-learn 1.10 deprecates.
     probe = LogisticRegression(max_iter=300)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # the weakest penalties need not converge to lose
+        warnings.simplefilter(
+            "ignore", ConvergenceWarning
+        )  # only weak penalties, which lose, fail to converge
         strength = _best_strength(probe, standard[foldable], codes[foldable])
         probe.fit(standard, codes, sample_weight=np.full(len(rows), strength))
     weight, bias = probe.coef_ / scale, probe.intercept_
@@ -40,6 +59,7 @@ def linear_probe(X: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
 
 
 def _best_strength(probe: LogisticRegression, rows: Array, codes: Array) -> float:
+    """Choose the inverse penalty C by cross-validation."""
     if len(np.unique(codes)) < 2:
         return 1.0
     folds = StratifiedKFold(_FOLDS, shuffle=True, random_state=0)

@@ -18,14 +18,15 @@ class TooFewSamplesError(InputError):
     def __init__(self, accept: float, confidence: float | None, count: int) -> None:
         super().__init__(accept, confidence, count)
         self._accept, self._confidence, self._count = accept, confidence, count
-        least = 1 / (1 - accept) - 1 if confidence is None else math.log(1 - confidence) / math.log(accept)
-        self.needed = math.ceil(least - 1e-9)
+        minimum = 1 / (1 - accept) - 1 if confidence is None else math.log(1 - confidence) / math.log(accept)
+        self.needed = math.ceil(minimum - 1e-9)
 
     @property
     def shortfall(self) -> str:
-        surely = "" if self._confidence is None else f" with {self._confidence * 100:g}% confidence"
+        """Say how many samples are needed and how many there are."""
+        condition = "" if self._confidence is None else f" with {self._confidence * 100:g}% confidence"
         return (
-            f"Accepting {self._accept * 100:g}% of ID{surely} needs at least {self.needed:,} calibration "
+            f"Accepting {self._accept * 100:g}% of ID{condition} needs at least {self.needed:,} calibration "
             f"samples, and there are {self._count:,}."
         )
 
@@ -35,11 +36,20 @@ class TooFewSamplesError(InputError):
 
 @dataclass(frozen=True)
 class Threshold:
-    """The conformal threshold that accepts, on average, at least a share `accept` of new ID samples.
+    """The conformal threshold that accepts a given fraction of new ID samples. Make one with `calibrate`.
 
-    That holds if `scores`, which ascend, come from ID samples that neither fitting nor choosing has seen.
-    With a `confidence`, it holds for that share of calibration sets, and not merely on average.
+    Parameters
+    ----------
+    scores
+        The scores (N,), in ascending order, of ID samples that had no part in fitting or choosing the
+        detector.
+    accept
+        The fraction of ID samples to accept.
+    confidence
+        The fraction of calibration sets for which that must hold. With None, it holds on average.
 
+    Examples
+    --------
     >>> Threshold.calibrate(np.arange(1, 100), accept=0.95).value
     5.0
     >>> Threshold.calibrate(np.arange(1, 100), accept=0.95, confidence=0.95).value
@@ -54,6 +64,7 @@ class Threshold:
     def calibrate(
         cls, id_scores: ArrayLike, accept: float = 0.95, confidence: float | None = None
     ) -> "Threshold":
+        """Set a threshold from ID scores (N,) in any order. Raise `TooFewSamplesError` if N is too small."""
         if not 0 < accept < 1:
             raise InputError(
                 f"The share of ID to accept must lie between 0 and 1, such as 0.95, not {accept}."
@@ -69,7 +80,7 @@ class Threshold:
 
     @functools.cached_property
     def rank(self) -> int:
-        """The threshold's place among the scores, counted from 1 at the lowest."""
+        """Compute the threshold's rank among the scores, counted from 1 at the lowest."""
         count = len(self.scores)
         if self.confidence is None:
             return min(math.floor((count + 1) * (1 - self.accept) + 1e-9), count)
@@ -79,16 +90,19 @@ class Threshold:
 
     @property
     def value(self) -> float:
-        """Scores below this are out of distribution."""
+        """Return the threshold. Scores below it are out of distribution."""
         return float(self.scores[self.rank - 1])
 
     @property
     def interval(self) -> tuple[float, float]:
-        """A 95% interval for the share of ID that this very threshold accepts."""
+        """Compute a 95% interval for the fraction of ID samples that this particular threshold accepts."""
         low, high = betaincinv(len(self.scores) + 1 - self.rank, self.rank, [0.025, 0.975])
         return float(low), float(high)
 
     def p_values(self, scores: Array) -> Array:
-        """The chance that an ID sample scores this low or lower. A NaN counts as the lowest of all."""
+        """Compute, for each of `scores` (M,), the probability that an ID sample scores as low or lower.
+
+        A NaN counts as the lowest score of all.
+        """
         as_low = np.where(np.isnan(scores), 0, np.searchsorted(self.scores, scores, "right"))
         return np.asarray((1 + as_low) / (len(self.scores) + 1))

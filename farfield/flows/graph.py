@@ -5,8 +5,8 @@ from collections.abc import Collection
 from farfield._utils.names import VAL
 from farfield.errors import require_known
 from farfield.flows.run import Plan, distinct, missing_jobs
+from farfield.steps.comparison import add_comparisons
 from farfield.steps.core.graph import Graph
-from farfield.steps.cross_model import add_comparisons
 from farfield.steps.datasets import add_indexes
 from farfield.steps.descriptions import describe_model, describe_waiting
 from farfield.steps.embedding.planner import add_network_model

@@ -33,7 +33,7 @@ def refresh(
 @flow(name="farfield-verify", flow_run_name=reporting.named_after("study"), persist_result=False)
 def verify(study: str) -> None:
     """Check every checksum in the study's store. It fails if anything is damaged, and changes nothing."""
-    from farfield.storage.verify import verify as verify_store
+    from farfield.storage.upkeep.verify import verify as verify_store
 
     result = verify_store(Store(load_study(study).store))
     create_markdown_artifact(result.summary, key="farfield-verify")

@@ -16,9 +16,8 @@ from farfield.steps.embedding.planner import Embed
 from farfield.steps.networks import Resolve
 from farfield.steps.precomputed import Import
 from farfield.storage import provenance
-from farfield.storage.catalog import Catalog, Entry, write_catalog
+from farfield.storage.catalog import Catalog, Entry, date_run, write_catalog
 from farfield.storage.leases import StoreBusyError
-from farfield.storage.ordering import date_run
 from farfield.storage.store import Store
 from farfield.study import Study
 from farfield.study.inputs import StudyInputs
@@ -157,8 +156,8 @@ def thin_earlier_runs(study: Study, owner: Owner | None = None) -> None:
     owning = owner.study if owner else study
     if study.keep_runs is None or owning is None or owning.keep_runs is None:
         return
-    from farfield.steps.thinned import kept_files
-    from farfield.storage.thinning import Kept, thin
+    from farfield.steps.metrics import kept_files
+    from farfield.storage.upkeep.thinning import Kept, thin
 
     store = Store(study.store)
     kept = Kept(kept_files, functools.partial(_tables, store))

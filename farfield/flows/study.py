@@ -136,7 +136,7 @@ def run_study(
 
 def train_alone(study: StudyLike, model: str, device: str) -> None:
     """Train one model in this process, as torchrun needs. No other step runs, except a `screen` before it."""
-    from farfield.steps.training_process import train_here
+    from farfield.steps.training import train_here
 
     trainable = [entry.name for entry in load_study(study).models if entry.training]
     require_known("model with `training:`", model, trainable)

@@ -4,8 +4,7 @@ from farfield.geometry.dimension import dimension_metrics
 from farfield.geometry.moments import Moments
 from farfield.geometry.neighbours import nearest_neighbours
 from farfield.geometry.radial import radial_map
-from farfield.geometry.spectra import spectra, spectral_shift, spectrum_metrics
-from farfield.geometry.summary import describe
+from farfield.geometry.spectra import describe, spectra, spectral_shift, spectrum_metrics
 
 __all__ = [
     "Moments",

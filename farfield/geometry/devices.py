@@ -36,23 +36,26 @@ class Device:
     threads: int = 1
 
     def put(self, values: DeviceArray) -> DeviceArray:
-        """The values on this device. Those that are there already are not copied."""
+        """Copy the values to this device, unless they are there already."""
         return values if self.name is None else _to_torch(values, self.name)
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Apply a function that computes on this device. NumPy gets threads, and torch has its own."""
+        """Apply a function to each item, in order. NumPy gets our threads, and torch has its own."""
         return in_threads(function, items, self.threads if self.name is None else 1)
 
-    def shares(self, count: int, most: int) -> list[slice]:
-        """Spans of rows for `map`: as many for each thread, of at most `most` rows, or far more for a GPU."""
+    def split_rows(self, count: int, max_rows: int) -> list[slice]:
+        """Split `count` rows into slices of at most `max_rows`, evenly among the threads.
+
+        On a torch device, slices are up to 64 times as long.
+        """
         if self.name is not None:
-            return even_spans(count, 64 * most)
-        rounds = -(-count // (self.threads * most))
+            return even_spans(count, 64 * max_rows)
+        rounds = -(-count // (self.threads * max_rows))
         return even_spans(count, -(-count // max(1, self.threads * rounds)))
 
     @property
     def memory(self) -> int:
-        """The bytes that a step may plan to hold at once, apart from its temporaries."""
+        """Return how many bytes a step may plan to hold at once, apart from its temporaries."""
         if self.name is None or self.name == "cpu":
             return _HOST_BYTES
         import torch
@@ -62,7 +65,7 @@ class Device:
         return int(free + reusable) // 3
 
     def release_memory(self) -> None:
-        """Hand back the memory that torch keeps for reuse, which a training process may need."""
+        """Free the GPU memory that torch has cached, since a training process may need it."""
         if self.name not in (None, "cpu"):
             import torch
 
@@ -73,7 +76,7 @@ NUMPY = Device()
 
 
 def has_fast_float64() -> bool:
-    """Whether this process has a GPU that multiplies float64 at about half its float32 rate, or faster.
+    """Check whether there is a GPU that multiplies float64 at about half its float32 rate, or faster.
 
     Most others do so at a 32nd or a 64th, which is no faster than the cores beside them.
     """
@@ -87,7 +90,10 @@ def has_fast_float64() -> bool:
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
-    """The function's result for each item, in order. The first failure cancels what has not started."""
+    """Apply a function to each item in threads, and return the results in order.
+
+    The first failure cancels the calls that have not started.
+    """
     if threads == 1:
         return [function(item) for item in items]
     with ThreadPoolExecutor(threads) as pool:
@@ -95,7 +101,7 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item], thread
 
 
 def namespace(array: DeviceArray) -> Any:
-    """The array API of the library that holds `array`."""
+    """Return the array API namespace of the library that holds `array`: NumPy's or torch's."""
     if not is_torch_array(array):
         return np
     from array_api_compat import torch
@@ -104,12 +110,12 @@ def namespace(array: DeviceArray) -> Any:
 
 
 def send(values: DeviceArray, *, like: DeviceArray) -> DeviceArray:
-    """The values on the device that holds `like`."""
+    """Copy the values to the device that holds `like`, unless they are there already."""
     return _to_torch(values, like.device) if is_torch_array(like) else values
 
 
 def fetch(array: DeviceArray) -> Array:
-    """The array in NumPy."""
+    """Convert an array on any device to NumPy."""
     return np.asarray(array.cpu().numpy() if is_torch_array(array) else array)
 
 
@@ -122,13 +128,13 @@ def _to_torch(values: DeviceArray, device: Any) -> DeviceArray:
 
 
 def zeros(shape: tuple[int, ...], *, like: DeviceArray) -> DeviceArray:
-    """float64 zeros on the device that holds `like`."""
+    """Create float64 zeros on the device that holds `like`."""
     xp = namespace(like)
     return xp.zeros(shape, dtype=xp.float64, device=like.device)
 
 
 def as_array(values: Any) -> DeviceArray:
-    """A tensor as it is, and anything else as a NumPy array."""
+    """Convert anything but a torch tensor to a NumPy array."""
     return values if is_torch_array(values) else np.asarray(values)
 
 
@@ -137,14 +143,19 @@ def as_float64(array: DeviceArray) -> DeviceArray:
     return xp.astype(array, xp.float64, copy=False)
 
 
-def tile_rows(columns: int, *, like: DeviceArray, least: int = 1, host_entries: int = _CACHE_ENTRIES) -> int:
-    """How many rows of a temporary to compute at once: few enough for a cache, or enough to fill a GPU."""
+def tile_rows(
+    columns: int, *, like: DeviceArray, min_rows: int = 1, host_entries: int = _CACHE_ENTRIES
+) -> int:
+    """Choose how many rows to compute at once: few enough for a CPU's cache, or enough to fill a GPU.
+
+    In NumPy, a temporary of that many rows and `columns` columns has about `host_entries` entries.
+    """
     entries = _GPU_TILE_ENTRIES if is_torch_array(like) else host_entries
-    return max(least, entries // max(columns, 1))
+    return max(min_rows, entries // max(columns, 1))
 
 
 def sum_by_class(rows: DeviceArray, codes: DeviceArray, classes: int) -> DeviceArray:
-    """The sum of each class's float64 rows, of shape (classes, d)."""
+    """Sum float64 rows (N, d) by their class codes (N,), into (classes, d)."""
     if is_torch_array(rows):
         return zeros((classes, rows.shape[1]), like=rows).index_add_(0, codes, rows)
     from scipy import sparse
@@ -154,7 +165,7 @@ def sum_by_class(rows: DeviceArray, codes: DeviceArray, classes: int) -> DeviceA
 
 
 def cholesky(matrix: DeviceArray) -> DeviceArray | None:
-    """The lower Cholesky factor, or None if the matrix is not positive definite."""
+    """Return the lower Cholesky factor, or None if the matrix is not positive definite."""
     xp = namespace(matrix)
     try:
         return xp.linalg.cholesky(matrix)
@@ -163,13 +174,13 @@ def cholesky(matrix: DeviceArray) -> DeviceArray | None:
 
 
 def triangle_of_qr(matrix: DeviceArray) -> DeviceArray:
-    """R alone, which is half the work of Q and R."""
+    """Compute only the R of a QR decomposition, which is half the work."""
     factors = namespace(matrix).linalg.qr(matrix, mode="r")
     return factors.R if is_torch_array(matrix) else factors
 
 
 def smallest_columns(values: DeviceArray, count: int) -> DeviceArray:
-    """The columns of each row's `count` smallest values, in no order.
+    """Find the column indices (n, count) of each row's `count` smallest values, in no order.
 
     In NumPy, selecting is ten times as slow as taking minima. So the columns are dealt into small groups, and
     only the `count` groups with the lowest minima, which must hold the answer, are searched.

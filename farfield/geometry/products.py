@@ -16,7 +16,7 @@ _BLOCK = 192
 
 
 def times_lower(rows: DeviceArray, lower: DeviceArray) -> DeviceArray:
-    """`rows @ lower`, for a matrix that is zero above its diagonal. It may be taller than it is wide."""
+    """Compute `rows @ lower`, for a matrix that is zero above its diagonal. It need not be square."""
     xp = namespace(rows)
     width = lower.shape[1]
     product = xp.empty((len(rows), width), dtype=rows.dtype, device=rows.device)
@@ -26,7 +26,7 @@ def times_lower(rows: DeviceArray, lower: DeviceArray) -> DeviceArray:
 
 
 def inverse_root(matrix: DeviceArray) -> DeviceArray | None:
-    """The lower-triangular T whose T T' is the inverse, or None if the matrix is not positive definite."""
+    """Return the lower-triangular T with T T' = inv(matrix), or None if it is not positive definite."""
     xp = namespace(matrix)
     lower = zeros(matrix.shape, like=matrix)
     # Cholesky's method from the last row up gives L' L, so that the inverse of L is T.
@@ -54,12 +54,15 @@ def invert_lower_in_place(lower: DeviceArray) -> DeviceArray:
 
 
 @dataclass(frozen=True)
-class _Block:
+class _PackedBlock:
+    """A block's `rows` and `columns` in the matrix, and its `entries` in the packed vector."""
+
     rows: slice
     columns: slice
     entries: slice
 
     def view(self, packed: DeviceArray) -> DeviceArray:
+        """Return this block of `packed` as a matrix that shares its memory."""
         return packed[self.entries].reshape(self.rows.stop - self.rows.start, -1)
 
 
@@ -69,11 +72,11 @@ class Packing:
     def __init__(self, width: int) -> None:
         self.width = width
         self.size = 0
-        self._blocks: list[_Block] = []
+        self._blocks: list[_PackedBlock] = []
         for band in spans(width, math.ceil(width / math.ceil(width / _BLOCK))):
             for columns in (slice(0, band.start), band):
                 if entries := (band.stop - band.start) * (columns.stop - columns.start):
-                    self._blocks.append(_Block(band, columns, slice(self.size, self.size + entries)))
+                    self._blocks.append(_PackedBlock(band, columns, slice(self.size, self.size + entries)))
                     self.size += entries
 
     def write_gram(self, rows: DeviceArray, packed: DeviceArray) -> None:
@@ -83,6 +86,7 @@ class Packing:
             xp.matmul(rows[:, block.rows].T, rows[:, block.columns], out=block.view(packed))
 
     def unpack(self, packed: DeviceArray) -> DeviceArray:
+        """Rebuild the whole symmetric matrix (width, width)."""
         matrix = zeros((self.width, self.width), like=packed)
         for block in self._blocks:
             matrix[block.rows, block.columns] = block.view(packed)
@@ -92,7 +96,7 @@ class Packing:
 
 
 def gram(tiles: Iterable[DeviceArray], *, like: DeviceArray) -> DeviceArray:
-    """The sum of `tile.T @ tile`, for tiles whose rows are as wide as the vector `like`."""
+    """Sum `tile.T @ tile` over tiles (n, d). `like` is any vector (d,) on their device."""
     packing = Packing(len(like))
     total = zeros((packing.size,), like=like)
     part = zeros((packing.size,), like=like)

@@ -8,19 +8,21 @@ the other, and each node's Gram matrix is computed once. The moment at any beta 
 matrices, weighted by w at the nodes. The shares are chosen to be exact at beta = 0 and beta = 1, where
 embeddings are thin (LayerNorm's hyperplane, and the sphere). Elsewhere a row's weight is off by at most
 |beta (beta - 1)| h^2 / 3 for nodes h apart. The class sums use the square root of the same weight, so
-the result is exact for rows rescaled by a hair, and subtracting the means stays safe.
+the result is exact for rows rescaled very slightly, and subtracting the means stays safe.
 
 All sums are taken about a fixed pivot c, near the mean of v. With u = v - c and a = |phi(z)| in units of its
 typical value, a row is a u + (a - 1) c + c. Both varying terms are small, so nothing large is subtracted.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from farfield._utils.arrays import Array, spans
 from farfield.geometry.devices import Device, DeviceArray, as_float64, namespace, send, tile_rows, zeros
-from farfield.geometry.products import Packing
+from farfield.geometry.moments import Moments
+from farfield.geometry.products import Packing, gram
 
 _WEIGHT_ERROR = 4e-5
 _NODE_COST = 80  # a node's matrix costs as much to write and mix as this many rows of a Gram product
@@ -37,7 +39,7 @@ class Grid:
 
 
 def lay_grid(norms: Array, codes: Array, betas: Array) -> Grid | None:
-    """A grid that is fine enough for this block, or None if direct products would be cheaper or safer."""
+    """Lay a grid over a block's log-norms, or return None if direct products are cheaper or safer."""
     t = np.log(norms)
     counts = np.bincount(codes)
     deviation = t - (np.bincount(codes, t) / np.maximum(counts, 1))[codes]
@@ -64,7 +66,7 @@ class Origin:
 
     @classmethod
     def of(cls, rows: DeviceArray, norms: DeviceArray) -> "Origin":
-        """An origin among these rows, none of which is zero."""
+        """Choose the pivot and the typical log-norm from rows (n, d), none of which is zero."""
         xp = namespace(rows)
         every = max(1, len(rows) // _PIVOT_ROWS)
         pivot = xp.mean(rows[::every] / norms[::every, None], axis=0)
@@ -87,20 +89,22 @@ class ShellBlock:
         bias = betas * (betas - 1) * grid.spacing**2 / 3
         weights = np.exp(np.outer(cells * grid.spacing - origin.log_norm, 2 * (1 - betas))) / (1 + bias)
         node = np.searchsorted(cells, grid.cell)
-        self.rows_above = np.bincount(node, minlength=len(cells))  # of each node, in NumPy
+        self.rows_above = np.bincount(
+            node, minlength=len(cells)
+        )  # how many rows lie between each node and the next
         self.weights = send(weights, like=rows)
         self.node = send(node, like=rows)
         self.share = send(grid.share, like=rows)
 
     def centred(self, chosen: DeviceArray) -> DeviceArray:
-        """u for the chosen rows."""
+        """Compute u, of shape (..., d), for the rows whose indices are `chosen`."""
         centred = as_float64(self.rows[chosen])
         centred *= self._inverse_norms[chosen][..., None]
         centred -= self._pivot
         return centred
 
     def lengths(self, chosen: DeviceArray, betas: slice) -> DeviceArray:
-        """a for the chosen rows, with a last axis for those betas."""
+        """Compute a, of shape (..., betas), for the rows whose indices are `chosen`."""
         node = self.node[chosen]
         below, above = self.weights[node, betas], self.weights[node + 1, betas]
         return namespace(below).sqrt(below + self.share[chosen][..., None] * (above - below))
@@ -120,12 +124,13 @@ class ShellGrams:
         self._node_grams: DeviceArray | None = None  # kept between blocks, since fresh memory is slow
 
     def add(self, block: ShellBlock) -> None:
+        """Compute each node's Gram matrix, and add it to every beta's sums by its weight."""
         xp = namespace(block.rows)
         order = xp.argsort(block.node, stable=True)
-        pieces = _node_pieces(block.rows_above, tile_rows(self._packing.width, like=order, least=2048))
+        chunks = _node_chunks(block.rows_above, tile_rows(self._packing.width, like=order, min_rows=2048))
         betas, entries = self._sums.shape
         if self._node_grams is None:
-            count = min(len(pieces), max(2 * self._device.threads, self._device.memory // (5 * 8 * entries)))
+            count = min(len(chunks), max(2 * self._device.threads, self._device.memory // (5 * 8 * entries)))
             self._node_grams = xp.empty((count, entries), dtype=xp.float64, device=order.device)
         grams = self._node_grams
 
@@ -144,22 +149,113 @@ class ShellGrams:
             self._sums[:, part] += weights.T @ grams[: len(weights), part]
 
         parts = list(spans(entries, tile_rows(2 * betas, like=order)))
-        for span in spans(len(pieces), len(grams)):
-            self._device.map(write_gram, zip(pieces[span], grams, strict=False))
-            weights = block.weights[send(np.array([node for node, _ in pieces[span]]), like=order)]
+        for span in spans(len(chunks), len(grams)):
+            self._device.map(write_gram, zip(chunks[span], grams, strict=False))
+            weights = block.weights[send(np.array([node for node, _ in chunks[span]]), like=order)]
             self._device.map(mix, [(weights, part) for part in parts])
 
     def at(self, index: int) -> tuple[DeviceArray, DeviceArray]:
-        """Both sums at one beta: (d, d) and (d,)."""
+        """Return the sums of a^2 u u' (d, d) and of a^2 u (d,), at the beta of this index."""
         return self._packing.unpack(self._sums[index]), self._sums[index, self._packing.size :]
 
 
-def _node_pieces(rows_above: Array, most_rows: int) -> list[tuple[int, slice]]:
-    """Each node with the rows on both sides of it, as positions in order of node, cut into pieces."""
+def _node_chunks(rows_above: Array, max_rows: int) -> list[tuple[int, slice]]:
+    """List (node, slice) pairs that cover the rows on both sides of each node, in chunks of `max_rows`.
+
+    The slices index the rows once they are sorted by node.
+    """
     stops = np.cumsum(rows_above).tolist()
     starts = [0, 0, *stops]
     return [
-        (node, slice(start, min(start + most_rows, stop)))
+        (node, slice(start, min(start + max_rows, stop)))
         for node, stop in enumerate(stops)
-        for start in range(starts[node], stop, most_rows)
+        for start in range(starts[node], stop, max_rows)
     ]
+
+
+class ClassSums:
+    """Each class's sums of a u, a - 1 and (a - 1)^2 at the betas `chosen`. Threads take distinct classes."""
+
+    def __init__(self, chosen: slice, classes: int, origin: Origin, device: Device) -> None:
+        self._chosen = chosen
+        self._origin = origin
+        self._device = device
+        betas = chosen.stop - chosen.start
+        self._counts = np.zeros(classes, np.int64)
+        self._sums = zeros((betas, classes, len(origin.pivot)), like=origin.pivot)
+        self._excess = zeros((classes, betas), like=origin.pivot)
+        self._squared_excess = zeros((classes, betas), like=origin.pivot)
+
+    def add(self, block: ShellBlock, codes: Array) -> None:
+        """Add a block's rows, whose class codes are `codes` (n,)."""
+        xp = namespace(block.rows)
+        counts = np.bincount(codes, minlength=len(self._counts))
+        self._counts += counts
+        order = send(np.argsort(codes, kind="stable"), like=block.rows)
+        sizes = send(counts, like=order)
+        starts = xp.cumsum(sizes, 0) - sizes
+        max_rows = tile_rows(block.rows.shape[1], like=order, min_rows=256)
+
+        def add_classes(group: Array) -> None:
+            """Add these classes' rows, padded to one length so that one batched product sums them all."""
+            classes = send(group, like=order)
+            for span in spans(int(counts[group[0]]), max_rows):
+                steps = xp.arange(span.start, span.stop, device=order.device)
+                real = steps < sizes[classes, None]
+                chosen = order[starts[classes, None] + steps * real]  # (classes, rows)
+                lengths = block.lengths(chosen, self._chosen) * real[..., None]  # (classes, rows, betas)
+                excess = lengths - as_float64(real[..., None])
+                self._sums[:, classes] += xp.permute_dims(lengths.mT @ block.centred(chosen), (1, 0, 2))
+                self._excess[classes] += xp.sum(excess, axis=1)
+                self._squared_excess[classes] += xp.sum(excess * excess, axis=1)
+
+        self._device.map(add_classes, _classes_of_like_size(counts, max_rows, len(self._sums)))
+
+    def take_moments(self, index: int, beta: float, grams: ShellGrams) -> Moments:
+        """Compute the moments at the beta of this index. This overwrites its sums, so call it once."""
+        pivot = self._origin.pivot
+        xp = namespace(pivot)
+        column = index - self._chosen.start
+        sums, excess = self._sums[column], self._excess[:, column]
+        counts = send(self._counts, like=pivot)
+        rows = int(self._counts.sum())
+        total = xp.sum(sums, axis=0)
+        offset = (total + xp.sum(excess) * pivot) / rows  # of the overall mean from the pivot
+        unit = float(np.exp((1 - beta) * self._origin.log_norm))
+
+        def weighted_offsets(span: slice) -> DeviceArray:
+            """Turn these classes' sums into means, and return their weighted offsets from the mean."""
+            sizes = as_float64(counts[span, None])
+            means = sums[span]
+            means += excess[span, None] * pivot
+            means /= xp.clip(sizes, 1, None)
+            weighted = means - offset
+            weighted *= xp.sqrt(sizes)
+            means += pivot
+            means *= unit * xp.clip(sizes, None, 1)
+            return weighted
+
+        tiles = spans(len(sums), tile_rows(len(pivot), like=pivot, min_rows=1024))
+        between = gram(map(weighted_offsets, tiles), like=pivot)
+
+        # The sum of (a u + (a - 1) c) times its transpose, less the overall mean's part and the classes'.
+        scatter, weighted_total = grams.at(index)
+        cross = weighted_total - total + xp.sum(self._squared_excess[:, column]) / 2 * pivot
+        scatter += xp.stack([cross, pivot, offset], axis=1) @ xp.stack([pivot, cross, -rows * offset])
+        scatter -= between
+        scatter *= unit * unit
+        between *= unit * unit / rows
+        return Moments(counts, sums, scatter, between)
+
+
+def _classes_of_like_size(counts: Array, max_rows: int, min_size: int) -> Iterator[Array]:
+    """Yield the classes that have rows, the largest first, in groups that pad to about `max_rows` rows."""
+    classes = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    negated = -counts[classes]
+    first = 0
+    while first < len(classes):
+        largest = int(counts[classes[first]])
+        half_as_large = int(np.searchsorted(negated, -largest / 2, "right"))
+        stop = min(half_as_large, first + max(1, max_rows // max(largest, min_size)))
+        yield classes[first:stop]
+        first = stop

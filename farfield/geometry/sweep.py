@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from farfield._utils.arrays import Array, even_spans, spans
-from farfield.geometry.class_sums import ClassSums
 from farfield.geometry.devices import NUMPY, Device, DeviceArray, Result, fetch, namespace, tile_rows
 from farfield.geometry.moments import Moments
 from farfield.geometry.products import Packing
 from farfield.geometry.radial import radial_scales, row_norms
-from farfield.geometry.shells import Origin, ShellBlock, ShellGrams, lay_grid
+from farfield.geometry.shells import ClassSums, Origin, ShellBlock, ShellGrams, lay_grid
 
 LabelledBlocks = Callable[[], Iterable[tuple[DeviceArray, Array]]]
 """Gives blocks of rows with their class codes, and the same ones on each call."""
@@ -35,6 +34,7 @@ class MomentSweep:
         self.next_pass(slice(0, len(betas)))
 
     def next_pass(self, chosen: slice) -> None:
+        """Start a pass over the rows that sums the class means at `betas[chosen]`."""
         self._chosen = chosen
         self._adds_grams = self._grams is None
         self._class_sums: ClassSums | None = None
@@ -66,7 +66,7 @@ class MomentSweep:
             self._grams.add(block)
 
     def take(self, index: int) -> Moments:
-        """The moments at `betas[index]`. Each can be taken once."""
+        """Return the moments at `betas[index]`. This consumes their sums, so call it only once for each."""
         direct = self._direct.pop(index, None)
         if self._class_sums is None or self._grams is None:
             assert direct is not None, "no rows were added"
@@ -75,16 +75,17 @@ class MomentSweep:
         return moments if direct is None else moments.merge(direct)
 
     def results(self) -> Iterator[Moments]:
-        """Take the moments at each chosen beta in turn."""
+        """Take the moments at each beta of this pass, in order."""
         return map(self.take, range(self._chosen.start, self._chosen.stop))
 
     def _add_directly(self, rows: DeviceArray, codes: Array, norms: DeviceArray) -> None:
+        """Add rows by one Gram product for each beta, without the shell method."""
         sent_codes = self._device.put(codes)
         # Merging costs as much as one row for each class, so a span holds many more rows than classes.
-        least = max(_DIRECT_BYTES // (8 * rows.shape[1]), self._classes)
+        min_rows = max(_DIRECT_BYTES // (8 * rows.shape[1]), self._classes)
 
         def add_at(index: int) -> None:
-            for span in spans(len(rows), tile_rows(rows.shape[1], like=rows, least=least)):
+            for span in spans(len(rows), tile_rows(rows.shape[1], like=rows, min_rows=min_rows)):
                 mapped = rows[span] * radial_scales(norms[span], self._betas[index])[:, None]
                 block = Moments.of_block(mapped, sent_codes[span], self._classes, self._device)
                 self._direct[index] = self._direct[index].merge(block) if index in self._direct else block
@@ -93,8 +94,8 @@ class MomentSweep:
 
 
 def threaded_norms(rows: DeviceArray, device: Device) -> DeviceArray:
-    """`row_norms`, with all of the device's threads."""
-    parts = [rows[span] for span in device.shares(len(rows), len(rows))]
+    """Compute `row_norms` with all of the device's threads."""
+    parts = [rows[span] for span in device.split_rows(len(rows), len(rows))]
     return namespace(rows).concat(device.map(row_norms, parts))
 
 
@@ -131,6 +132,7 @@ def map_moments(
 def _finish(
     function: Callable[[int, Moments], Result], sweep: MomentSweep, chosen: slice, first: int, device: Device
 ) -> list[Result]:
+    """Call `function` on the moments of a finished pass. `first` is the index of the sweep's first beta."""
     return device.map(
         lambda index: function(first + index, sweep.take(index)), range(chosen.start, chosen.stop)
     )

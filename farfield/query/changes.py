@@ -11,7 +11,7 @@ from farfield._utils.hashing import Json, JsonObject, canonical_json
 from farfield._utils.html import html_view
 from farfield._utils.names import VAL
 from farfield.errors import NotComputedError, pluralise
-from farfield.evaluation.bootstrap import BOOTSTRAPPED
+from farfield.evaluation.ood import BOOTSTRAPPED
 from farfield.query.detection import intervals, load_replicates, sourced_metrics
 from farfield.query.provenance import provenance
 from farfield.query.view import View

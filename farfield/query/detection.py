@@ -7,7 +7,7 @@ from farfield._utils.arrays import Array
 from farfield._utils.names import NEW_MODEL, OOD_METRICS, SELECTORS, VARIANTS, beta_name
 from farfield.detectors.recommendation import shared_sets
 from farfield.errors import require_known
-from farfield.evaluation.bootstrap import BOOTSTRAPPED, REPLICATES
+from farfield.evaluation.ood import BOOTSTRAPPED, REPLICATES
 from farfield.query.view import View, stacked
 from farfield.steps.comparison import Selection
 from farfield.steps.metrics import Bootstrap, IdOnly, Metrics

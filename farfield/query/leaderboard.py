@@ -13,8 +13,7 @@ from farfield._utils.names import OOD_METRICS, VAL, VARIANTS, beta_name
 from farfield.detectors.recommendation import comparable
 from farfield.detectors.selectors import best_rows
 from farfield.errors import InputError, NotComputedError
-from farfield.evaluation.bootstrap import BOOTSTRAPPED, Resampled, replicate_metrics
-from farfield.evaluation.ood import ood_metrics
+from farfield.evaluation.ood import BOOTSTRAPPED, Resampled, ood_metrics, replicate_metrics
 from farfield.query.detection import load_replicates, tuned_settings
 from farfield.query.samples import detector_scores
 from farfield.query.view import View

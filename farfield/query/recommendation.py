@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from farfield._utils.names import FUSED, VAL
 from farfield.errors import pluralise
 from farfield.query.view import View
-from farfield.steps.comparison import Advice, Selection
+from farfield.steps.comparison import Advice, Recommend, Selection
 from farfield.steps.metrics import IdOnly, Metrics
-from farfield.steps.recommendation import Recommend
 from farfield.steps.rivals import ScoreRival
 
 _UNMEASURED = "The study has no OOD set, so the detection rate was not measured."

@@ -25,31 +25,31 @@ if TYPE_CHECKING:
 Work = TypeVar("Work")
 Result = TypeVar("Result")
 
-_MOST_THREADS = 16
-_MOST_BLOCK_BYTES = 4 << 30  # a GPU's block passes through the host's memory
+_MAX_THREADS = 16
+_MAX_BLOCK_BYTES = 4 << 30  # a GPU's block passes through the host's memory
 
 
 def run_on_device(
     function: Callable[[Work, RunContext, Device], Result], work: Work, ctx: RunContext
 ) -> Result:
-    """Call the function on a worker, with the run's device for analyses."""
-    most_threads = min(_MOST_THREADS, ctx.workers.count) if ctx.compute.scheduler else _MOST_THREADS
-    return ctx.workers.call(_analyse, function, work, ctx, most_threads, gpu=ctx.compute.analyses_on_gpu)
+    """Call `function(work, ctx, device)` on a worker, with the run's device for analyses."""
+    max_threads = min(_MAX_THREADS, ctx.workers.count) if ctx.compute.scheduler else _MAX_THREADS
+    return ctx.workers.call(_analyse, function, work, ctx, max_threads, gpu=ctx.compute.analyses_on_gpu)
 
 
 def _analyse(
-    function: Callable[[Work, RunContext, Device], Result], work: Work, ctx: RunContext, most_threads: int
+    function: Callable[[Work, RunContext, Device], Result], work: Work, ctx: RunContext, max_threads: int
 ) -> Result:
     from threadpoolctl import threadpool_limits
 
-    # Each of our threads makes products of its own, so BLAS gets one.
-    with sweep_device(ctx, min(usable_cores(), most_threads)) as device, threadpool_limits(1, "blas"):
+    # Use one BLAS thread, because each of our own threads already runs its own products.
+    with sweep_device(ctx, min(usable_cores(), max_threads)) as device, threadpool_limits(1, "blas"):
         return function(work, ctx, device)
 
 
 @contextlib.contextmanager
 def sweep_device(ctx: RunContext, threads: int = 1) -> Iterator[Device]:
-    """Yield the run's device for analyses, and hand back its memory afterwards."""
+    """Yield the run's device for analyses, and free its cached memory afterwards."""
     device = Device(None if ctx.compute.sweep_device == "numpy" else ctx.compute.sweep_device, threads)
     try:
         yield device
@@ -62,7 +62,7 @@ class DeviceRows:
     """The rows of some embeddings, end to end, in blocks of at most about `block_bytes` on a device.
 
     Rows that fit in one block are read and sent once, however often they are asked for. With
-    `reuses_memory`, each block overwrites the one before, which spares the system from clearing fresh pages.
+    `reuses_memory`, each block overwrites the one before, so the system need not clear fresh pages.
     """
 
     embeddings: Sequence[Embedding]
@@ -76,7 +76,7 @@ class DeviceRows:
         return sum(embedding.rows for embedding in self.embeddings)
 
     def __iter__(self) -> Iterator[tuple[slice, DeviceArray]]:
-        """Yield row numbers and rows."""
+        """Yield each block (n, d), after the slice of rows that it holds."""
         chunks = [
             (embedding, embedding.values.layout.rows_of(chunk))
             for embedding in self.embeddings
@@ -84,25 +84,25 @@ class DeviceRows:
         ]
         starts = np.cumsum([0, *(span.stop - span.start for _, span in chunks)]).tolist()
         row_bytes = self.embeddings[0].width * (20 if self.whitening else 4)  # with both float64 copies
-        block_bytes = min(self.block_bytes, _MOST_BLOCK_BYTES)
+        block_bytes = min(self.block_bytes, _MAX_BLOCK_BYTES)
         groups = even_spans(len(chunks), block_bytes * len(chunks) // (row_bytes * len(self)))
         if len(groups) == 1:
             if self._only_block is None:
                 self._only_block = self._read(chunks)
             yield slice(0, len(self)), self._only_block
             return
-        most_rows = max(starts[group.stop] - starts[group.start] for group in groups)
-        buffer = self._empty(most_rows) if self.reuses_memory else None
+        max_rows = max(starts[group.stop] - starts[group.start] for group in groups)
+        buffer = self._empty(max_rows) if self.reuses_memory else None
         for group in groups:
             yield slice(starts[group.start], starts[group.stop]), self._read(chunks[group], buffer)
 
     def spans(self) -> list[slice]:
-        """The row numbers of each embedding."""
+        """Return the slice of rows that belongs to each embedding."""
         stops = np.cumsum([embedding.rows for embedding in self.embeddings]).tolist()
         return list(map(slice, [0, *stops], stops))
 
     def sample(self, count: int) -> Array:
-        """About this many rows in NumPy, from each embedding's middle chunk, in proportion to its size."""
+        """Read about `count` rows in NumPy, from each embedding's middle chunk, in proportion to its size."""
         parts: list[Array] = []
         for embedding in self.embeddings:
             if wanted := round(count * embedding.rows / len(self)) or int(not parts):
@@ -116,6 +116,7 @@ class DeviceRows:
         return np.empty((count, self.embeddings[0].width), np.float32)
 
     def _read(self, chunks: Sequence[tuple[Embedding, slice]], buffer: Array | None = None) -> DeviceArray:
+        """Read chunks into one block, in `buffer` if given. Send it to the device, and whiten it if set."""
         starts = np.cumsum([0, *(span.stop - span.start for _, span in chunks)])
         block = self._empty(starts[-1]) if buffer is None else buffer[: starts[-1]]
 
@@ -133,7 +134,7 @@ class DeviceRows:
 
 @dataclass(frozen=True)
 class LabelledRows:
-    """A set's rows with their class codes. Calling it gives the blocks."""
+    """A set's rows with their class codes (N,), as the `LabelledBlocks` that a fit reads."""
 
     rows: DeviceRows
     codes: Array
@@ -143,7 +144,7 @@ class LabelledRows:
     def open(
         cls, embedding: Embedding, index: RowIndex | None, whitening: "Gaussians | None", device: Device
     ) -> Self:
-        """Without an index there is one class."""
+        """Pair an embedding with the classes in `index`. Without an index there is one class."""
         codes, classes = index.class_codes() if index else (np.zeros(embedding.rows, int), 1)
         # Mixing shells into betas costs the same for any block, so blocks are large.
         return cls(
@@ -153,11 +154,13 @@ class LabelledRows:
         )
 
     def __call__(self) -> Iterator[tuple[DeviceArray, Array]]:
+        """Yield each block of rows (n, d) with its class codes (n,)."""
         for span, block in self.rows:
             yield block, self.codes[span]
             del block  # before the next is read
 
     def moments(self, beta: float) -> "Moments":
+        """Compute the moments of the rows after the radial map at `beta`."""
         from farfield.geometry.sweep import MomentSweep
 
         sweep = MomentSweep([beta], self.classes, self.rows.device)

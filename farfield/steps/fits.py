@@ -24,8 +24,10 @@ if TYPE_CHECKING:
     from farfield.geometry.moments import Moments
 
 
-_ROUNDED_FROM = 1 << 20  # entries of the centres
-_ROUNDED_UP_TO = 128  # a centre's length. Rounding then moves a distance by under 2e-5 * max(distance, 1)
+# Centres are stored in float32 if they are this many and this short. Rounding then moves a distance by under
+# 2e-5 * max(distance, 1).
+_FLOAT32_MIN_ENTRIES = 1 << 20
+_FLOAT32_MAX_LENGTH = 128
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ class StoredMoments(Output):
         return cls(counts=fetch(moments.counts), means=fetch(moments.means), scatter=fetch(moments.scatter))
 
     def on(self, device: Device) -> "Moments":
+        """Load the moments onto a device."""
         from farfield.geometry.moments import Moments
 
         return Moments(device.put(self.counts), device.put(self.means), device.put(self.scatter))
@@ -62,36 +65,40 @@ class StoredFit(Output):
 
     @classmethod
     def of(cls, gaussians: "Gaussians") -> Self:
+        """Pack a fit for storage."""
         fit = gaussians.moved(fetch)
         factors = np.zeros((len(fit.mean) + 2, len(fit.mean)))
         factors[:-2] = fit.total_factor[::-1, ::-1]
         factors[1:-1] += fit.within_factor
         factors[-1] = fit.mean
-        rounds = fit.centres.size >= _ROUNDED_FROM and squared_norms(fit.centres).max() <= _ROUNDED_UP_TO**2
+        as_float32 = (
+            fit.centres.size >= _FLOAT32_MIN_ENTRIES
+            and squared_norms(fit.centres).max() <= _FLOAT32_MAX_LENGTH**2
+        )
         return cls(
             beta=fit.beta,
             within_rank=fit.within_rank,
             total_rank=fit.total_rank,
             shrinkage=fit.shrinkage,
             factors=factors,
-            centres=fit.centres.astype(np.float32) if rounds else fit.centres,
+            centres=fit.centres.astype(np.float32) if as_float32 else fit.centres,
         )
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The number of classes and the width, without reading the arrays."""
+        """Return the number of classes and the width, without reading the arrays."""
         return self.artifact.array("centres").shape
 
     @property
     def gaussians(self) -> "Gaussians":
-        """The fit, all in float64."""
+        """Unpack the fit, all in float64."""
         return dataclasses.replace(
             self.compact_gaussians, centres=self.centres.astype(np.float64, copy=False)
         )
 
     @property
     def compact_gaussians(self) -> "Gaussians":
-        """The fit, with its centres as they are stored."""
+        """Unpack the fit, with its centres left in float32 if they are stored so."""
         from farfield.detectors.gaussians import Gaussians
 
         if self.factors is None:
@@ -106,14 +113,15 @@ class StoredFit(Output):
 
 
 def load_whitening(whitening: Ref[StoredFit] | None, ctx: RunContext) -> "Gaussians | None":
+    """Load the fit that whitens the rows under `whiten_first`, or return None without it."""
     return ctx.load(whitening).gaussians if whitening else None
 
 
 class SumMoments(Step[StoredMoments], name="moments"):
     """Sum the class means and the scatter of the train rows, after the radial map at one beta.
 
-    Only those at beta = 0 are stored, for the geometry and the directions. They come `after` the fit, whose
-    pass over the rows leaves them behind, so this step has work only if they have gone missing since.
+    Only the moments at beta = 0 are stored, for the geometry and the directions. `Fit` normally saves them
+    too, and `after` makes this step wait for it. So this step has work only if they were deleted afterwards.
     """
 
     per_beta = True
@@ -159,8 +167,8 @@ class Fit(Step[StoredFit], name="fit"):
     index: Ref[RowIndex] = unkeyed()
 
     @property
-    def summing(self) -> SumMoments:
-        """The step whose output is `moments`."""
+    def moments_step(self) -> SumMoments:
+        """Build the step whose output is `moments`."""
         return SumMoments(
             beta=self.beta,
             labels=self.labels,
@@ -192,13 +200,13 @@ def _fit(steps: Sequence[Fit], ctx: RunContext, device: Device) -> tuple[list[fl
     from farfield.detectors.gaussians import fit_gaussians, relative_cut, shrinkage_intensity
     from farfield.geometry.sweep import map_moments
 
-    train = steps[0].summing.labelled_rows(ctx, device)
+    train = steps[0].moments_step.labelled_rows(ctx, device)
     width = train.rows.embeddings[0].width
 
     def fit_at(index: int, moments: "Moments") -> float:
         step = steps[index]
         if step.beta == 0 and not ctx.store.has(step.moments.key):
-            ctx.save(step.summing, StoredMoments.of(moments))
+            ctx.save(step.moments_step, StoredMoments.of(moments))
         intensity = shrinkage_intensity(step.shrinkage, moments, step.beta, train)
         stored = StoredFit.of(fit_gaussians(moments, step.beta, intensity, relative_cut(step.cut, width)))
         ctx.save(step, stored)
@@ -231,11 +239,13 @@ class Fits:
 
 
 def add_fits(model: ModelGraph) -> Fits:
+    """Add a fit for each of the study's betas, and under `whiten_first` the one that whitens the rows."""
     study, train = model.inputs.study, model.train
 
     def add(beta: float, part: str, whitening: Ref[StoredFit] | None) -> Fitted:
+        """Add the fit at one beta, and at beta = 0 the step for its moments too."""
         labels, rows, index = train.labels.digest, train.rows, train.index
-        summing = SumMoments(
+        moments_step = SumMoments(
             beta=beta, labels=labels, rows=rows, whitening=whitening, index=index, after=None
         )
         fit = Fit(
@@ -244,14 +254,14 @@ def add_fits(model: ModelGraph) -> Fits:
             cut=study.cut,
             labels=labels,
             rows=rows,
-            moments=summing.ref,
+            moments=moments_step.ref,
             whitening=whitening,
             index=index,
         )
         model.add(fit, TRAIN, part)
         if beta == 0:
-            model.add(fit.summing, TRAIN, part)
-        return Fitted(summing.ref, fit.ref)
+            model.add(fit.moments_step, TRAIN, part)
+        return Fitted(moments_step.ref, fit.ref)
 
     plain = add(0.0, PLAIN if study.whiten_first else beta_name(0), None)
     whitening = plain.fit if study.whiten_first else None

@@ -35,15 +35,15 @@ class LayerFit(Output):
         return Gaussians(**fields)
 
 
-Fits = Mapping[str, Ref[LayerFit]]
+LayerFits = Mapping[str, Ref[LayerFit]]
 """Each layer's fit, the last layer first."""
 
 
 class FitLayer(Step[LayerFit], name="fused_fit"):
     """Fit one layer's Gaussians at beta = 1.
 
-    The sweep's fit will not do. It may be whitened, and its shells' small error would be magnified where
-    `rmd` is divided by its spread.
+    The sweep's fit cannot be reused. It may be whitened, and the small error of the shell method would be
+    magnified where `rmd` is divided by its spread.
     """
 
     cause_when_new = "new detector"
@@ -58,14 +58,15 @@ class FitLayer(Step[LayerFit], name="fused_fit"):
         return model, part
 
     def run(self, ctx: RunContext) -> LayerFit:
-        from farfield.detectors.fusion import fit_layer
+        from farfield.detectors.fusion import BETA
+        from farfield.detectors.gaussians import fit_at
 
         codes, classes = ctx.load(self.index).class_codes()
 
         def train_blocks() -> Iterator[tuple[Array, Array]]:
             return ((block, codes[span]) for span, block in ctx.load(self.rows).blocks())
 
-        fields = vars(fit_layer(train_blocks, classes, self.shrinkage, self.cut))
+        fields = vars(fit_at(BETA, train_blocks, classes, self.shrinkage, self.cut))
         matrices = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
         scalars = {name: value for name, value in fields.items() if name not in matrices}
         return LayerFit(scalars=scalars, matrices=matrices)
@@ -87,13 +88,13 @@ class FusedScales(Step[StoredScales], name="fused_scales"):
 
     cause_when_new = "new detector"
 
-    fits: Fits
+    fits: LayerFits
     rows: Ref[Embedding]
     inner: Ref[Embedding] | None
 
     def run(self, ctx: RunContext) -> StoredScales:
-        from farfield.detectors.calibrating import halves
         from farfield.detectors.fusion import Fusion
+        from farfield.detectors.recommendation import halves
 
         layers = _distances(self.fits, self.rows, self.inner, ctx)
         choosing, _ = halves(len(layers[0]))
@@ -102,11 +103,11 @@ class FusedScales(Step[StoredScales], name="fused_scales"):
 
 
 class ScoreFused(ScoreRival):
-    """It is stored as a rival's score is, so all that reads those reads this."""
+    """Score a set by the fused detector. It is stored as a rival's score, so the same queries read it."""
 
     detector: str
     inner: Ref[Embedding] | None
-    fits: Fits
+    fits: LayerFits
     scales: Ref[StoredScales]
 
     def run(self, ctx: RunContext) -> RivalScores:
@@ -116,8 +117,9 @@ class ScoreFused(ScoreRival):
 
 
 def _distances(
-    fits: Fits, rows: Ref[Embedding], inner: Ref[Embedding] | None, ctx: RunContext
+    fits: LayerFits, rows: Ref[Embedding], inner: Ref[Embedding] | None, ctx: RunContext
 ) -> list[Array]:
+    """Compute one set's `md` and `rmd` distances (N, 2) for each layer."""
     from farfield.detectors.fusion import layer_distances
 
     layers = []

@@ -42,12 +42,12 @@ class Geometry(Step[GeometryTables], name="geometry"):
             run_on_device(_describe, job.step, ctx)
 
     def measure(self, ctx: RunContext, device: Device) -> tuple["Moments", dict[str, float]]:
-        """The set's moments, and its neighbour metrics if it gets any."""
+        """Return the set's moments and its `dimension_metrics`, which are empty for all sets but train."""
         return LabelledRows.open(ctx.load(self.rows), ctx.load(self.index), None, device).moments(0), {}
 
 
 class TrainGeometry(Geometry):
-    """The train set reuses the sweep's `moments`, and alone gets the neighbour metrics."""
+    """Compute the train set's geometry from the sweep's `moments`, with the intrinsic dimension too."""
 
     version = 2  # rows that differ by rounding count once
     fills_a_machine = True
@@ -65,10 +65,10 @@ class TrainGeometry(Geometry):
 
 
 def _describe(step: Geometry, ctx: RunContext, device: Device) -> None:
+    """Compute and save one set's tables."""
     import pandas as pd
 
-    from farfield.geometry.spectra import spectra
-    from farfield.geometry.summary import tabulate
+    from farfield.geometry.spectra import spectra, tabulate
 
     moments, dimensions = step.measure(ctx, device)
     by_matrix = spectra(moments) if step.index else {"C": spectra(moments)["C"]}
@@ -84,6 +84,7 @@ def _describe(step: Geometry, ctx: RunContext, device: Device) -> None:
 
 
 def add_geometry(model: ModelGraph, fitted: Fits) -> None:
+    """Add the geometry of train, val and each OOD set."""
     train, val = model.train, model.val
     moments = fitted.plain.moments
     model.add(
@@ -121,7 +122,7 @@ class ScoreDirections(Step[DirectionScores], name="directions"):
 
 
 def _score_directions(steps: Sequence[ScoreDirections], ctx: RunContext, device: Device) -> None:
-    """Do one model's sets, which share the eigenbases."""
+    """Analyse and save one model's sets, which share the eigenbases."""
     from farfield.detectors.directions import Directions
     from farfield.detectors.gaussians import relative_cut
 
@@ -138,7 +139,7 @@ def _score_directions(steps: Sequence[ScoreDirections], ctx: RunContext, device:
 
 
 def _analyse_directions(basis: "Directions", rows: DeviceRows) -> tuple[Array, Array]:
-    """The mean of each direction's terms, and the scores."""
+    """Return each direction's mean term (3, rank), and the scores (sizes, orders, 3, N)."""
     from farfield.detectors.directions import ORDERS
 
     terms = np.zeros((len(VARIANTS), basis.rank))
@@ -151,7 +152,9 @@ def _analyse_directions(basis: "Directions", rows: DeviceRows) -> tuple[Array, A
         return contributions.terms
 
     for span, block in rows:
-        parts = [(block[part], scores[..., span][..., part]) for part in rows.device.shares(len(block), 4096)]
+        parts = [
+            (block[part], scores[..., span][..., part]) for part in rows.device.split_rows(len(block), 4096)
+        ]
         terms += sum(rows.device.map(analyse, parts))
     return terms / len(rows), scores
 
@@ -194,6 +197,7 @@ class Ablation(Step[AblationTables], name="ablation"):
 
 
 def add_ablations(model: ModelGraph, fitted: Fits) -> None:
+    """Add the analysis by direction of val and each OOD set, and each OOD set's comparison with val."""
     if not model.with_role("ood"):
         return
     at_zero, cut = fitted.by_beta[beta_name(0)], model.inputs.study.cut

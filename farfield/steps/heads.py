@@ -15,7 +15,7 @@ from farfield.steps.datasets import RowIndex
 from farfield.steps.networks import ResolvedNetwork
 from farfield.steps.rows import BLOCK_BYTES, EmbeddedSet, Embedding, LogitSource, ModelGraph
 
-_MOST_PROBE_ROWS = 50_000
+_MAX_PROBE_ROWS = 50_000
 
 
 class StoredHead(Output):
@@ -29,10 +29,11 @@ class StoredHead(Output):
 
     @property
     def linear(self) -> tuple[Array, Array] | None:
+        """Return the weight (K, d) and the bias (K,), or None if the logits are precomputed."""
         return None if self.weight is None or self.bias is None else (self.weight, self.bias)
 
     def blocks(self, embedding: Embedding) -> Iterator[tuple[slice, Array, Array]]:
-        """Yield row numbers, rows and their logits, a run of rows at a time."""
+        """Yield the slice, the rows (n, d) and the logits (n, K) of each block of an embedding."""
         size = BLOCK_BYTES * embedding.width // (embedding.width + 4 * len(self.classes))
         for span, block in embedding.blocks(size=size):
             if self.weight is not None:
@@ -47,7 +48,7 @@ class Head(Step[StoredHead], name="head"):
 
 
 class ProbeHead(Head):
-    """A linear probe, fitted on a seeded sample of the rows."""
+    """Fit a linear probe on a seeded sample of the train rows."""
 
     labels: str
     rows: Ref[Embedding]
@@ -63,12 +64,14 @@ class ProbeHead(Head):
 
         labels = ctx.load(self.index).labels
         firsts = np.unique(labels.codes, return_index=True)[1]  # so that no class is missing from the sample
-        chosen = np.union1d(firsts, sample_rows(len(labels.codes), _MOST_PROBE_ROWS - len(firsts)))
+        chosen = np.union1d(firsts, sample_rows(len(labels.codes), _MAX_PROBE_ROWS - len(firsts)))
         weight, bias = linear_probe(ctx.load(self.rows).values.take(chosen), labels.codes[chosen])
         return StoredHead(source="linear probe", classes=labels.names, weight=weight, bias=bias)
 
 
 class _MaskedHead(Head):
+    """A head that keeps the logits `kept`, one for each of `classes`. `columns` is the digest of both."""
+
     network: str | None
     columns: str
     classes: Sequence[str] = unkeyed()
@@ -113,12 +116,12 @@ def add_head(model: ModelGraph) -> Ref[StoredHead] | None:
 
 
 def match_logits(model: ModelGraph, logits: LogitSource) -> HeadMatch:
-    """Line a model's logits up with its train classes."""
+    """Match a model's logits to its train classes."""
     return match_head(logits.count, _logit_classes(model, logits), model.train.labels.names)
 
 
 def _logit_classes(model: ModelGraph, logits: LogitSource) -> Sequence[str]:
-    """The class of each logit, or nothing if that is not known."""
+    """Return the class name of each logit, or an empty sequence if they are not known."""
     study, given = model.inputs.study, model.inputs.head_classes.get(model.name)
     classes = given or logits.classes
     is_imagenet = study.label_space or (study.train and study.train.label_space)

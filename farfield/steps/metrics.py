@@ -9,15 +9,18 @@ from farfield._utils.arrays import Array
 from farfield._utils.names import OOD_METRICS, VAL, VARIANTS
 from farfield.steps.core.base import Job, Ref, RunContext, Step
 from farfield.steps.core.outputs import Output, array, table
+from farfield.steps.datasets import Index
 from farfield.steps.rows import ModelGraph
 from farfield.steps.scores import Scored, Scores, ScoresBySet, SweepScores
+from farfield.storage.packs import tables_of
+from farfield.storage.store import Artifact
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 def _load_scores(refs: Mapping[str, Ref[Scores]], ctx: RunContext) -> list[Scored]:
-    """One set's scores, by detector and then by beta."""
+    """Load one set's scores, sorted by detector and then by beta."""
     rows = [row for ref in refs.values() for row in ctx.load(ref).by_detector()]
     return sorted(rows, key=lambda row: (VARIANTS.index(row.detector), row.beta) if row.detector else (0, 0))
 
@@ -52,20 +55,20 @@ class Replicates(Output):
     """What a thinned run keeps in place of the replicates."""
 
     def interval(self) -> Array:
-        """The low and the high end of each 95% interval, by (end, row, metric)."""
+        """Return the ends of each 95% interval, with the shape (2, rows, metrics) and the low ends first."""
         if self.quantiles is None:
             return np.quantile(self.replicates, [0.025, 0.975], axis=2)
         return np.stack(np.split(self.quantiles.to_numpy(), 2))
 
     def quantile_table(self) -> "pd.DataFrame":
-        """A column for each metric, with all the low ends and then all the high ends."""
+        """Tabulate the intervals, with a column for each metric: all low ends, then all high ends."""
         import pandas as pd
 
         return pd.DataFrame(np.concatenate(self.interval())).rename(columns=str)
 
 
 class Bootstrap(Step[Replicates], name="bootstrap"):
-    """Resample the rows of `Metrics`."""
+    """Compute the bootstrap replicates of each row of `Metrics`."""
 
     id: Mapping[str, Ref[Scores]]
     ood: Mapping[str, Ref[Scores]]
@@ -75,7 +78,7 @@ class Bootstrap(Step[Replicates], name="bootstrap"):
 
     @classmethod
     def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
-        """Sets that share their ID scores go together, since resampling those is much of the work."""
+        """Make one task of the sets that share ID scores, since resampling those is much of the work."""
         together: dict[Hashable, list[Self]] = {}
         for job in jobs:
             together.setdefault(tuple(job.step.id.values()), []).append(job.step)
@@ -83,7 +86,7 @@ class Bootstrap(Step[Replicates], name="bootstrap"):
 
 
 def _bootstrap(steps: Sequence[Bootstrap], ctx: RunContext) -> None:
-    from farfield.evaluation.bootstrap import BOOTSTRAPPED, REPLICATES, Resampled, replicate_metrics
+    from farfield.evaluation.ood import BOOTSTRAPPED, REPLICATES, Resampled, replicate_metrics
 
     id_scores = _load_scores(steps[0].id, ctx)
     ood_scores = [_load_scores(step.ood, ctx) for step in steps]
@@ -99,6 +102,7 @@ def _bootstrap(steps: Sequence[Bootstrap], ctx: RunContext) -> None:
 
 
 def add_metrics(model: ModelGraph, scores: ScoresBySet, rival: str | None = None) -> None:
+    """Add the metrics and their replicates on each OOD set, for a `rival` or for the Mahalanobis sweep."""
     for name in model.with_role("ood"):
         model.add(Metrics(id=scores[VAL], ood=scores[name]), name, rival)
         model.add(Bootstrap(id=scores[VAL], ood=scores[name]), name, rival)
@@ -120,8 +124,20 @@ class IdOnly(Step[IdOnlyBetas], name="id_only"):
     id: Mapping[str, Ref[SweepScores]]
 
     def run(self, ctx: RunContext) -> IdOnlyBetas:
-        from farfield.detectors.id_only import id_only_beta
+        from farfield.detectors.selectors import id_only_beta
 
         sweep = sorted((ctx.load(ref) for ref in self.id.values()), key=lambda scores: scores.beta)
         stacked = np.stack([scores.score for scores in sweep], 1)
         return IdOnlyBetas(**id_only_beta(stacked, [scores.beta for scores in sweep]))
+
+
+def kept_files(artifact: Artifact) -> dict[str, bytes]:
+    """Return the files that a thinned run keeps of any step's output.
+
+    These are its tables, less those with a row for each image. Of bootstrap replicates, only the quantiles
+    stay.
+    """
+    step = artifact.manifest.recipe.step
+    if step == Bootstrap.name:
+        return {"quantiles.parquet": Replicates.load(artifact).quantile_table().to_parquet(index=False)}
+    return tables_of(artifact, without=["samples"] if step == Index.name else [])

@@ -42,6 +42,7 @@ class Import(Step[Embedding], name="import"):
 
 
 def _import(job: Job[Import], ctx: RunContext) -> None:
+    """Copy the missing blocks, and raise if the file has changed since it was indexed."""
     from farfield.storage.blocks import Blocks
     from farfield.storage.zarrs import Layout, open_foreign
 

@@ -9,7 +9,7 @@ from farfield._utils.arrays import Array, even_spans, require_finite
 from farfield._utils.hashing import JsonObject
 from farfield._utils.names import TRAIN
 from farfield._utils.progress import tracking
-from farfield.detectors.registry import RIVALS
+from farfield.detectors.registry import RIVALS, NotApplicableError
 from farfield.geometry.devices import NUMPY, Device, DeviceArray, as_float64, tile_rows
 from farfield.steps.analysis import DeviceRows, sweep_device
 from farfield.steps.core.base import Job, Ref, RunContext, Step, label, unkeyed
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from farfield.detectors.rivals import Rival
     from farfield.detectors.rivals.base import Blocks
 
-RIVAL_PART = "rival"  # where the sweep has a beta
+RIVAL_PART = "rival"  # the `part` of a rival's scores. The sweep's parts are its betas
 
 
 class RivalState(Output):
@@ -55,8 +55,6 @@ class FitRival(Step[RivalState], name="rival_fit"):
 
 
 def _fit_rival(step: FitRival, ctx: RunContext) -> None:
-    from farfield.detectors.rivals import NotApplicableError
-
     head = ctx.load(step.head)
     rival = _unfitted(step.detector, step.arguments, head)
     codes, _ = ctx.load(step.index).class_codes()
@@ -76,9 +74,7 @@ def _unfitted(detector: str, arguments: JsonObject, head: StoredHead | None) -> 
 
 
 def device_blocks(embedding: Embedding, head: StoredHead | None, device: Device) -> "Blocks":
-    """A function that gives an embedding's rows on a device, a tile at a time, with any logits."""
-    from farfield.detectors.rivals import NotApplicableError
-
+    """Return a function that yields an embedding's rows on a device, in tiles, with any head's logits."""
     rows = DeviceRows([embedding], device, device.memory if device.name else BLOCK_BYTES)
     linear = (
         [device.put(values.astype(np.float64)) for values in head.linear] if head and head.linear else None
@@ -97,8 +93,8 @@ def device_blocks(embedding: Embedding, head: StoredHead | None, device: Device)
     def blocks() -> Iterator[tuple[DeviceArray, DeviceArray | None]]:
         for span, block in rows:
             chunk = embedding.values.layout.chunk_rows
-            most = tile_rows(columns, like=block, least=chunk, host_entries=BLOCK_BYTES // 4)
-            for part in even_spans(len(block), most):
+            max_rows = tile_rows(columns, like=block, min_rows=chunk, host_entries=BLOCK_BYTES // 4)
+            for part in even_spans(len(block), max_rows):
                 yield (
                     block[part],
                     logits_of(block[part], slice(span.start + part.start, span.start + part.stop)),
@@ -108,7 +104,7 @@ def device_blocks(embedding: Embedding, head: StoredHead | None, device: Device)
 
 
 def blocks_with_logits(embedding: Embedding, head: StoredHead | None) -> Iterable[tuple[Array, Array | None]]:
-    """`device_blocks`, once, in NumPy."""
+    """Iterate once over an embedding's rows (n, d) in NumPy, with the logits (n, K) of any head."""
     return device_blocks(embedding, head, NUMPY)()
 
 
@@ -131,6 +127,8 @@ class ScoreRival(Step[RivalScores], name="rival_score"):
 
 
 class ScoreBuiltIn(ScoreRival):
+    """Score a set by one of the rivals in the registry."""
+
     detector: str
     head: Ref[StoredHead] | None
     fit: Ref[RivalState] | None
@@ -175,6 +173,7 @@ def _score_built_in(sets: Sequence[Sequence[Job[ScoreBuiltIn]]], ctx: RunContext
 
 
 def save_scores(job: Job[ScoreRival], scores: Array, ctx: RunContext) -> None:
+    """Save a set's scores (N,), or raise if any is not finite."""
     require_finite(scores, f"The {job.part} score of {job.dataset}")
     ctx.save(job.step, RivalScores(score=scores))
 

@@ -52,7 +52,7 @@ class Accuracy(Step[Predictions], name="accuracy"):
         return model, (dataset or "").partition("/")[0]  # a hundred corruptions need not be a hundred tasks
 
     def run(self, ctx: RunContext) -> Predictions:
-        from farfield.detectors.sweep_scoring import SAMPLE_ROWS, SweepScorer
+        from farfield.detectors.sweep import SAMPLE_ROWS, SweepScorer
         from farfield.evaluation.calibration import reliability_curve, smooth_ece
 
         classes, embedding = ctx.load(self.train_index).classes, ctx.load(self.rows)
@@ -169,7 +169,7 @@ class Sensitivity(Step[SensitivityCurves], name="sensitivity"):
     def run(self, ctx: RunContext) -> SensitivityCurves:
         import torch
 
-        from farfield.anchoring.perturbation import sensitivity
+        from farfield.anchoring.anchored import sensitivity
         from farfield.features.data.reading import picture, read_bytes
         from farfield.features.extraction.devices import choose_device
         from farfield.features.extraction.extractor import Extractor

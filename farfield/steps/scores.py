@@ -28,7 +28,7 @@ class Scores(Output):
     """Scores of one set, in any detector's own layout."""
 
     def by_detector(self) -> list[Scored]:
-        """Those of the scores that mean something."""
+        """List the scores of each detector that is defined for this model."""
         raise NotImplementedError
 
 
@@ -65,7 +65,7 @@ class Score(Step[SweepScores], name="score"):
 
     @classmethod
     def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
-        """Sets that lack the same betas are scored together, so that each fit is read and prepared once."""
+        """Score together the sets that lack the same betas, so that each fit is read and prepared once."""
         by_set: dict[Ref[Embedding], list[Job[Self]]] = {}
         for job in jobs:
             by_set.setdefault(job.step.rows, []).append(job)
@@ -81,8 +81,8 @@ class Score(Step[SweepScores], name="score"):
 
 
 def _score(sets: Sequence[Sequence[Score]], ctx: RunContext, device: Device) -> list[int]:
-    """Score sets at the same betas, as many at once as fit in memory. Returns each set's zero rows."""
-    from farfield.detectors.sweep_scoring import scoring_bytes
+    """Score sets at the same betas, as many betas at once as fit in memory. Count each set's zero rows."""
+    from farfield.detectors.sweep import scoring_bytes
 
     first = sets[0][0]
     embeddings = [ctx.load(steps[0].rows) for steps in sets]
@@ -96,8 +96,8 @@ def _score(sets: Sequence[Sequence[Score]], ctx: RunContext, device: Device) -> 
 
 
 def _score_betas(sets: Sequence[Sequence[Score]], rows: DeviceRows, ctx: RunContext) -> Array:
-    """Score and save, and return which rows are zero."""
-    from farfield.detectors.sweep_scoring import SAMPLE_ROWS, SweepScorer
+    """Score and save each set at a few betas, and return a mask (N,) of the zero rows."""
+    from farfield.detectors.sweep import SAMPLE_ROWS, SweepScorer
 
     threads = rows.device.threads
     fits = in_threads(lambda step: ctx.load(step.fit).compact_gaussians, sets[0], threads)

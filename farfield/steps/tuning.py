@@ -32,7 +32,7 @@ class Tuning(Output):
 class Tune(Step[Tuning], name="tune"):
     """Choose the candidate of lowest mean FPR on the tuning sets. A candidate is a beta, or a grid's point.
 
-    It sees only the half of val that choices may, so that the other half can still set a threshold.
+    It sees only one half of val, so that the other half can still set a threshold.
     """
 
     metric: str
@@ -43,7 +43,7 @@ class Tune(Step[Tuning], name="tune"):
     def run(self, ctx: RunContext) -> Tuning:
         import pandas as pd
 
-        from farfield.detectors.calibrating import halves
+        from farfield.detectors.recommendation import halves
         from farfield.detectors.selectors import best_rows
         from farfield.evaluation.ood import ood_metrics
 
@@ -71,7 +71,7 @@ class Tune(Step[Tuning], name="tune"):
 def _add_tune(
     model: ModelGraph, scores: Mapping[str, Sequence[Ref[Scores]]], part: str | None
 ) -> Ref[Tuning]:
-    """`scores` holds each set's candidates. The tuning sets are ordered by key, not by name."""
+    """Add a `Tune` over each set's candidates in `scores`. Tuning sets are ordered by key, not by name."""
     sets = sorted((scores[name] for name in model.with_role("tune")), key=lambda refs: refs[0].key)
     ood = {(number, candidate): ref for number, refs in enumerate(sets) for candidate, ref in enumerate(refs)}
     return model.add(
@@ -80,6 +80,7 @@ def _add_tune(
 
 
 def add_beta_tuning(model: ModelGraph, scores: ScoresBySet) -> None:
+    """Add the choice of beta on the tuning sets, if the study has any."""
     if model.with_role("tune"):
         _add_tune(model, {name: list(by_beta.values()) for name, by_beta in scores.items()}, None)
 

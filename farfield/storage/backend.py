@@ -27,7 +27,7 @@ class Backend(Protocol):
     """Objects under `/`-separated paths. A reader sees an object whole or not at all."""
 
     def read(self, path: str) -> bytes | None:
-        """The object's content, or None if there is no such object."""
+        """Return the object's content, or None if there is no such object."""
 
     def exists(self, path: str) -> bool: ...
 
@@ -38,15 +38,15 @@ class Backend(Protocol):
         """Write durably over whatever is there. A change of one byte works on a full disk too."""
 
     def touch(self, path: str) -> None:
-        """Make an empty object, or renew its time. It takes no space, so it works on a full disk."""
+        """Create an empty object, or update its time. It takes no space, so it works on a full disk."""
 
     def delete(self, path: str) -> None: ...
 
     def names(self, folder: str) -> set[str]:
-        """The names of the objects and folders directly in `folder`. Quicker than `list`."""
+        """Return the names of the objects and folders directly in `folder`. This is quicker than `list`."""
 
     def list(self, folder: str) -> list[Stored]:
-        """Every object below `folder`, at any depth."""
+        """List every object below `folder`, at any depth."""
 
 
 @dataclass(frozen=True)

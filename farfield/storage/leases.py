@@ -34,12 +34,15 @@ class StoreBusyError(StoreError):
 
 
 class Lease:
-    """A file that its holder keeps fresh. `remote` holders have workers that may outlive them."""
+    """A file that says that its holder is using the store. It expires unless it is renewed.
+
+    A `remote` holder has workers that may outlive it, so its lease does not end with its process.
+    """
 
     def __init__(self, store: Store, kind: Literal["job", "collector"], *, remote: bool = False) -> None:
         require_posix("Writing to a store")
         self._store = store
-        self._backend = open_backend(store.location)  # one that is turned away leaves the format as it is
+        self._backend = open_backend(store.location)  # unguarded, so a refused holder upgrades no format
         machine = None if remote else _machine()
         holder = f"-{machine}-{os.getpid()}" if machine else ""
         self.path = f"leases/{kind}-{uuid.uuid4().hex}{holder}.json"
@@ -47,7 +50,7 @@ class Lease:
         self._lost = False
 
     def check(self) -> None:
-        """Raise if others may by now think that this holder is gone."""
+        """Raise `StoreError` if this lease is gone, or so old that others may take it to have expired."""
         if self._lost or time.time() - self._renewed > 0.9 * EXPIRY_SECONDS:
             self._lost = True
             raise StoreError(
@@ -56,7 +59,7 @@ class Lease:
             )
 
     def others(self, kind: str = "") -> list[str]:
-        """The live leases of other holders. Ages go by the storage's clock, which all holders share."""
+        """List the live leases of other holders. Ages go by the storage's clock, which all holders share."""
         listed = self._listed()
         now = listed.pop(self.path)
         return [
@@ -68,7 +71,7 @@ class Lease:
     def expired(self) -> set[str]:
         """Return the leases whose holders are gone."""
         listed = set(self._listed())
-        return listed - {self.path, *self.others()}  # asked second, to spare a job that arrives in between
+        return listed - {self.path, *self.others()}  # listed second, so a job that has just begun is kept
 
     def stored_at(self) -> float:
         """Return when this lease was last renewed, in seconds by the storage's clock."""
@@ -85,6 +88,7 @@ class Lease:
 
     @contextlib.contextmanager
     def held(self) -> Iterator["Lease"]:
+        """Take the lease, renew it in a thread, and release it on exit."""
         self._backend.touch(self.path)
         stop = threading.Event()
         renewer = threading.Thread(target=self._renew_until, args=(stop,), daemon=True)
@@ -122,6 +126,7 @@ def job_lease(store: Store, *, remote: bool = False) -> Iterator[Lease]:
 
 @contextlib.contextmanager
 def collector_lock(store: Store) -> Iterator[Lease]:
+    """Lock the store for upkeep, or raise `StoreBusyError` if anyone else holds a lease."""
     with Lease(store, "collector").held() as lock:
         if holders := lock.others():
             raise StoreBusyError(
@@ -134,7 +139,7 @@ def collector_lock(store: Store) -> Iterator[Lease]:
 
 
 def _machine() -> str | None:
-    """A name for the space in which process ids mean the same, where the system can give one."""
+    """Identify this host, boot and PID namespace, within which process ids are comparable, or return None."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return digest_json([socket.gethostname(), boot, str(Path("/proc/self/ns/pid").readlink())])

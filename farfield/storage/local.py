@@ -35,6 +35,8 @@ _REMEDIES = {
 
 
 class LocalBackend:
+    """A `Backend` in a folder. Each file is written to a scratch path, synced, and then given its name."""
+
     def __init__(self, root: str) -> None:
         self.root = Path(root)
 
@@ -117,6 +119,7 @@ class LocalBackend:
 
     @contextlib.contextmanager
     def _staged(self, data: bytes) -> Iterator[Path]:
+        """Write and sync a scratch file, yield its path, and remove it afterwards."""
         staged = self.root / scratch_path()
         _make_folder(staged.parent)
         try:
@@ -130,6 +133,7 @@ class LocalBackend:
 
     @contextlib.contextmanager
     def _explained(self, verb: str, path: str) -> Iterator[None]:
+        """Turn an `OSError` into a `StoreError` with its remedy, or else into a `TransientError`."""
         try:
             yield
         except OSError as error:
@@ -166,6 +170,7 @@ def _change_one_byte(target: Path, data: bytes) -> bool:
 
 
 def _link_if_absent(staged: Path, target: Path) -> bool:
+    """Give a staged file its name durably. Return False if the name is taken."""
     try:
         _link(staged, target)
     except FileExistsError:
@@ -189,6 +194,7 @@ def _link(staged: Path, target: Path) -> None:
 
 
 def _make_folder(folder: Path) -> None:
+    """Create a folder and its parents, and sync each new entry to disk."""
     if not folder.exists():
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)

@@ -16,7 +16,7 @@ _RECORD = re.compile(rf"{OWNERS}/{KEY.pattern}\.json")
 
 @dataclass(frozen=True)
 class OwnerRecord:
-    """Where the `file` and the `store` were, and for a local store the path that led from it to the file."""
+    """The paths of a study `file` and its `store`, and of the file `relative` to a local store."""
 
     file: str
     store: str
@@ -30,7 +30,7 @@ class OwnerRecord:
 
 
 def read_owner(store: Store, study: str) -> OwnerRecord | None:
-    """Return the record of a name. A damaged one counts as none, and the next run replaces it."""
+    """Read who owns a study's name. A damaged record counts as none, and the next run replaces it."""
     with contextlib.suppress(DamagedArtifactError):
         return read_owner_at(store, _path(study))
     return None

@@ -1,9 +1,9 @@
-"""What is left of a thinned run: one zip file with its catalog, its manifests and its tables."""
+"""Packs: what is left of a thinned run, as one zip file with its catalog, its manifests and its tables."""
 
 import dataclasses
 import io
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
@@ -23,7 +23,7 @@ def encode_pack(
     tables: Mapping[str, "pd.DataFrame"],
     artifacts: Iterable[tuple[Manifest, Mapping[str, bytes]]],
 ) -> bytes:
-    """A zip of a catalog, the run's own tables, and each artifact's manifest with the files that it keeps."""
+    """Zip a catalog, the run's own tables, and each artifact's manifest with the files that it keeps."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(_CATALOG, catalog)
@@ -37,7 +37,7 @@ def encode_pack(
             checksums = {**manifest.files, **{name: checksum(data) for name, data in files.items()}}
             lines.append(key.encode() + b" " + dataclasses.replace(manifest, files=checksums).encode())
         archive.writestr(_MANIFESTS, b"\n".join(lines))
-        archive.comment = bytes(4)  # a zip ends in its comment, which so holds the checksum
+        archive.comment = bytes(4)  # a zip ends in its comment, so the checksum can go there
     body = buffer.getvalue()[:-4]
     return body + checksum(body).to_bytes(4, "little")
 
@@ -56,7 +56,7 @@ class Pack:
         self._manifests = {key.decode(): manifest for key, _, manifest in lines}
 
     def table(self, name: str) -> "pd.DataFrame | None":
-        """One of the run's own tables."""
+        """Read one of the run's own tables, or return None if it has none of that name."""
         data = self.files.get(f"{name}.parquet")
         return None if data is None else decode_table(data)
 
@@ -88,3 +88,9 @@ class ThinnedArtifact(Artifact):
             f"{name!r} of its step {self.manifest.recipe.step}. Ask one of the latest runs, or raise "
             "`keep_runs` so that more runs stay whole."
         )
+
+
+def tables_of(artifact: Artifact, without: Collection[str] = ()) -> dict[str, bytes]:
+    """Read the Parquet files of an artifact, less the tables named in `without`."""
+    names = {name for name in artifact.manifest.files if name.endswith(".parquet")}
+    return {name: artifact.read(name) for name in sorted(names - {f"{table}.parquet" for table in without})}

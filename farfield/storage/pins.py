@@ -9,7 +9,7 @@ from farfield.storage.records import seal, unseal
 from farfield.storage.store import KEY, PINNED, Store
 
 MONITOR = "monitor:"
-"""Before a detector's digest, this is the `model` of the pins that make up a monitor's history."""
+"""The pins of a monitor's history have this prefix and a detector's digest as their `model`."""
 
 _PIN = re.compile(rf"{PINNED}/{KEY.pattern}/{KEY.pattern}\.json")
 
@@ -41,17 +41,18 @@ def write_pin(store: Store, pin: Pin) -> None:
 
 
 def pin_paths(store: Store, data: str | None = None, model: str | None = None) -> list[str]:
-    """The files of all pins, or of those of one data set and model."""
+    """List the paths of all pins, or of those of one data set and model."""
     folder = PINNED if data is None or model is None else _folder(data, model)
     return sorted(item.path for item in store.backend.list(folder) if _PIN.fullmatch(item.path))
 
 
 def read_pin(store: Store, path: str) -> Pin | None:
-    """The pin, unless it has been forgotten since it was listed."""
+    """Read a pin, or return None if it has been deleted since it was listed."""
     data = store.backend.read(path)
     return None if data is None else Pin(**unseal(data, f"The pin {path}"))
 
 
 def list_pins(store: Store, data: str | None = None, model: str | None = None) -> list[Pin]:
+    """Read all pins, or those of one data set and model."""
     pins = (read_pin(store, path) for path in pin_paths(store, data, model))
     return [pin for pin in pins if pin]

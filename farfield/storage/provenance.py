@@ -1,4 +1,4 @@
-"""What made an artifact or a run. None of it enters a key."""
+"""When an artifact or a run was made, and with which package versions. None of it enters a key."""
 
 import functools
 import importlib.metadata
@@ -12,7 +12,7 @@ _PACKAGES = ("farfield", "numpy", "scipy", "zarr", "torch", "timm", "pillow")
 
 
 def now() -> str:
-    """The time in UTC, in a form that sorts and is safe in file names."""
+    """Return the time in UTC, in a form that sorts and is safe in file names."""
     return format_time(datetime.now(UTC))
 
 
@@ -26,6 +26,7 @@ def parse_time(stamp: str) -> datetime:
 
 @functools.cache
 def versions() -> dict[str, str]:
+    """Return the installed versions of Python and of the packages that affect results."""
     installed = {"python": platform.python_version()}
     for package in _PACKAGES:
         try:

@@ -25,12 +25,17 @@ class Recipe:
 
     @functools.cached_property
     def key(self) -> str:
+        """Hash the recipe into its artifact's key."""
         return digest_json([self.step, self.version, self.settings, self.parents])
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """The proof that an artifact is complete. `files` maps each name to its CRC32C."""
+    """The record whose existence makes an artifact complete.
+
+    `files` maps each name in the folder of `attempt` to its CRC32C. `record` holds the step's plain results,
+    and `made` the time and the package versions.
+    """
 
     recipe: Recipe
     attempt: str
@@ -56,12 +61,12 @@ def checksum(data: bytes) -> int:
 
 
 def seal(fields: Mapping[str, Any]) -> bytes:
-    """A JSON object with a digest of itself."""
+    """Encode fields as a JSON object that includes their checksum."""
     return json.dumps({**fields, "checksum": digest_json(fields)}, allow_nan=False).encode()
 
 
 def unseal(data: bytes, what: str) -> dict[str, Any]:
-    """The fields that `seal` was given, or `DamagedArtifactError`."""
+    """Decode what `seal` encoded, or raise `DamagedArtifactError`, naming `what`."""
     try:
         fields: dict[str, Any] = json.loads(data)
         if fields.pop("checksum") == digest_json(fields):

@@ -15,6 +15,8 @@ _CONFLICT_PAUSES = (0, 0.1, 0.3, 1, 3, 10)
 
 
 class S3Backend:
+    """A `Backend` under an `s3://` address. `create` relies on conditional writes (If-None-Match)."""
+
     def __init__(self, address: str) -> None:
         self.address = address.rstrip("/")
         self._bucket, prefix = open_bucket(address)

@@ -2,11 +2,12 @@
 
 import functools
 import io
+import itertools
 import json
 import os
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from farfield._utils.arrays import Array
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError, StoreError
 from farfield.storage import provenance
-from farfield.storage.backend import Backend, GuardedBackend, scratch_path
+from farfield.storage.backend import Backend, GuardedBackend, Stored, scratch_path
 from farfield.storage.local import LocalBackend
 from farfield.storage.records import REPAIR, Manifest, Recipe, checksum
 
@@ -31,7 +32,7 @@ THINNED = "thinned"
 PINNED = "pinned"
 OWNERS = "study-owners"
 MARKER = "farfield-store.json"
-_WRITERS = 8
+_IO_THREADS = 8
 FOLDERS = ("artifacts", "manifests", "runs", "extractors", "leases", "set-aside", THINNED, PINNED, OWNERS)
 
 # A store may share its folders with a user's files, so upkeep touches only names of these forms.
@@ -45,7 +46,7 @@ Named = tuple[tuple[str, ...], Array]
 
 @functools.cache
 def open_backend(location: str) -> Backend:
-    """The backend for a local folder or an `s3://` address."""
+    """Open the backend for a local folder or an `s3://` address, once in each process."""
     if location.startswith("s3://"):
         from farfield.storage.s3 import S3Backend
 
@@ -71,16 +72,16 @@ class Store:
 
     @property
     def backend(self) -> Backend:
-        """The store's objects. The first change through it raises the store's format."""
+        """Return the backend, guarded so that the first write upgrades the store's format marker."""
         return GuardedBackend(open_backend(self.location), self.raise_format)
 
     @property
     def real_location(self) -> str:
-        """The one spelling of the location, with links resolved."""
+        """Return the canonical location, with links resolved."""
         return self.location.rstrip("/") if "://" in self.location else os.path.realpath(self.location)
 
     def exists(self) -> bool:
-        """Whether there is a store here. One of a newer format is refused."""
+        """Check whether there is a store here. One of a newer format is refused."""
         return self.format() is not None
 
     def format(self) -> int | None:
@@ -102,7 +103,7 @@ class Store:
         return version
 
     def initialise(self) -> None:
-        """Make the store if need be."""
+        """Create the store if there is none. A folder whose own files upkeep would delete is refused."""
         backend = open_backend(self.location)
         if not self.exists():
             taken = [folder for folder in FOLDERS if backend.list(folder)]
@@ -119,6 +120,7 @@ class Store:
 
     @functools.cached_property
     def _raised_format(self) -> int:
+        """Upgrade the format marker, once for each `Store` object."""
         if self.format() != FORMAT:
             self.initialise()
             # Only the digit changes, which takes no free space. Racing writers all write the same bytes.
@@ -143,7 +145,7 @@ class Store:
             )
 
     def keys(self) -> set[str]:
-        """The keys of all complete artifacts."""
+        """List the keys of all complete artifacts."""
         names = self.backend.names("manifests")
         return {name.removesuffix(".json") for name in names if _MANIFEST.fullmatch(name)}
 
@@ -151,6 +153,7 @@ class Store:
         return self.backend.exists(manifest_path(key))
 
     def open(self, key: str) -> "Artifact":
+        """Open a complete artifact, or raise `NotComputedError`."""
         data = self.backend.read(manifest_path(key))
         if data is None:
             raise NotComputedError(f"Artifact {key} is not in {self.location}. `farfield run` computes it.")
@@ -175,14 +178,16 @@ class Store:
             contents |= {f"{GROUP}/{name}": data for name, data in encode_group(arrays).items()}
         attempt = uuid.uuid4().hex[:12]
         paths = [f"{attempt_folder(recipe.key, attempt)}/{name}" for name in contents]
-        with ThreadPoolExecutor(_WRITERS) as pool:  # a small file's cost is the wait for a disk or a server
+        with ThreadPoolExecutor(
+            _IO_THREADS
+        ) as pool:  # a small file's cost is the wait for a disk or a server
             list(pool.map(self.backend.create, paths, contents.values()))
         self.publish(recipe, attempt, {name: checksum(data) for name, data in contents.items()}, record or {})
 
     def publish(
         self, recipe: Recipe, attempt: str, files: Mapping[str, int], record: Mapping[str, Any]
     ) -> None:
-        """Make an artifact exist. If another attempt got there first, that one stands."""
+        """Write the manifest, which completes the artifact. If another attempt was first, that one stands."""
         made = {"time": provenance.now(), "versions": provenance.versions()}
         self.backend.create(
             manifest_path(recipe.key), Manifest(recipe, attempt, files, record, made).encode()
@@ -209,7 +214,7 @@ class Artifact:
         return attempt_folder(self.key, self.manifest.attempt)
 
     def read(self, name: str) -> bytes:
-        """A file's content. Files that the manifest does not list are chunks, which end in their checksum."""
+        """Read and check a file. Those not in the manifest are chunks, which end in their checksum."""
         what = f"Artifact {self.key} ({self.manifest.recipe.step})"
         try:
             return read_checked(self.store, f"{self.folder}/{name}", self.manifest.files.get(name), what)
@@ -228,7 +233,7 @@ class Artifact:
         return f"{GROUP}/{name}/zarr.json" in self.manifest.files
 
     def array(self, name: str) -> "StoredArray":
-        """An array that reads its chunks when it is indexed."""
+        """Open an array, which reads its chunks when it is indexed."""
         from farfield.storage.zarrs import StoredArray
 
         return StoredArray(self.read, f"{GROUP}/{name}")
@@ -242,7 +247,10 @@ def decode_table(data: bytes, columns: list[str] | None = None) -> "pd.DataFrame
 
 
 def read_checked(store: Store, path: str, expected: int | None, what: str) -> bytes:
-    """An object that must exist and match `expected`, or else the CRC32C in its own last four bytes."""
+    """Read an object, and raise `DamagedArtifactError`, naming `what`, if it is missing or damaged.
+
+    Its CRC32C must be `expected`, or with None the one in its own last four bytes.
+    """
     data = store.backend.read(path)
     if data is None:
         raise DamagedArtifactError(f"{what} is damaged: {path} is missing from {store.location}. {REPAIR}")
@@ -263,3 +271,17 @@ def registered_keys(store: Store, group: str) -> list[str]:
     """List the keys that are registered in a group, the newest first."""
     markers = sorted(store.backend.list(f"extractors/{group}"), key=lambda item: -item.modified)
     return [item.path.rpartition("/")[2] for item in markers]
+
+
+def list_files(store: Store, keys: Collection[str]) -> dict[str, list[Stored]]:
+    """List the files under each of these keys."""
+    if 2 * len(keys) > len(store.backend.names("artifacts")):  # then one listing of everything is quicker
+        listings = [store.backend.list("artifacts")]
+    else:
+        with ThreadPoolExecutor(_IO_THREADS) as pool:
+            listings = list(pool.map(store.backend.list, [f"artifacts/{key}" for key in keys]))
+    files: dict[str, list[Stored]] = {key: [] for key in keys}
+    for file in itertools.chain(*listings):
+        if (match := ARTIFACT_FILE.fullmatch(file.path)) and match[1] in files:
+            files[match[1]].append(file)
+    return files

@@ -26,7 +26,7 @@ _CHUNK_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Layout:
-    """An array that is chunked along its first dimension only."""
+    """The shape and type of an array that is chunked along its first dimension only."""
 
     dimensions: tuple[str, ...]
     shape: tuple[int, ...]
@@ -35,21 +35,25 @@ class Layout:
 
     @classmethod
     def fitting(cls, dimensions: tuple[str, ...], values: Array) -> "Layout":
+        """Choose a layout for `values`, with equal chunks of at most about 16 MiB."""
         row_bytes = max(1, math.prod(values.shape[1:]) * values.itemsize)
         count = max(1, math.ceil(len(values) * row_bytes / _CHUNK_BYTES))
         return cls(dimensions, values.shape, values.dtype.name, max(1, math.ceil(len(values) / count)))
 
     @property
     def blocks(self) -> int:
+        """Count the chunks."""
         return math.ceil(self.shape[0] / self.chunk_rows)
 
     def rows_of(self, block: int) -> slice:
+        """Return the rows that a chunk holds."""
         return slice(block * self.chunk_rows, min((block + 1) * self.chunk_rows, self.shape[0]))
 
     def chunk_name(self, block: int) -> str:
         return f"c/{block}" + "/0" * (len(self.shape) - 1)
 
     def create(self, memory: MemoryStore, name: str | None) -> "zarr.Array[Any]":
+        """Create an empty zarr array of this layout in memory."""
         return zarr.create_array(
             memory,
             name=name,
@@ -66,7 +70,7 @@ class Layout:
 def encode_group(
     arrays: Mapping[str, tuple[tuple[str, ...], Array]], unfilled: Mapping[str, Layout] | None = None
 ) -> dict[str, bytes]:
-    """The files of a group that holds `arrays`, and the metadata of the `unfilled` ones."""
+    """Encode the files of a zarr group, by name: all of `arrays`, and only the metadata of `unfilled`."""
     files: dict[str, Buffer] = {}
     memory = MemoryStore(files)
     zarr.create_group(memory)
@@ -82,13 +86,14 @@ def encode_group(
 
 
 def encode_chunk(layout: Layout, block: int, values: Array) -> bytes:
+    """Encode the file of one chunk, which ends in its checksum."""
     files: dict[str, Buffer] = {}
     layout.create(MemoryStore(files), None)[layout.rows_of(block)] = values
     return files[layout.chunk_name(block)].to_bytes()
 
 
 def open_foreign(path: str) -> Any:
-    """A user's own zarr array or group."""
+    """Open a user's own zarr array or group for reading."""
     return zarr.open(path, mode="r")
 
 
@@ -110,7 +115,7 @@ class StoredArray:
         return np.asarray(self._array[selection])
 
     def take(self, rows: Array) -> Array:
-        """The given rows in the given order, with one chunk in memory at a time."""
+        """Read the given rows in the given order, with one chunk in memory at a time."""
         taken = np.empty((len(rows), *self.shape[1:]), self.dtype)
         blocks = rows // self.layout.chunk_rows
         for block in np.unique(blocks):
@@ -120,7 +125,7 @@ class StoredArray:
 
 
 class _StrictStore(ZarrStore):
-    """A zarr store over a function that raises where zarr expects None for a missing chunk."""
+    """A read-only zarr store that raises for a missing chunk, which zarr would replace by fill values."""
 
     supports_writes = supports_deletes = supports_listing = False
 

@@ -13,7 +13,7 @@ from farfield.features.data.naming import read_class_names
 from farfield.features.networks.sources import (
     Source,
 )
-from farfield.storage.ordering import ReadTime, begin_reading
+from farfield.storage.catalog import ReadTime, begin_reading
 from farfield.storage.store import Store
 from farfield.study.embedding_sets import (
     EmbeddingSet,

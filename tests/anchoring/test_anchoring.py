@@ -6,10 +6,9 @@ import timm
 import torch
 
 from farfield.anchoring import Anchored, draw_anchors, sensitivity
-from farfield.anchoring.architectures import SMALL_IMAGE_NETWORKS
+from farfield.anchoring.architectures import SMALL_IMAGE_NETWORKS, NetworkCard, build
 from farfield.anchoring.batches import Augmented, flip_labels
 from farfield.anchoring.options import Training
-from farfield.anchoring.saving import NetworkCard, build
 from farfield.anchoring.trainer import Trainer, learning_rate
 from farfield.errors import InputError
 from support import draw

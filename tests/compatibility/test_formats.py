@@ -17,7 +17,7 @@ from compatibility.test_release import RECOMPUTED
 from farfield.query.tables import TABLES
 from farfield.storage.records import Recipe
 from farfield.storage.store import FORMAT
-from farfield.storage.verify import verify
+from farfield.storage.upkeep.verify import verify
 from support import ROOT, TINY, Study, cli, image_study, write_embeddings
 
 FIXTURES = ROOT / "tests/fixtures"

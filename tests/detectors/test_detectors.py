@@ -14,8 +14,8 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from farfield import detectors
 from farfield.detectors import rivals
-from farfield.detectors.quantiles import quantile_in_blocks
 from farfield.detectors.registry import RIVALS
+from farfield.detectors.rivals.shaping import quantile_in_blocks
 from farfield.errors import InputError
 
 generator = np.random.default_rng(0)

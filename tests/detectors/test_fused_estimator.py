@@ -6,7 +6,7 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 from farfield.detectors import Fused
-from farfield.detectors.calibrating import halves
+from farfield.detectors.recommendation import halves
 from farfield.errors import InputError
 from farfield.evaluation import Threshold
 from reference import plain_fused

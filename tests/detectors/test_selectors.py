@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from farfield.detectors import BetaRegressor, beta_targets, choose_betas, id_only_beta
-from farfield.detectors.calibrating import Candidate, choose, halves
+from farfield.detectors.recommendation import Candidate, choose, halves
 from farfield.detectors.selectors import fit_regressor, regression_quality
 from farfield.evaluation import Threshold
 

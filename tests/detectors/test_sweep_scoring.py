@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import reference
-from farfield.detectors import pruning, sweep_scoring
-from farfield.detectors.float32 import Tile
-from farfield.detectors.gaussians import fit_gaussians
-from farfield.detectors.scoring import Scorer
-from farfield.detectors.sweep_scoring import SweepScorer
+from farfield.detectors import sweep
+from farfield.detectors.gaussians import Scorer, fit_gaussians
+from farfield.detectors.sweep import SweepScorer, pruning
+from farfield.detectors.sweep.float32 import Tile
 from farfield.geometry import Moments, radial_map
 from farfield.geometry.devices import NUMPY, Device
 
@@ -44,7 +43,7 @@ def test_a_misleading_sample_costs_no_accuracy(kind, monkeypatch):
     train, labels, queries = reference.features(kind, 1500, classes=30)
     queries = np.r_[queries, queries[:3] * np.float32([[0], [1e-12], [1e12]])]
     fits = fitted(train, labels)
-    monkeypatch.setattr(sweep_scoring, "_LEAST_SURE", 0)
+    monkeypatch.setattr(sweep, "_MIN_ACCURATE", 0)
     sample = np.random.default_rng(0).normal(size=(9, 24)) * 50
     scorer = SweepScorer(fits, sample, MANY_ROWS)
     assert len(scorer.rounded) == len(fits)
@@ -58,7 +57,7 @@ def test_a_misleading_sample_costs_no_accuracy(kind, monkeypatch):
 def test_no_class_is_closer_than_its_ceiling(kind, size, monkeypatch):
     train, labels, queries = reference.features(kind, 3000, classes=60)
     fits = fitted(train, labels)
-    monkeypatch.setattr(sweep_scoring, "_LEAST_SURE", 0)
+    monkeypatch.setattr(sweep, "_MIN_ACCURATE", 0)
     scorer = SweepScorer(fits, queries, MANY_ROWS)
     pruner = force_pruning(scorer, queries, size)
     tile = Tile(queries, scorer.origin)

@@ -8,9 +8,9 @@ from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 from farfield.errors import InputError
 from farfield.evaluation import (
     Threshold,
-    bootstrap,
     bootstrap_intervals,
     linear_probe,
+    ood,
     ood_metrics,
     reliability_curve,
     smooth_ece,
@@ -40,13 +40,11 @@ def test_metrics_equal_sklearns_with_ties(inside, outside):
 
 @given(tied, tied)
 def test_a_replicate_equals_the_metrics_of_its_resample(inside, outside):
-    sides = bootstrap.Resampled.of(inside, is_id=True), bootstrap.Resampled.of(outside, is_id=False)
-    replicates = bootstrap.replicate_metrics(*sides)
+    sides = ood.Resampled.of(inside, is_id=True), ood.Resampled.of(outside, is_id=False)
+    replicates = ood.replicate_metrics(*sides)
     for number in (0, 77, 199):
         expected = ood_metrics(*(np.repeat(side.scores, side.draws[:, number]) for side in sides))
-        assert list(replicates[:, number]) == pytest.approx(
-            [expected[name] for name in bootstrap.BOOTSTRAPPED]
-        )
+        assert list(replicates[:, number]) == pytest.approx([expected[name] for name in ood.BOOTSTRAPPED])
 
 
 def test_intervals_cover_the_truth():

@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from farfield.errors import StoreError
-from farfield.storage.gc import collect
-from farfield.storage.verify import verify
+from farfield.storage.upkeep.gc import collect
+from farfield.storage.upkeep.verify import verify
 from packing import pack
 from services import alive, answers, ask, service
 from support import (

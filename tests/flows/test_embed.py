@@ -12,10 +12,10 @@ import farfield
 from farfield.errors import InputError, RunFailedError, TransientError
 from farfield.flows.embed import EmbedRequest
 from farfield.storage.blocks import Blocks
-from farfield.storage.gc import collect
 from farfield.storage.pins import list_pins
 from farfield.storage.store import Store
-from farfield.storage.verify import verify
+from farfield.storage.upkeep.gc import collect
+from farfield.storage.upkeep.verify import verify
 from support import TINY, cli, draw, python, write_images
 
 MODEL = "{timm: test_resnet, pretrained: false, input_size: 32}"

@@ -11,7 +11,7 @@ from farfield.detectors import Directions
 from farfield.detectors.gaussians import fit_gaussians, shrinkage_intensity
 from farfield.detectors.registry import RIVALS
 from farfield.detectors.rivals import make_rival
-from farfield.detectors.sweep_scoring import SweepScorer
+from farfield.detectors.sweep import SweepScorer
 from farfield.geometry import Moments, dimension_metrics, spectra
 from farfield.geometry.devices import Device, fetch
 from farfield.geometry.neighbours import nearest_in_blocks

@@ -112,7 +112,7 @@ def test_rows_that_are_merely_close_all_count(width, offset):
 
 
 def test_large_sets_are_sampled_and_say_so(monkeypatch):
-    monkeypatch.setattr(dimension, "_MOST_QUERIES", 200)
+    monkeypatch.setattr(dimension, "_MAX_QUERIES", 200)
     found = dimension_metrics(np.random.default_rng(0).random((50_100, 2)))
     assert (found["lid_rows"], found["lid_queries"]) == (50_000, 200)
     assert found["intrinsic_dimension"] == pytest.approx(2, rel=0.06)

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 import reference
 from farfield.detectors import Mahalanobis
 from farfield.detectors.gaussians import fit_gaussians
-from farfield.detectors.sweep_scoring import SweepScorer
+from farfield.detectors.sweep import SweepScorer
 from farfield.errors import InputError
 from farfield.geometry import Moments, devices, shells
 from farfield.geometry.devices import Device

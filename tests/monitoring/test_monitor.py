@@ -9,9 +9,9 @@ from PIL import Image
 import farfield
 from farfield.errors import InputError, RunFailedError
 from farfield.monitoring import watch
-from farfield.storage.gc import collect
 from farfield.storage.store import Store
-from farfield.storage.verify import verify
+from farfield.storage.upkeep.gc import collect
+from farfield.storage.upkeep.verify import verify
 from support import TINY, cli, flip_bit, image_study, save_checkpoint, write_images
 
 ODD = ("fern", "moss")

@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import farfield
-from farfield.detectors.calibrating import halves
+from farfield.detectors.recommendation import halves
 from farfield.detectors.rivals.neighbours import KNN
 from farfield.errors import InputError
 from farfield.evaluation import bootstrap_intervals, ood_metrics

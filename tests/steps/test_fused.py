@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import farfield
-from farfield.detectors.calibrating import halves
+from farfield.detectors.recommendation import halves
 from farfield.errors import InputError, NotComputedError
 from farfield.steps.embedding.planner import Embed
 from farfield.study import load_study

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from farfield.errors import InputError
 from farfield.evaluation import smooth_ece
 from farfield.features.data.naming import imagenet_synsets
-from farfield.steps import training_process
+from farfield.storage import blocks
 from farfield.study import load_study
 from farfield.study.inputs import scan_inputs
 from support import (
@@ -124,14 +124,14 @@ def test_a_trained_model_exports_with_its_weights_and_reports(trained, tmp_path)
 
 
 def test_training_resumes_from_the_store(trained, tmp_path, monkeypatch):
-    study, real = training_study(tmp_path).edit(models=[RAM]), training_process.save_checkpoint
+    study, real = training_study(tmp_path).edit(models=[RAM]), blocks.save_checkpoint
 
     def dying(store, key, number, data):
         real(store, key, number, data)
         if number == 2:
             raise InputError("power cut")
 
-    monkeypatch.setattr(training_process, "save_checkpoint", dying)
+    monkeypatch.setattr(blocks, "save_checkpoint", dying)
     assert cli("train", study.file, "--model", "ram")[0] == 2
     assert "resumes after epoch 2" in cli("train", study.file, "--model", "ram")[2]
     (weights,) = tmp_path.glob("store/**/weights.safetensors")

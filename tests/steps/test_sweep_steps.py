@@ -129,7 +129,7 @@ def test_only_the_moments_at_zero_are_kept_and_they_come_back_if_lost(tmp_path):
 
 @pytest.mark.parametrize(("length", "dtype"), [(10, np.float32), (1000, np.float64)])
 def test_centres_are_rounded_only_where_the_tolerance_allows(monkeypatch, length, dtype):
-    monkeypatch.setattr(fits, "_ROUNDED_FROM", 1)
+    monkeypatch.setattr(fits, "_FLOAT32_MIN_ENTRIES", 1)
     mean, within, total, centres = np.random.default_rng(0).normal(size=(4, 5, 5))
     fit = Gaussians(0.5, mean[0], np.tril(within), np.tril(total), centres * length, 5, 5, 0.0)
     stored = StoredFit.of(fit)

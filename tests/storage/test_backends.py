@@ -16,7 +16,7 @@ from farfield.errors import StoreError, TransientError
 from farfield.storage import s3
 from farfield.storage.local import LocalBackend
 from farfield.storage.store import Store
-from farfield.storage.verify import verify
+from farfield.storage.upkeep.verify import verify
 
 TOKEN = "a-made-up-session-token"
 

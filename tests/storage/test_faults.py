@@ -20,11 +20,11 @@ from farfield.steps.core.base import RunContext
 from farfield.storage import provenance
 from farfield.storage.blocks import Blocks
 from farfield.storage.catalog import Catalog, Entry, PublishedRun, list_runs, read_catalog, write_catalog
-from farfield.storage.gc import collect
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store
-from farfield.storage.thinning import Kept, thin
-from farfield.storage.verify import verify
+from farfield.storage.upkeep.gc import collect
+from farfield.storage.upkeep.thinning import Kept, thin
+from farfield.storage.upkeep.verify import verify
 from farfield.storage.zarrs import Layout
 from farfield.study import load_study
 from farfield.study.inputs import scan_inputs

@@ -5,11 +5,12 @@ from datetime import timedelta
 import pytest
 
 import farfield
-from farfield.storage import last_good, provenance
+from farfield.storage import provenance
 from farfield.storage.catalog import Catalog, Entry, PublishedRun, list_runs, write_catalog
-from farfield.storage.gc import collect
 from farfield.storage.store import Store
-from farfield.storage.thinning import Kept, thin
+from farfield.storage.upkeep import gc
+from farfield.storage.upkeep.gc import collect
+from farfield.storage.upkeep.thinning import Kept, thin
 from support import embedding_study, write_embeddings
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -67,8 +68,8 @@ def test_the_catalogs_that_an_idle_run_reads_do_not_grow_with_the_history(
     tmp_path, monkeypatch, nights, reads
 ):
     store = history(tmp_path, nights, keep_runs=3)
-    read, real = [], last_good.read_catalog
-    monkeypatch.setattr(last_good, "read_catalog", lambda *arguments: read.append(1) or real(*arguments))
+    read, real = [], gc.read_catalog
+    monkeypatch.setattr(gc, "read_catalog", lambda *arguments: read.append(1) or real(*arguments))
     assert thin(store, "study", 3, Kept()) == [] and len(read) == reads
 
 

@@ -11,8 +11,8 @@ import pytest
 
 from farfield.storage import provenance
 from farfield.storage.catalog import current, list_runs
-from farfield.storage.gc import collect
 from farfield.storage.provenance import format_time, parse_time
+from farfield.storage.upkeep.gc import collect
 from support import Study
 
 DAY = timedelta(days=1)

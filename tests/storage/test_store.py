@@ -19,11 +19,11 @@ from farfield.flows.study import StudyRun
 from farfield.steps.core.workers import Compute
 from farfield.storage import leases
 from farfield.storage.catalog import list_runs
-from farfield.storage.gc import collect
 from farfield.storage.local import LocalBackend
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store
-from farfield.storage.verify import verify
+from farfield.storage.upkeep.gc import collect
+from farfield.storage.upkeep.verify import verify
 from farfield.study import load_study
 from farfield.study.ownership import find_owner
 from support import Study, chunks_of, cli, complete, flip_bit, image_study, python, steps, write_embeddings

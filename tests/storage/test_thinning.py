@@ -14,14 +14,12 @@ from farfield.errors import DamagedArtifactError, InputError, NotComputedError
 from farfield.flows.publish import thin_earlier_runs
 from farfield.query.tables import TABLES
 from farfield.storage.blocks import Blocks
-from farfield.storage.catalog import Catalog, list_runs, write_catalog
-from farfield.storage.gc import collect
-from farfield.storage.inventory import measure
+from farfield.storage.catalog import Catalog, date_run, list_runs, write_catalog
 from farfield.storage.leases import job_lease
-from farfield.storage.ordering import date_run
-from farfield.storage.spares import SPARE_ROWS
-from farfield.storage.usage import take_usage
-from farfield.storage.verify import verify
+from farfield.storage.upkeep.gc import collect
+from farfield.storage.upkeep.inventory import measure, take_usage
+from farfield.storage.upkeep.thinning import SPARE_ROWS
+from farfield.storage.upkeep.verify import verify
 from farfield.study import load_study
 from support import ROOT, Study, cli, flip_bit, image_study, write_embeddings, write_images
 

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from farfield.errors import NotComputedError
 from farfield.storage import provenance
-from farfield.storage.blocks import Blocks, register, registered
+from farfield.storage.blocks import Blocks, registered
 from farfield.storage.catalog import (
     Catalog,
     Entry,
@@ -22,12 +22,12 @@ from farfield.storage.catalog import (
     runs_to_finish,
     write_catalog,
 )
-from farfield.storage.gc import collect
 from farfield.storage.pins import Pin, list_pins, write_pin
 from farfield.storage.records import Recipe
-from farfield.storage.store import Store
-from farfield.storage.thinning import Kept, thin
-from farfield.storage.verify import verify
+from farfield.storage.store import Store, register
+from farfield.storage.upkeep.gc import collect
+from farfield.storage.upkeep.thinning import Kept, thin
+from farfield.storage.upkeep.verify import verify
 from farfield.storage.zarrs import Layout
 from faults import WRITES, crashing, each_fault, expire_leases
 
@@ -48,7 +48,7 @@ def embed(store, images):
         blocks = Blocks.begin(
             store, recipe.key, {"embedding": layout}, {"digest": (("sample", "byte"), digests)}
         )
-        register(blocks, "extractor")
+        register(blocks.store, "extractor", blocks.key)
         for block in blocks.missing():
             blocks.write(block, {"embedding": rows_of(images)[layout.rows_of(block)]})
         blocks.finish(recipe, {})

@@ -14,11 +14,11 @@ import farfield
 from farfield.errors import InputError
 from farfield.storage.backend import scratch_path
 from farfield.storage.catalog import list_runs
-from farfield.storage.gc import collect
 from farfield.storage.leases import StoreBusyError, job_lease
 from farfield.storage.local import LocalBackend
 from farfield.storage.store import MARKER, OWNERS, Store
-from farfield.storage.verify import verify
+from farfield.storage.upkeep.gc import collect
+from farfield.storage.upkeep.verify import verify
 from support import TINY, Study, cli, embedding_study, python, write_embeddings, write_images
 
 pytestmark = pytest.mark.usefixtures("without_syncing")

@@ -5,9 +5,9 @@ To add one, write its class in the file of its family, and name it in `detectors
 
 from farfield._utils.hashing import JsonObject
 from farfield.detectors.registry import RIVALS
+from farfield.detectors.registry import NotApplicableError as NotApplicableError
 from farfield.detectors.rivals.alignment import *  # noqa: F403
 from farfield.detectors.rivals.base import LinearHead as LinearHead
-from farfield.detectors.rivals.base import NotApplicableError as NotApplicableError
 from farfield.detectors.rivals.base import Rival as Rival
 from farfield.detectors.rivals.logits import *  # noqa: F403
 from farfield.detectors.rivals.neighbours import *  # noqa: F403
@@ -17,7 +17,7 @@ from farfield.errors import require_known
 
 
 def make_rival(name: str, arguments: JsonObject, head: LinearHead | None) -> Rival:
-    """An unfitted rival, by its name in a study."""
+    """Build an unfitted rival from its name in a study, and refuse unknown arguments."""
     rival: Rival = globals()[RIVALS[name].estimator]()
     for argument in arguments:
         require_known(f"argument of {name}", argument, set(rival.get_params()) - {"head"})

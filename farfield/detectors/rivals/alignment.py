@@ -5,15 +5,8 @@ from numbers import Real
 import numpy as np
 
 from farfield._utils.arrays import Array
-from farfield.detectors.rivals.base import (
-    Blocks,
-    LinearHead,
-    NotApplicableError,
-    Rival,
-    ratio,
-    top_logit,
-    train_mean,
-)
+from farfield.detectors.registry import NotApplicableError
+from farfield.detectors.rivals.base import Blocks, LinearHead, Rival, ratio, top_logit, train_mean
 from farfield.errors import InputError, abbreviate
 from farfield.geometry.devices import (
     DeviceArray,
@@ -28,7 +21,22 @@ from farfield.geometry.radial import row_norms, row_squares
 
 
 class FDBD(Rival):
-    """fDBD: the mean distance to the boundaries between c and the other classes, over |z - train mean|."""
+    """Scores by fDBD: the mean distance to the predicted class's decision boundaries, over |z - train mean|.
+
+    Parameters
+    ----------
+    head
+        The classifier's last layer: a weight (K, d) and a bias (K,).
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> y, head = np.arange(200) % 2, (np.eye(2, 4), np.zeros(2))
+    >>> X = 4 * np.eye(4)[y] + np.random.default_rng(0).random((200, 4))
+    >>> usual, odd = FDBD(head).fit(X).score_samples([X[0], [0.5, 0.5, 0.5, 0.5]])
+    >>> bool(usual > odd)
+    True
+    """
 
     def __init__(self, head: LinearHead | None = None) -> None:
         self.head = head
@@ -47,7 +55,7 @@ class FDBD(Rival):
         return to_boundaries / (logits.shape[1] - 1) / to_mean
 
     def _weight_distances(self, classes: DeviceArray) -> DeviceArray:
-        """|w_c - w_k| for these classes c and all k. All pairs of 21,000 classes would take 3.5 GB."""
+        """Compute |w_c - w_k| for these classes c and all k. All pairs of 21,000 would take 3.5 GB."""
         weight, _ = self._linear_head()
         weight = weight - weight.mean(0)
         squares = row_squares(weight)
@@ -58,7 +66,24 @@ class FDBD(Rival):
 
 
 class NCI(Rival):
-    """w_c projected on the direction from the train mean to z, plus `alpha` times the L1 norm of z."""
+    """Scores by the predicted class's weight vector, projected on the direction from the train mean to z.
+
+    Parameters
+    ----------
+    head
+        The classifier's last layer: a weight (K, d) and a bias (K,).
+    alpha
+        The weight of the L1 norm of z, which is added to the score.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> y, head = np.arange(200) % 2, (np.eye(2, 4), np.zeros(2))
+    >>> X = 4 * np.eye(4)[y] + np.random.default_rng(0).random((200, 4))
+    >>> usual, odd = NCI(head).fit(X).score_samples([X[0], [0.5, 0.5, 0.5, 0.5]])
+    >>> bool(usual > odd)
+    True
+    """
 
     def __init__(self, head: LinearHead | None = None, *, alpha: float = 1e-4) -> None:
         self.head = head
@@ -80,9 +105,24 @@ class NCI(Rival):
 
 
 class SHE(Rival):
-    """The product of z and the mean of class c's correctly classified train rows.
+    """Scores by the dot product of z and the mean of its predicted class's correctly classified train rows.
 
     `fit` needs the labels, which in sorted order are the columns of the logits.
+
+    Parameters
+    ----------
+    head
+        The classifier's last layer: a weight (K, d) and a bias (K,). Without it, pass `logits` (N, K) to
+        `fit` and `score_samples`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> y, head = np.arange(200) % 2, (np.eye(2, 4), np.zeros(2))
+    >>> X = 4 * np.eye(4)[y] + np.random.default_rng(0).random((200, 4))
+    >>> usual, odd = SHE(head).fit(X, y).score_samples([X[0], [0.5, 0.5, 0.5, 0.5]])
+    >>> bool(usual > odd)
+    True
     """
 
     def __init__(self, head: LinearHead | None = None) -> None:

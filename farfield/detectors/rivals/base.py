@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from farfield._utils.arrays import Array, require_finite, spans
 from farfield.detectors.mahalanobis import RowsEstimator
-from farfield.detectors.registry import RIVALS, Needs
+from farfield.detectors.registry import RIVALS, Needs, NotApplicableError
 from farfield.errors import InputError
 from farfield.geometry.devices import (
     Device,
@@ -28,14 +28,10 @@ LinearHead = tuple[Array, Array]
 """A weight of shape (K, d) and a bias of shape (K,)."""
 
 Blocks = Callable[[], Iterable[tuple[DeviceArray, DeviceArray]]]
-"""Gives the train rows block by block, as often as it is called, with their logits if those are needed.
+"""Yields the train rows (n, d) block by block on every call, each with its logits (n, K) or None.
 
 They may lie on any one device.
 """
-
-
-class NotApplicableError(InputError):
-    """The detector is not defined for these features."""
 
 
 class Rival(RowsEstimator):
@@ -48,7 +44,7 @@ class Rival(RowsEstimator):
 
     needs: ClassVar[Needs] = Needs(logits=True)
     block_entries: ClassVar[int] = 1 << 20
-    """The most entries in a block of rows, or of their logits."""
+    """The maximum number of entries in a block of rows, or of their logits."""
     head: LinearHead | None = None
     bank_: Any
 
@@ -59,7 +55,18 @@ class Rival(RowsEstimator):
                 cls.needs = entry.needs
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None, logits: ArrayLike | None = None) -> Self:
-        """Fit to rows of shape (N, d). Only `SHE` needs the labels."""
+        """Fit to the train set.
+
+        Parameters
+        ----------
+        X
+            Embeddings of shape (N, d).
+        y
+            Labels of shape (N,). Only `SHE` needs them.
+        logits
+            Shape (N, K), in place of those that `head` gives. Detectors that need the head's weights ignore
+            them.
+        """
         rows = self._rows(X, fitting=True)
         given = self._checked_logits(rows, logits)
         codes = class_codes(y, len(rows))[1] if self.needs.labels and y is not None else None
@@ -67,12 +74,12 @@ class Rival(RowsEstimator):
         return self.restore(state, rows)
 
     def score_samples(self, X: ArrayLike, logits: ArrayLike | None = None) -> Array:
-        """One score for each row. Higher means more in-distribution."""
+        """Score embeddings (N, d), with `logits` as for `fit`. Higher means more in-distribution."""
         rows = self._rows(X, fitting=False)
         return self._score_checked(rows, self._checked_logits(rows, logits))
 
     def scorer_on(self, device: Device) -> Callable[[DeviceArray, DeviceArray | None], Array]:
-        """`score_samples` for rows and logits that lie on a device, and are known to be sound.
+        """Return a `score_samples` for rows and logits that are on `device`. It does not check its input.
 
         The head and the state are sent once, and so is a bank that fits there.
         """
@@ -86,29 +93,32 @@ class Rival(RowsEstimator):
         return moved._score_checked
 
     def _score_checked(self, rows: DeviceArray, given: DeviceArray | None) -> Array:
+        """Score validated rows block by block, and return the scores (N,) in NumPy."""
         blocks = self._blocks(rows, None if self.needs.head else given, with_logits=self.needs.logits)
         return np.concatenate([fetch(self._score(as_float64(block), logits)) for block, logits in blocks])
 
     def learn(self, blocks: Blocks, codes: Array | None = None) -> dict[str, Array]:
-        """The state in NumPy, from train rows that need not fit in memory. `codes` are their classes."""
+        """Compute `state_` in NumPy, from train rows that need not fit in memory and their class codes."""
         return {}
 
     def restore(self, state: dict[str, Array], bank: Any = None) -> Self:
-        """Become fitted, with what `learn` returned."""
+        """Mark the detector as fitted, with the `state` from `learn` and the train rows as `bank`."""
         self.state_ = state
         self.bank_ = bank if self.needs.searches_train else None
         return self
 
     def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
+        """Score one block of float64 rows (n, d), with their logits (n, K) if the detector needs them."""
         raise NotImplementedError
 
     def _linear_head(self) -> LinearHead:
+        """Return the head in float64, or raise `NotApplicableError` if there is none."""
         if self.head is None:
             raise NotApplicableError(f"{type(self).__name__} needs a linear head: its weight and its bias.")
         return as_float64(as_array(self.head[0])), as_float64(as_array(self.head[1]))
 
     def _checked_logits(self, rows: Array, logits: ArrayLike | None) -> Array | None:
-        """The caller's logits if they are to be used, or None if the head gives them or none are needed."""
+        """Validate and return the caller's logits. Return None if the head gives them or none are needed."""
         if not self.needs.logits:
             return None
         if logits is None or self.needs.head:
@@ -129,9 +139,13 @@ class Rival(RowsEstimator):
     def _blocks(
         self, rows: DeviceArray, given: DeviceArray | None, *, with_logits: bool
     ) -> Iterator[tuple[DeviceArray, DeviceArray]]:
+        """Split rows into blocks, each paired with its logits or with None."""
+
         def parts(classes: int) -> Iterator[slice]:
             columns = max(rows.shape[1], classes)
-            return spans(len(rows), tile_rows(columns, like=rows, least=64, host_entries=self.block_entries))
+            return spans(
+                len(rows), tile_rows(columns, like=rows, min_rows=64, host_entries=self.block_entries)
+            )
 
         if not with_logits:
             return ((rows[span], None) for span in parts(0))
@@ -146,7 +160,7 @@ def top_logit(logits: DeviceArray) -> DeviceArray:
 
 
 def energy(logits: DeviceArray) -> DeviceArray:
-    """logsumexp of each row."""
+    """Compute the logsumexp (n,) of logits (n, K)."""
     xp = namespace(logits)
     top = top_logit(logits)
     return top + xp.log(xp.sum(xp.exp(logits - top[:, None]), axis=1))
@@ -159,6 +173,7 @@ def softmax(logits: DeviceArray) -> DeviceArray:
 
 
 def train_mean(blocks: Blocks) -> Array:
+    """Compute the mean (d,) of the train rows, in float64."""
     total: Any = 0
     count = 0
     for rows, _ in blocks():
@@ -169,15 +184,17 @@ def train_mean(blocks: Blocks) -> Array:
 
 
 def ratio(numerator: DeviceArray, denominator: DeviceArray) -> DeviceArray:
-    """The quotient, or 0 where the denominator is not positive."""
+    """Divide, with 0 as the result where the denominator is not positive."""
     return numerator / namespace(denominator).where(denominator > 0, denominator, math.inf)
 
 
 def require_count(name: str, value: object) -> None:
+    """Raise `InputError` unless `value` is a whole number of at least 1."""
     if not isinstance(value, Integral) or int(value) < 1:
         raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
 
 
 def require_share(name: str, value: object) -> None:
+    """Raise `InputError` unless `value` is above 0 and at most 1."""
     if not isinstance(value, Real) or not 0 < float(value) <= 1:
         raise InputError(f"{name} must be a share above 0 and at most 1, not {value!r}.")

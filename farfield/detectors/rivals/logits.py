@@ -5,7 +5,21 @@ from farfield.geometry.devices import DeviceArray, namespace
 
 
 class MaxSoftmax(Rival):
-    """The largest class probability."""
+    """Scores by the largest class probability (MSP).
+
+    Parameters
+    ----------
+    head
+        The classifier's last layer: a weight (K, d) and a bias (K,). Without it, pass `logits` (N, K) to
+        `fit` and `score_samples`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X, head = np.array([[4.0, 0.0], [1.0, 1.0]]), (np.eye(2), np.zeros(2))
+    >>> MaxSoftmax(head).fit(X).score_samples(X).round(2).tolist()
+    [0.98, 0.5]
+    """
 
     def __init__(self, head: LinearHead | None = None) -> None:
         self.head = head
@@ -15,7 +29,21 @@ class MaxSoftmax(Rival):
 
 
 class MaxLogit(Rival):
-    """The largest logit."""
+    """Scores by the largest logit.
+
+    Parameters
+    ----------
+    head
+        The classifier's last layer: a weight (K, d) and a bias (K,). Without it, pass `logits` (N, K) to
+        `fit` and `score_samples`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X, head = np.array([[4.0, 0.0], [1.0, 1.0]]), (np.eye(2), np.zeros(2))
+    >>> MaxLogit(head).fit(X).score_samples(X).round(2).tolist()
+    [4.0, 1.0]
+    """
 
     def __init__(self, head: LinearHead | None = None) -> None:
         self.head = head
@@ -25,7 +53,21 @@ class MaxLogit(Rival):
 
 
 class Energy(Rival):
-    """logsumexp of the logits."""
+    """Scores by the logsumexp of the logits, which these modules call the energy.
+
+    Parameters
+    ----------
+    head
+        The classifier's last layer: a weight (K, d) and a bias (K,). Without it, pass `logits` (N, K) to
+        `fit` and `score_samples`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X, head = np.array([[4.0, 0.0], [1.0, 1.0]]), (np.eye(2), np.zeros(2))
+    >>> Energy(head).fit(X).score_samples(X).round(2).tolist()
+    [4.02, 1.69]
+    """
 
     def __init__(self, head: LinearHead | None = None) -> None:
         self.head = head
@@ -35,7 +77,25 @@ class Energy(Rival):
 
 
 class GEN(Rival):
-    """Minus the generalised entropy, the sum of (p (1 - p))^gamma over the `top` most probable classes."""
+    """Scores by minus the generalised entropy, the sum of (p (1 - p))^gamma over class probabilities p.
+
+    Parameters
+    ----------
+    head
+        The classifier's last layer: a weight (K, d) and a bias (K,). Without it, pass `logits` (N, K) to
+        `fit` and `score_samples`.
+    gamma
+        The exponent. A small one gives more weight to small probabilities.
+    top
+        How many of the most probable classes enter the sum.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X, head = np.array([[4.0, 0.0], [1.0, 1.0]]), (np.eye(2), np.zeros(2))
+    >>> GEN(head).fit(X).score_samples(X).round(2).tolist()
+    [-1.34, -1.74]
+    """
 
     def __init__(self, head: LinearHead | None = None, *, gamma: float = 0.1, top: int = 100) -> None:
         self.head = head

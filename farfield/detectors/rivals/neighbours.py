@@ -25,14 +25,29 @@ _QUERY_ENTRIES = 1 << 23  # large, since each block of queries reads the whole b
 
 
 def _bank_blocks(bank: Any, *, like: DeviceArray) -> Iterator[tuple[slice, DeviceArray]]:
-    """Row numbers and rows of the bank, on the device that holds `like`."""
+    """Yield the train rows in blocks, each with its slice of `bank`, on the device that holds `like`."""
     width = bank.shape[1]
     for span in spans(len(bank), tile_rows(width, like=like, host_entries=_BANK_BYTES // 8)):
         yield span, send(bank[span], like=like)
 
 
 class KNN(Rival):
-    """Minus the distance to the `k`-th nearest train row, with all rows scaled to length 1."""
+    """Scores by minus the distance to the `k`-th nearest train row, with all rows scaled to length 1.
+
+    Parameters
+    ----------
+    k
+        Which neighbour to measure to. If there are fewer train rows, it is the farthest.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> y, head = np.arange(200) % 2, (np.eye(2, 4), np.zeros(2))
+    >>> X = 4 * np.eye(4)[y] + np.random.default_rng(0).random((200, 4))
+    >>> usual, odd = KNN(k=5).fit(X).score_samples([X[0], [0.5, 0.5, 0.5, 0.5]])
+    >>> bool(usual > odd)
+    True
+    """
 
     block_entries = _QUERY_ENTRIES
 
@@ -42,17 +57,34 @@ class KNN(Rival):
     def _score(self, rows: DeviceArray, logits: None) -> DeviceArray:
         require_count("k", self.k)
         scores = zeros((len(rows),), like=rows)
-        for few in spans(len(rows), tile_rows(self.k, like=rows, host_entries=self.block_entries)):
+        for queries in spans(len(rows), tile_rows(self.k, like=rows, host_entries=self.block_entries)):
             bank = (radial_map(block, 1) for _, block in _bank_blocks(self.bank_, like=rows))
-            distances, _ = nearest_in_blocks(radial_map(rows[few], 1), bank, self.k)
-            scores[few] = -distances[:, -1]
+            distances, _ = nearest_in_blocks(radial_map(rows[queries], 1), bank, self.k)
+            scores[queries] = -distances[:, -1]
         return scores
 
 
 class NNGuide(Rival):
-    """The energy, times the mean of the `k` largest products of a train row's energy and its cosine.
+    """Scores by the energy, times the mean of the `k` largest values of (a train row's energy * its cosine).
 
-    It searches a seeded `sample` of the train rows: all by default, and 0.01 in the authors' code.
+    Parameters
+    ----------
+    head
+        The classifier's last layer: a weight (K, d) and a bias (K,). Without it, pass `logits` (N, K) to
+        `fit` and `score_samples`.
+    k
+        How many train rows enter the mean.
+    sample
+        The fraction of the train rows to search, drawn with a fixed seed. The authors' code uses 0.01.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> y, head = np.arange(200) % 2, (np.eye(2, 4), np.zeros(2))
+    >>> X = 4 * np.eye(4)[y] + np.random.default_rng(0).random((200, 4))
+    >>> usual, odd = NNGuide(head, k=5).fit(X).score_samples([X[0], [0.5, 0.5, 0.5, 0.5]])
+    >>> bool(usual > odd)
+    True
     """
 
     block_entries = _QUERY_ENTRIES
@@ -84,7 +116,7 @@ class NNGuide(Rival):
             guides = radial_map(block[searched[span]], 1)
             guides *= -energies[span][searched[span]][:, None]
             columns = k + len(guides)
-            for few in spans(len(rows), tile_rows(columns, like=rows, host_entries=1 << 22)):
-                products = xp.concat([lowest[few], units[few] @ guides.T], axis=1)
-                lowest[few] = xp.take_along_axis(products, smallest_columns(products, k), axis=1)
+            for queries in spans(len(rows), tile_rows(columns, like=rows, host_entries=1 << 22)):
+                products = xp.concat([lowest[queries], units[queries] @ guides.T], axis=1)
+                lowest[queries] = xp.take_along_axis(products, smallest_columns(products, k), axis=1)
         return -energy(logits) * xp.mean(lowest, axis=1)

@@ -3,10 +3,10 @@
 import numpy as np
 
 from farfield._utils.arrays import Array
+from farfield.detectors.registry import NotApplicableError
 from farfield.detectors.rivals.base import (
     Blocks,
     LinearHead,
-    NotApplicableError,
     Rival,
     energy,
     ratio,
@@ -26,7 +26,7 @@ from farfield.geometry.radial import row_norms
 
 
 def _sums_about(origin: Array, blocks: Blocks) -> tuple[DeviceArray, int, float]:
-    """The sum of (z - origin)(z - origin)', the number of rows, and the sum of any top logits."""
+    """Return the sum (d, d) of (z - origin)(z - origin)', the number of rows, and the sum of top logits."""
     products: DeviceArray = 0
     count = 0
     top_logits = 0.0
@@ -40,9 +40,24 @@ def _sums_about(origin: Array, blocks: Blocks) -> tuple[DeviceArray, int, float]
 
 
 class ViM(Rival):
-    """The energy, less the row's distance from the train rows' principal subspace, scaled like a logit.
+    """Scores by the energy, less the distance from the train rows' principal subspace, scaled like a logit.
 
-    The subspace has 1,000 `dimensions` from width 1,500, 512 from width 768, and otherwise half the width.
+    Parameters
+    ----------
+    head
+        The classifier's last layer: a weight (K, d) and a bias (K,).
+    dimensions
+        The size of the subspace. By default it is 1,000 from width 1,500, 512 from width 768, and otherwise
+        half the width, but never over half the number of train rows.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> y, head = np.arange(200) % 2, (np.eye(2, 4), np.zeros(2))
+    >>> X = 4 * np.eye(4)[y] + np.random.default_rng(0).random((200, 4))
+    >>> usual, odd = ViM(head).fit(X).score_samples([X[0], [4, 0, 9, 9]])
+    >>> bool(usual > odd)
+    True
     """
 
     def __init__(self, head: LinearHead | None = None, *, dimensions: int | None = None) -> None:
@@ -72,9 +87,26 @@ class ViM(Rival):
 
 
 class NECO(Rival):
-    """The share of a standardised row's length in the top principal directions, times its largest logit.
+    """Scores by the fraction of a standardised row's length in the principal subspace, times its top logit.
 
-    The directions are the fewest that hold more than `variance` of the total, unless `dimensions` is given.
+    Parameters
+    ----------
+    head
+        The classifier's last layer: a weight (K, d) and a bias (K,). Without it, pass `logits` (N, K) to
+        `fit` and `score_samples`.
+    variance
+        The subspace has the fewest directions that hold more than this fraction of the variance.
+    dimensions
+        The size of the subspace, in place of `variance`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> y, head = np.arange(200) % 2, (np.eye(2, 4), np.zeros(2))
+    >>> X = 4 * np.eye(4)[y] + np.random.default_rng(0).random((200, 4))
+    >>> usual, odd = NECO(head).fit(X).score_samples([X[0], [0.5, 0.5, 0.5, 0.5]])
+    >>> bool(usual > odd)
+    True
     """
 
     def __init__(
@@ -99,6 +131,7 @@ class NECO(Rival):
         return {"mean": mean, "deviation": deviation, "principal": np.ascontiguousarray(principal)}
 
     def _dimensions(self, eigenvalues: Array) -> int:
+        """Choose the size of the subspace, from the eigenvalues in descending order."""
         if self.dimensions is None:
             return int((eigenvalues.cumsum() <= self.variance * eigenvalues.sum()).sum()) + 1
         require_count("NECO's dimensions", self.dimensions)

@@ -3,7 +3,7 @@
 import dataclasses
 
 from farfield.anchoring.anchored import Anchored
-from farfield.anchoring.saving import load_trained
+from farfield.anchoring.architectures import load_trained
 from farfield.features.networks.from_timm import adapt
 from farfield.features.networks.network import Network
 from farfield.features.networks.sources import Source

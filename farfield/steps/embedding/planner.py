@@ -135,14 +135,15 @@ def chunk_rows(count: int) -> int:
 
 def _find_cached_rows(step: Embed, ctx: RunContext) -> RowSources:
     """Begin or resume the embedding, and look each image up among the extractor's other embeddings."""
-    from farfield.storage.blocks import Blocks, register, registered
+    from farfield.storage.blocks import Blocks, registered
+    from farfield.storage.store import register
     from farfield.storage.zarrs import Layout
 
     listing, key = step.listing, step.recipe.key
     shape = len(listing), step.width
     layout = Layout(("sample", "feature"), shape, "float32", chunk_rows(len(listing)))
     target = Blocks.begin(ctx.store, key, {ROWS: layout}, {DIGESTS: (("sample", "byte"), listing.digests)})
-    register(target, step.extractor)
+    register(ctx.store, step.extractor, key)
     origin, rows = np.full(len(listing), -1), np.zeros(len(listing), np.int64)
     cached: list[Blocks] = []
     for other in registered(ctx.store, step.extractor):

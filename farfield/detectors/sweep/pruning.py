@@ -17,8 +17,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from farfield._utils.arrays import Array, spans
-from farfield.detectors.float32 import Float32Fit, Tile, Whitened, drift
-from farfield.detectors.scoring import nearest_centres
+from farfield.detectors.gaussians import nearest_centres
+from farfield.detectors.sweep.float32 import Float32Fit, Tile, Whitened, rounding_error
 from farfield.geometry.devices import Device, smallest_columns
 from farfield.geometry.products import invert_lower_in_place, times_lower
 
@@ -30,20 +30,20 @@ _TRY_COST = 40  # for each coordinate of a class that is measured alone
 
 
 def _tries(classes: int) -> int:
-    """How many classes a row measures one by one, before it measures all."""
+    """Return how many classes to try one by one for a row, before measuring them all."""
     return int(np.clip(classes // 128, 8, 64))
 
 
 @dataclass(frozen=True)
 class Projected:
-    """A tile's `products` (basis, rows, classes) with the basis vectors, and each |u|."""
+    """A tile's `products` (basis, n, K) with the basis vectors, and the `norms` (n,) of its whitened u."""
 
     products: Array
     norms: Array
 
 
 class Pruner:
-    """Ceilings on the closeness of every class at the betas of `fits`, from a few basis vectors.
+    """Finds nearest classes at the betas of `fits`, from a ceiling (upper bound) on each one's closeness.
 
     `mixing` (betas, basis) has orthonormal columns, which make the basis from the betas' vectors and back.
     """
@@ -56,22 +56,23 @@ class Pruner:
         self._basis = np.empty((mixing.shape[1], classes, width), np.float32)
         # What multiplies |u|, 1 - 1/a, |1 - 1/a| and 1/a in each ceiling.
         self._terms = np.empty((len(fits), 4, classes), np.float32)
-        self._longest = [float(np.sqrt(2 * fit.halves.max())) for fit in fits]
+        self._longest = [float(np.sqrt(2 * fit.half_squares.max())) for fit in fits]
         device.map(
             lambda span: self._add_classes(span, frame, mixing.astype(np.float32)),
-            device.shares(classes, 768),
+            device.split_rows(classes, 768),
         )
 
     def _add_classes(self, span: slice, frame: "Frame", mixing: Array) -> None:
+        """Compute these classes' basis vectors, and the terms of their ceilings at every beta."""
         vectors = frame.vectors(span)
-        rounding = 4 * drift(vectors.shape[2])
+        rounding = 4 * rounding_error(vectors.shape[2])
         overall = np.sqrt(np.vecdot(vectors, vectors).sum(0))
         basis = mixing.T @ vectors.reshape(len(vectors), -1)
         self._basis[:, span] = basis.reshape(-1, *vectors.shape[1:])
         vectors -= (mixing @ basis).reshape(vectors.shape)
         remainders = np.sqrt(np.vecdot(vectors, vectors)) + rounding * overall
         for index, fit in enumerate(self._fits):
-            lengths = np.sqrt(2 * fit.halves[span])
+            lengths = np.sqrt(2 * fit.half_squares[span])
             along, constant = fit.within[-2:] @ fit.centres[span].T
             along_error, constant_error = rounding * np.outer(
                 np.linalg.norm(fit.within[-2:], axis=1), lengths
@@ -80,15 +81,16 @@ class Pruner:
                 frame.sizes[index] * remainders[index] + rounding * frame.gains[index] * lengths,
                 along,
                 along_error,
-                constant + constant_error - (1 - rounding) * fit.halves[span],
+                constant + constant_error - (1 - rounding) * fit.half_squares[span],
             ]
 
     def project(self, tile: Tile) -> Projected:
+        """Multiply a tile by the basis vectors. The result serves all betas."""
         whitened = times_lower(tile.centred, self._whitening).astype(np.float32)
         return Projected(whitened @ self._basis.mT, np.sqrt(np.vecdot(whitened, whitened)))
 
     def ceilings(self, index: int, tile: Tile, projected: Projected) -> Array:
-        """No less than each row's closeness to each class, over a. The tile must be set to this beta."""
+        """Bound closeness / a from above, as (n, K). The tile must be set to the beta of `fits[index]`."""
         along, constant = tile.columns[:, -2], tile.columns[:, -1]
         ceilings: Array = np.stack([projected.norms, along, np.abs(along), constant], 1) @ self._terms[index]
         products = projected.products
@@ -96,10 +98,10 @@ class Pruner:
         return ceilings
 
     def search(self, index: int, tile: Tile, projected: Projected, whitened: Whitened) -> Array:
-        """Each row's nearest class at the beta of `fits[index]`."""
+        """Find each row's nearest class (n,) at the beta of `fits[index]`."""
         fit = self._fits[index]
         ceilings = self.ceilings(index, tile, projected)
-        margins = whitened.moved * self._longest[index]
+        margins = whitened.errors * self._longest[index]
         nearest = np.zeros(len(ceilings), np.intp)
         best = np.full(len(ceilings), -np.inf)
         undecided = np.arange(len(ceilings))
@@ -114,18 +116,23 @@ class Pruner:
                 return nearest
             if attempt < tries:
                 closeness = (
-                    np.vecdot(whitened.rows[undecided], fit.centres[candidates]) - fit.halves[candidates]
+                    np.vecdot(whitened.rows[undecided], fit.centres[candidates])
+                    - fit.half_squares[candidates]
                 )
                 better = closeness > best[undecided]
                 best[undecided[better]] = closeness[better]
                 nearest[undecided[better]] = candidates[better]
                 ceilings[np.arange(len(ceilings)), candidates] = -np.inf
-        nearest[undecided] = nearest_centres(whitened.rows[undecided], fit.centres, fit.halves)
+        nearest[undecided] = nearest_centres(whitened.rows[undecided], fit.centres, fit.half_squares)
         return nearest
 
 
 class Frame:
-    """Coordinates in which u is about white, and each beta's g_k in them, over their typical `sizes`."""
+    """Coordinates that roughly whiten u, and each beta's vectors g_k in those coordinates.
+
+    `sizes` (betas,) is the typical length of g_k, and `correlations` (betas, betas) says how alike the betas'
+    vectors are.
+    """
 
     def __init__(self, fits: Sequence[Float32Fit], sample: Tile, device: Device) -> None:
         self._fits = fits
@@ -138,7 +145,7 @@ class Frame:
         inverse = invert_lower_in_place(self.whitening.copy())
 
         def transform(fit: Float32Fit) -> Array:
-            """From m_k to g_k. It is lower-triangular."""
+            """Return the lower-triangular matrix (d, d) that takes m_k to g_k."""
             product: Array = times_lower(inverse, fit.within[:-2].astype(np.float64)).astype(np.float32)
             return product
 
@@ -152,7 +159,7 @@ class Frame:
         self.correlations = gram / np.outer(self.sizes, self.sizes)
 
     def vectors(self, classes: slice) -> Array:
-        """Shape (betas, classes, d)."""
+        """Compute these classes' g_k, each divided by its beta's size, with the shape (betas, classes, d)."""
         count, width = self._fits[0].centres[classes].shape
         vectors = np.empty((len(self._fits), count, width), np.float32)
         for fit, transform, size, out in zip(self._fits, self._transforms, self.sizes, vectors, strict=True):
@@ -163,14 +170,14 @@ class Frame:
 
 
 def plan_pruning(fits: Sequence[Float32Fit], sample: Tile, rows: int, device: Device) -> Pruner | None:
-    """The pruner that should score this many rows like `sample` soonest, or None if none would save time."""
+    """Build the pruner of lowest estimated cost for `rows` rows like `sample`, or None if none saves time."""
     classes, width = fits[0].centres.shape
     dense = classes * width  # the cost of measuring all classes, for one row and beta
     preparation = (width**3 * 1.5 + dense * (0.6 * width + 100)) * len(fits) / rows + 1.2 * width**2
     affordable = 0.9 * dense * len(fits) - preparation
     if classes <= _tries(classes) or affordable < 2 * dense + _CEILING_COST * classes * len(fits):
         return None
-    if not sample.centred.any() or not all(fit.halves.any() for fit in fits):
+    if not sample.centred.any() or not all(fit.half_squares.any() for fit in fits):
         return None
 
     frame = Frame(fits, sample, device)
@@ -191,10 +198,10 @@ def plan_pruning(fits: Sequence[Float32Fit], sample: Tile, rows: int, device: De
 
 
 def _gaps(fit: Float32Fit, sample: Tile) -> Array:
-    """How far the runners-up trail each row's nearest class, in closeness over a."""
+    """Measure how far the next nearest classes trail the nearest, in closeness / a, as (n, tries)."""
     lengths = sample.set_beta(fit.beta).astype(np.float32)
     closeness = times_lower(sample.columns, fit.within) @ fit.centres.T
-    closeness -= fit.halves / lengths[:, None]
+    closeness -= fit.half_squares / lengths[:, None]
     leaders = smallest_columns(-closeness, _tries(len(fit.centres)) + 1)
     best = np.sort(np.take_along_axis(closeness, leaders, 1), axis=1)[:, ::-1]
     gaps: Array = best[:, :1] - best[:, 1:]

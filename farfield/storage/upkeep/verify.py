@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from farfield._utils.progress import tracking
 from farfield.errors import DamagedArtifactError, NotComputedError, pluralise
 from farfield.storage import provenance
-from farfield.storage.blocks import Blocks
+from farfield.storage.blocks import Blocks, list_checkpoints
 from farfield.storage.catalog import list_runs, read_catalog
-from farfield.storage.checkpoints import list_checkpoints
 from farfield.storage.leases import collector_lock
 from farfield.storage.owners import owner_paths, read_owner_at
 from farfield.storage.pins import pin_paths, read_pin
@@ -54,27 +53,30 @@ def verify(store: Store, *, repair: bool = False) -> Verification:
     with collector_lock(store) if repair else contextlib.nullcontext() as lock:
         paths = (ARTIFACT_FILE.fullmatch(item.path) for item in store.backend.list("artifacts"))
         keys = sorted(store.keys() | {match[1] for match in paths if match and match[2] == SHARED})
-        damage = [Damage(None, run.path) for run in list_runs(store) if not _reads(read_catalog, store, run)]
-        damage += [Damage(None, path) for path in pin_paths(store) if not _reads(read_pin, store, path)]
+        damage = [
+            Damage(None, run.path) for run in list_runs(store) if not _is_intact(read_catalog, store, run)
+        ]
+        damage += [Damage(None, path) for path in pin_paths(store) if not _is_intact(read_pin, store, path)]
         damage += [
-            Damage(None, path) for path in owner_paths(store) if not _reads(read_owner_at, store, path)
+            Damage(None, path) for path in owner_paths(store) if not _is_intact(read_owner_at, store, path)
         ]
         with ThreadPoolExecutor(4) as pool, tracking("verify", len(keys), "artifacts") as advance:
             for done, damaged in enumerate(pool.map(lambda key: set(_damaged_paths(store, key)), keys)):
                 damage += [Damage(keys[done], path) for path in sorted(damaged)]
                 advance(1)
         if lock:
-            shelf = f"set-aside/{provenance.now()}"
+            set_aside = f"set-aside/{provenance.now()}"
             manifests = [manifest_path(item.key) for item in damage if item.key]
             for path in dict.fromkeys([*manifests, *(item.path for item in damage)]):
                 lock.check()
                 if (data := store.backend.read(path)) is not None:
-                    store.backend.create(f"{shelf}/{path}", data)
+                    store.backend.create(f"{set_aside}/{path}", data)
                     store.backend.delete(path)
     return Verification(len(keys), damage)
 
 
-def _reads(read: Callable[..., object], *arguments: object) -> bool:
+def _is_intact(read: Callable[..., object], *arguments: object) -> bool:
+    """Return False if `read(*arguments)` finds damage."""
     try:
         read(*arguments)
     except DamagedArtifactError:
@@ -85,30 +87,32 @@ def _reads(read: Callable[..., object], *arguments: object) -> bool:
 
 
 def _damaged_paths(store: Store, key: str) -> Iterator[str]:
+    """Yield the missing or damaged files of one artifact."""
     artifact = None
-    if not _reads(store.open, key):
+    if not _is_intact(store.open, key):
         yield manifest_path(key)
     elif store.has(key):
         artifact = store.open(key)
     if artifact is None or artifact.record.get("dear"):
         checkpoints = list_checkpoints(store, key)
-        yield from (path for path in checkpoints if not _reads(read_checked, store, path, None, key))
+        yield from (path for path in checkpoints if not _is_intact(read_checked, store, path, None, key))
     if artifact and artifact.manifest.attempt != SHARED:
         names = artifact.manifest.files
-        yield from (f"{artifact.folder}/{name}" for name in names if not _reads(artifact.read, name))
+        yield from (f"{artifact.folder}/{name}" for name in names if not _is_intact(artifact.read, name))
     else:
         yield from _damaged_blocks(store, key, complete=artifact is not None)
 
 
 def _damaged_blocks(store: Store, key: str, *, complete: bool) -> Iterator[str]:
+    """Yield the damaged files of an embedding. A missing block is damage only if it is `complete`."""
     header = f"{attempt_folder(key, SHARED)}/{HEADER}"
-    blocks = Blocks.find(store, key) if _reads(Blocks.find, store, key) else None
+    blocks = Blocks.find(store, key) if _is_intact(Blocks.find, store, key) else None
     if blocks is None:
         if complete or store.backend.exists(header):
             yield header
-            # Without a header the chunks can still vouch for themselves; the rest is written anew.
+            # Without a header the chunks still carry their own checksums; the rest is written anew.
             for item in store.backend.list(attempt_folder(key, SHARED)):
-                if not _reads(read_checked, store, item.path, None, key):
+                if not _is_intact(read_checked, store, item.path, None, key):
                     yield item.path
         return
     expected = set(range(blocks.layout.blocks)) - set(() if complete else blocks.missing())
@@ -116,7 +120,7 @@ def _damaged_blocks(store: Store, key: str, *, complete: bool) -> Iterator[str]:
         f"{blocks.folder}/{name}"
         for block in expected
         for name in blocks.chunk_names(block)
-        if not _reads(blocks.read, name)
+        if not _is_intact(blocks.read, name)
     )
-    if broken := [f"{blocks.folder}/{name}" for name in blocks.files if not _reads(blocks.read, name)]:
+    if broken := [f"{blocks.folder}/{name}" for name in blocks.files if not _is_intact(blocks.read, name)]:
         yield from (*broken, header)  # the header goes too, since it holds their checksums

@@ -1,43 +1,33 @@
-"""Removing what no kept run and no pin needs."""
+"""Garbage collection: deleting what no kept run and no pin needs, and finding the runs that must be kept."""
 
 import contextlib
-import re
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
-from farfield.errors import require_known
+from farfield.errors import DamagedArtifactError, NotComputedError, require_known
 from farfield.storage import provenance
-from farfield.storage.backend import OWN_SCRATCH, SCRATCH, Stored
-from farfield.storage.catalog import PublishedRun, current_runs, list_runs, read_catalog
-from farfield.storage.inventory import StoredArtifact, attempt_of, measure, stored_keys
-from farfield.storage.last_good import last_good_runs
+from farfield.storage.catalog import (
+    CLOCK_TOLERANCE,
+    Catalog,
+    PublishedRun,
+    current,
+    current_runs,
+    list_runs,
+    read_catalog,
+)
 from farfield.storage.leases import Lease, collector_lock
-from farfield.storage.ordering import CLOCK_TOLERANCE
 from farfield.storage.pins import list_pins
-from farfield.storage.provenance import STAMP, parse_time
-from farfield.storage.store import HEADER, SHARED, Store, manifest_path
-
-_SET_ASIDE = re.compile(f"set-aside/{STAMP}/")
-
-
-@dataclass(frozen=True)
-class Garbage:
-    """What goes. `spared` holds unused embeddings and networks, which go only when asked for."""
-
-    runs: Sequence[PublishedRun]
-    artifacts: Sequence[StoredArtifact]
-    leftovers: Sequence[Stored]
-    spared: Sequence[StoredArtifact]
-
-    @property
-    def size(self) -> int:
-        sizes = [
-            *(run.size for run in self.runs),
-            *(stored.size for stored in self.artifacts),
-            *(file.size for file in self.leftovers),
-        ]
-        return sum(sizes)
+from farfield.storage.provenance import parse_time
+from farfield.storage.store import HEADER, Store, manifest_path
+from farfield.storage.upkeep.inventory import (
+    Garbage,
+    StoredArtifact,
+    find_garbage,
+    measure,
+    stored_keys,
+)
 
 
 def collect(
@@ -48,7 +38,11 @@ def collect(
     drop: Collection[str] = (),
     older_than: timedelta | None = None,
 ) -> Garbage:
-    """Find the garbage, and with `delete` remove it. Age drops no current or last good run of a study."""
+    """Find the garbage, and with `delete` remove it.
+
+    `embeddings` includes unused embeddings and trained networks. The runs whose ids are in `drop` are
+    dropped, and so are those `older_than` an age, apart from each study's current and last good runs.
+    """
     for name in drop:
         require_known("run", name, (run.id for run in list_runs(store)))
     with collector_lock(store) if delete else contextlib.nullcontext() as lock:
@@ -56,7 +50,7 @@ def collect(
         expired = set()
         if older_than is not None:
             now = parse_time(provenance.now())
-            if lock:  # by the slower clock, so that no more goes than a dry run showed
+            if lock:  # by the slower clock, so that no more is deleted than a dry run showed
                 stored = datetime.fromtimestamp(lock.stored_at(), UTC)
                 now = stored if now - stored > CLOCK_TOLERANCE else now
             expired = _expired(runs, now, older_than)
@@ -70,37 +64,12 @@ def collect(
                 needed.update(entry.key for entry in read_catalog(store, run).entries if entry.key)
         garbage = find_garbage(store, measure(store, stored_keys(store)), needed, dropped, embeddings)
         if lock:
-            # Whatever names a thing goes before the thing, so a crash at any point leaves a sound store.
+            # References are deleted before their targets, so a crash at any point leaves a valid store.
             for run in dropped:
                 _delete(store, (run.marker_path, run.pack_path, run.catalog_path), lock)
             remove_artifacts(store, garbage.artifacts, lock)
             _delete(store, [*(file.path for file in garbage.leftovers), *lock.expired()], lock)
     return garbage
-
-
-def find_garbage(
-    store: Store,
-    inventory: Iterable[StoredArtifact],
-    needed: Collection[str],
-    dropped: Sequence[PublishedRun] = (),
-    embeddings: bool = False,
-) -> Garbage:
-    """Sort these artifacts into those that go and those that are spared, and find the lost attempts."""
-    artifacts, spared = [], []
-    leftovers = [file for file in store.backend.list(SCRATCH) if file.path.startswith(OWN_SCRATCH)]
-    if embeddings:
-        leftovers += [file for file in store.backend.list("set-aside") if _SET_ASIDE.match(file.path)]
-    for stored in inventory:
-        if stored.key not in needed:
-            if embeddings or not stored.expensive:
-                artifacts.append(stored)
-                continue
-            spared.append(stored)
-        kept = {stored.manifest.attempt} if stored.manifest else {SHARED}
-        if not embeddings:
-            kept.add(SHARED)
-        leftovers += [file for file in stored.files if attempt_of(file) not in kept]
-    return Garbage(list(dropped), artifacts, leftovers, spared)
 
 
 def remove_artifacts(store: Store, artifacts: Sequence[StoredArtifact], lock: Lease) -> None:
@@ -113,13 +82,14 @@ def remove_artifacts(store: Store, artifacts: Sequence[StoredArtifact], lock: Le
 
 
 def _delete(store: Store, paths: Iterable[str], lock: Lease) -> None:
+    """Delete files in order, and stop if the lock is lost."""
     for path in paths:
         lock.check()
         store.backend.delete(path)
 
 
 def _expired(runs: Sequence[PublishedRun], now: datetime, age: timedelta) -> set[PublishedRun]:
-    """The runs older than `age`, apart from each study's current one.
+    """Select the runs older than `age`, apart from each study's current one.
 
     Release 0.1.0 dated a run by its machine's clock. If a current run is dated later than its file was
     written, the runs written after it may be the newer ones, and they stay too.
@@ -133,3 +103,39 @@ def _expired(runs: Sequence[PublishedRun], now: datetime, age: timedelta) -> set
         if not may_be_newest and now - parse_time(run.published_at) > age:
             expired.add(run)
     return expired
+
+
+def last_good_runs(store: Store, runs: Sequence[PublishedRun]) -> set[PublishedRun]:
+    """Select the runs that neither `keep_runs` nor age removes, since later runs lack some of their results.
+
+    A model's best run is the newest in which it finished. If there is none, as when one of its detectors
+    always fails, it is the newest of those in which most of its entries are done.
+
+    These are a study's newest complete run, and the best run for each model of the current one.
+    """
+    models: set[str] | None = None
+    best: dict[str, tuple[float, PublishedRun]] = {}
+    complete: set[PublishedRun] = set()
+    for catalog in _newest_first(store, runs):
+        if models is None:
+            models = {entry.model for entry in catalog.entries if entry.model}
+        done = Counter(entry.model for entry in catalog.entries if entry.state == "done")
+        unfinished = {entry.model for entry in catalog.entries if entry.state != "done"}
+        for model in models & done.keys():
+            progress = done[model] if model in unfinished else math.inf
+            if model not in best or progress > best[model][0]:
+                best[model] = progress, catalog.run
+        if not unfinished and not complete:
+            complete.add(catalog.run)
+        if complete and all(model in best and best[model][0] == math.inf for model in models):
+            break
+    return complete | {run for _, run in best.values()}
+
+
+def _newest_first(store: Store, runs: Sequence[PublishedRun]) -> Iterator[Catalog]:
+    """Yield the readable catalogs of the whole runs, starting with the current one."""
+    latest = current(runs)
+    for run in sorted(runs, key=lambda run: (run == latest, run.published_at), reverse=True):
+        if not run.thinned:
+            with contextlib.suppress(DamagedArtifactError, NotComputedError):
+                yield read_catalog(store, run)

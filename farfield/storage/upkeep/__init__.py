@@ -1,0 +1,1 @@
+"""Upkeep of a store: measuring it, verifying it, and deleting what is no longer needed."""
