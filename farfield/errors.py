@@ -39,7 +39,7 @@ class NotComputedError(FarfieldError):
 
 
 class TransientError(FarfieldError):
-    """A fault that may pass, such as a dropped connection. Steps that meet one are retried."""
+    """A temporary failure, such as a dropped connection. A step that raises it is retried."""
 
 
 class ClusterLostError(FarfieldError):
@@ -65,26 +65,26 @@ class RunFailedError(FarfieldError):
         self.record = record or {}
 
 
-PASSING_FAULTS = (TransientError, ConnectionError, TimeoutError)
-"""What a step is retried after."""
+RETRIED_ERRORS = (TransientError, ConnectionError, TimeoutError)
+"""The errors after which a step is retried."""
 
-FAULTS_OF_THE_RUN = (StoreError, ClusterLostError, *PASSING_FAULTS)
-"""What no one model is to blame for."""
+RUN_WIDE_ERRORS = (StoreError, ClusterLostError, *RETRIED_ERRORS)
+"""The errors that concern the whole run, and so must not be recorded as one model's failure."""
 
 
-def abbreviate(items: Sequence[object], most: int = 8, separator: str = ", ") -> str:
-    """The first few items, and a count of the rest."""
-    shown = separator.join(str(item) for item in items[:most])
-    return shown if len(items) <= most else f"{shown}{separator}and {len(items) - most:,} more"
+def abbreviate(items: Sequence[object], max_items: int = 8, separator: str = ", ") -> str:
+    """Join the first `max_items` items, and add a count of the rest."""
+    shown = separator.join(str(item) for item in items[:max_items])
+    return shown if len(items) <= max_items else f"{shown}{separator}and {len(items) - max_items:,} more"
 
 
 def pluralise(number: int, noun: str) -> str:
-    """`1 file`, `1,200 files`."""
+    """Format a count with its noun: `1 file`, `1,200 files`."""
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that points to the nearest known name, or else lists them."""
+    """Write a sentence that suggests the nearest known name, or else lists the known names."""
     by_lower_case = {choice.lower(): choice for choice in known}
     if close := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[close[0]]!r}?"
@@ -109,5 +109,5 @@ def require_posix(what: str) -> None:
 
 
 def explain(error: BaseException) -> str:
-    """An error as one message. Foreign errors keep their type, which is often half their meaning."""
+    """Format an error as one message. Another library's keeps its type, which is often half its meaning."""
     return str(error) if isinstance(error, FarfieldError) else f"{type(error).__name__}: {error}"

@@ -12,14 +12,14 @@ Array = NDArray[Any]
 
 
 def spans(total: int, size: int) -> Iterator[slice]:
-    """Consecutive slices of at most `size` that cover `range(total)`."""
+    """Split `range(total)` into consecutive slices of `size`. The last may be shorter."""
     for start in range(0, total, size):
         yield slice(start, min(start + size, total))
 
 
-def even_spans(total: int, most: int) -> list[slice]:
-    """As few slices of at most `most`, or of 1, as cover `range(total)`, all of about one size."""
-    count = -(-total // max(most, 1))
+def even_spans(total: int, max_size: int) -> list[slice]:
+    """Split `range(total)` into the fewest slices of about equal size, none above `max(max_size, 1)`."""
+    count = -(-total // max(max_size, 1))
     return [slice(total * part // count, total * (part + 1) // count) for part in range(count)]
 
 
@@ -36,7 +36,7 @@ def require_finite(rows: Array, what: str, first_row: int = 0) -> None:
 
 
 def as_rows(values: ArrayLike, what: str = "X") -> Array:
-    """`values` as a finite, non-empty (N, d) array of float32 or float64."""
+    """Convert `values` to an (N, d) array of float32 or float64, and refuse it if empty or not finite."""
     rows = np.asarray(values)
     if rows.ndim != 2 or 0 in rows.shape:
         raise InputError(f"{what} must have the shape (rows, width) and not be empty, but has {rows.shape}.")
@@ -47,6 +47,6 @@ def as_rows(values: ArrayLike, what: str = "X") -> Array:
 
 
 def squared_norms(rows: Array) -> Array:
-    """Each row's squared length, summed in float64."""
+    """Compute the squared length (N,) of each row (N, d), summed in float64."""
     squares: Array = np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
     return squares

@@ -25,7 +25,7 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRES
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, within a container's limit too."""
+    """Count the cores that this process may use, within a container's limit too."""
     from joblib import cpu_count
 
     return int(cpu_count())
@@ -69,21 +69,21 @@ def connected(
 
 
 def parent_connection() -> "Connection":
-    """The child's end of `connected`. From here on, it ends with its parent."""
+    """Open the child's end of `connected`, and make the child end with its parent."""
     from multiprocessing.connection import Connection
 
     end_with_parent()
     return Connection(int(sys.argv[1]))
 
 
-def stop(child: "subprocess.Popen[bytes]", patience: float = 0) -> None:
-    """End a child and its descendants, after asking it to if there is `patience`."""
+def stop(child: "subprocess.Popen[bytes]", grace_seconds: float = 0) -> None:
+    """Kill a child and its descendants. With `grace_seconds`, send SIGTERM first and wait that long."""
     if child.poll() is None:
         family = _descendants(child.pid)
-        if patience:
+        if grace_seconds:
             child.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(patience)
+                child.wait(grace_seconds)
         child.kill()
         _kill(family)
     child.wait()

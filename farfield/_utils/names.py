@@ -7,7 +7,7 @@ FUSED = "fused"
 """The detector that a model's `fuse` adds."""
 
 LAST_LAYER, INNER_LAYER = "last", "inner"
-"""The parts of its steps."""
+"""The `part` in the catalog of the fused detector's steps for each of its two layers."""
 
 SELECTORS = ("standard", "plus_plus", "id_only", "transfer", "regression", "oracle")
 """The ways to choose beta, from those that see nothing to the one that sees the answer."""
@@ -46,5 +46,5 @@ PLAIN = "plain"
 
 
 def beta_name(beta: float) -> str:
-    """A beta as it appears in a catalog: `-1.25`, `0`, `1`."""
+    """Format a beta as a catalog names it: `-1.25`, `0`, `1`."""
     return f"{beta + 0.0:.6f}".rstrip("0").rstrip(".")

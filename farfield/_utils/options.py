@@ -32,12 +32,12 @@ class Options(BaseModel):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
-        """The mapping that a short form, such as a bare path, stands for."""
+        """Expand a short form, such as a bare path, into its mapping. Subclasses override this."""
         return value
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        """Editors should accept the short form too."""
+        """Add the short form to the JSON schema, so that editors accept it."""
         schema = handler(core)
         full = handler.resolve_ref_schema(schema)
         if isinstance(cls.expand("text"), dict) and "properties" in full:
@@ -48,6 +48,7 @@ class Options(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, value: Any) -> Any:
+        """Expand a short form, and refuse an unknown key with a suggestion."""
         value = cls.expand(value)
         for key in value if isinstance(value, dict) else ():
             if key not in cls.model_fields:
@@ -59,11 +60,12 @@ class Options(BaseModel):
 
 
 def base_folder(info: ValidationInfo) -> Path:
-    """Where relative paths start: the study file's folder."""
+    """Return the folder that relative paths start from: the study file's, or else the working one."""
     return Path((info.context or {}).get("folder") or Path.cwd())
 
 
 def _locate(path: str, info: ValidationInfo) -> str:
+    """Make a path absolute, and leave an address as it is. Refuse an address with credentials."""
     if not path.strip():
         raise ValueError("the path is empty")
     if "://" in path:

@@ -11,7 +11,7 @@ from farfield.errors import InputError, suggestion
 
 
 def source_file(reference: str, folder: str | None) -> str:
-    """The module's file, sought in `folder` and then among installed packages, without running it."""
+    """Find the module's file, in `folder` and then among installed packages, without running it."""
     module, colon, attribute = reference.partition(":")
     if not (colon and attribute.isidentifier() and all(part.isidentifier() for part in module.split("."))):
         raise InputError(f"{reference!r} must have the form module:name, as in my_code:build.")
@@ -30,11 +30,15 @@ def source_file(reference: str, folder: str | None) -> str:
 
 
 def source_digest(reference: str, folder: str | None) -> str:
+    """Compute the digest of the module's file, in hexadecimal."""
     return digest_file(source_file(reference, folder)).hex()
 
 
 def load_plugin(reference: str, folder: str | None, digest: str | None = None) -> Any:
-    """The named object, from the file as it is now, even in a process that has seen an older one."""
+    """Import the named object from its file as it is now, even if an older version was imported.
+
+    With a `digest`, a file that no longer has it is refused.
+    """
     name, _, attribute = reference.partition(":")
     file = source_file(reference, folder)
     source = Path(file).read_bytes()

@@ -14,6 +14,7 @@ _listeners: list[Listener] = []
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    """Register a listener, which `tracking` calls with the label, total and unit of each task."""
     _listeners.append(listener)
     try:
         yield
@@ -23,7 +24,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 @contextlib.contextmanager
 def tracking(label: str, total: int, unit: str) -> Iterator[Advance]:
-    """Yields a function to call with each amount that gets done."""
+    """Announce a task to the listeners, and yield a function to call with each amount that gets done."""
     with contextlib.ExitStack() as stack:
         followers = [stack.enter_context(listen(label, total, unit)) for listen in list(_listeners) if total]
 
@@ -35,14 +36,14 @@ def tracking(label: str, total: int, unit: str) -> Iterator[Advance]:
 
 
 class Pace:
-    """How far some work has come, and how fast."""
+    """A task's progress. `str()` gives the count, the rate and the time left."""
 
     def __init__(self, total: int, unit: str) -> None:
         self.total, self.unit, self.done = total, unit, 0
         self._began = self._shown = time.monotonic()
 
     def due(self, seconds: float) -> bool:
-        """True at most once in so many seconds."""
+        """Return True at most once in `seconds`, to limit how often progress is shown."""
         if time.monotonic() - self._shown < seconds:
             return False
         self._shown = time.monotonic()

@@ -10,7 +10,7 @@ from farfield._utils.names import FPR_MEANINGS
 from farfield.cli.arguments import AsJson, Device, Models, NoPictures, RunId, StudyName, StudyOrStore
 from farfield.cli.printing import print_json, print_rows, print_summary, say
 from farfield.errors import InputError, require_known
-from farfield.query.tables import TABLES, all_samples
+from farfield.query.tables import BY_METRIC, TABLES, build_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -77,8 +77,8 @@ def results(
 
 
 def _write_table(opened: "Results", name: str, filters: Filters, kind: str, file: IO[str] | None) -> None:
-    frame = all_samples(opened, *filters.values()) if name == "samples" else TABLES[name].build(opened)
-    if kind == "text" and TABLES[name].by_metric:
+    frame = build_table(opened, name, *filters.values())
+    if kind == "text" and name in BY_METRIC:
         say(f"By {opened.metric}: {FPR_MEANINGS[opened.metric]}.", "bold", file=file)
     elif name in ("summary", "by_dataset"):
         frame = frame.assign(metric=opened.metric)

@@ -90,7 +90,7 @@ def _show_dataset(name: str, path: str, *, is_ood: bool) -> Sequence[str]:
 
 
 def _show_model(name: str, train_classes: Sequence[str]) -> None:
-    from farfield.features.networks.preview import preview
+    from farfield.features.networks.from_timm import preview
 
     try:
         say(preview(name, train_classes).text(name))

@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 from threadpoolctl import ThreadpoolController
 
 from farfield._utils.arrays import Array, as_rows, spans
+from farfield._utils.display import html_view
 from farfield._utils.hashing import digest_bytes, digest_json
-from farfield._utils.html import html_view
 from farfield._utils.names import FUSED, VARIANTS
 from farfield._utils.progress import tracking
 from farfield.deploy.folder import checksum_of, locate_source, read_folder, refuse_code, with_prefix

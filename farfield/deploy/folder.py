@@ -18,7 +18,7 @@ import numpy as np
 import safetensors.numpy
 
 from farfield._utils.arrays import Array
-from farfield._utils.caches import cache_folder
+from farfield._utils.files import cache_folder
 from farfield._utils.hashing import digest_file, digest_json
 from farfield._utils.names import EXPORT_ARRAYS, EXPORT_CARD
 from farfield._utils.plugins import source_file

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from farfield.errors import PASSING_FAULTS
+from farfield.errors import RETRIED_ERRORS
 from farfield.flows.resources import is_small, with_sweep_device
 from farfield.flows.run import Run
 from farfield.flows.scheduler import MAX_RUNNING_GROUPS, RETRY_DELAYS, JobGroup, StartGroup
@@ -70,7 +70,7 @@ def _run_with_retries(group: JobGroup, ctx: RunContext) -> None:
     for delay in RETRY_DELAYS:
         try:
             return group.run(ctx)
-        except PASSING_FAULTS:
+        except RETRIED_ERRORS:
             if ctx.stop.wait(delay):
                 raise
     return group.run(ctx)

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from farfield._utils.display import html_view
 from farfield._utils.hashing import canonical_json
-from farfield._utils.html import html_view
 from farfield._utils.names import TRAIN
 from farfield.errors import FarfieldError, abbreviate, pluralise
 from farfield.features.data.listing import Listing

@@ -92,7 +92,7 @@ def serve_flow(
             )
             raise FarfieldError(f"Prefect's runner ended with status {runner.wait()}.")
         finally:
-            children.stop(runner, patience=3)  # time to pause its schedule
+            children.stop(runner, grace_seconds=3)  # time to pause its schedule
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import TypedDict
 
 import pandas as pd
 
-from farfield._utils.html import html_view
+from farfield._utils.display import html_view
 from farfield.errors import abbreviate, pluralise, require_known
 from farfield.evaluation.drift import DriftTest
 from farfield.features.data.listing import natural_order

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from farfield._utils.arrays import Array
+from farfield._utils.display import html_view
 from farfield._utils.hashing import Json, JsonObject, canonical_json
-from farfield._utils.html import html_view
 from farfield._utils.names import VAL
 from farfield.errors import NotComputedError, pluralise
 from farfield.evaluation.ood import BOOTSTRAPPED
@@ -45,7 +45,13 @@ class Comparison:
         )
 
     def headline(self, metric: str) -> pd.DataFrame:
-        """The changes in one metric at beta = 1 and for the rivals, the largest first."""
+        """Select the changes in one metric at beta = 1 and for the rivals, the largest first.
+
+        Parameters
+        ----------
+        metric
+            `auroc`, `fpr95` or `fpr95_openood`.
+        """
         rows = self.metrics[(self.metrics["metric"] == metric) & (self.metrics["beta"].fillna(1) == 1)]
         return rows.sort_values("change", key=abs, ascending=False, kind="stable")
 
@@ -55,12 +61,13 @@ class Comparison:
 
 
 def compare(before: View, after: View) -> Comparison:
-    inputs = pd.DataFrame(_differences(before, after), columns=["kind", "name", "what", "before", "after"])
-    return Comparison(before.catalog.run.id, after.catalog.run.id, inputs, _moved(before, after))
+    """Compare the inputs and the metrics of two runs."""
+    inputs = pd.DataFrame(_input_changes(before, after), columns=["kind", "name", "what", "before", "after"])
+    return Comparison(before.catalog.run.id, after.catalog.run.id, inputs, _metric_changes(before, after))
 
 
 def _facts(view: View) -> dict[tuple[str, str], JsonObject]:
-    """What went into a run, by kind and name."""
+    """Collect the settings, models, data sets and detectors of a run, by (kind, name)."""
     origin, summary = provenance(view), view.summary
     facts: dict[tuple[str, str], JsonObject] = {
         ("study", "settings"): {name: getattr(summary, name) for name in origin["settings"]},
@@ -78,7 +85,8 @@ def _facts(view: View) -> dict[tuple[str, str], JsonObject]:
     return facts
 
 
-def _differences(before: View, after: View) -> Iterator[tuple[str, str, str, str, str]]:
+def _input_changes(before: View, after: View) -> Iterator[tuple[str, str, str, str, str]]:
+    """Yield (kind, name, what, before, after) for each input that differs."""
     old, new = _facts(before), _facts(after)
     for kind, name in {**old, **new}:
         if (kind, name) not in old or (kind, name) not in new:
@@ -100,6 +108,7 @@ def _differences(before: View, after: View) -> Iterator[tuple[str, str, str, str
 
 
 def _flattened(facts: JsonObject, prefix: str = "") -> dict[str, str]:
+    """Flatten nested objects into text values under dotted names."""
     flat: dict[str, str] = {}
     for name, value in facts.items():
         flat |= (
@@ -114,8 +123,11 @@ def _text(value: Json) -> str:
     return "" if value is None else value if isinstance(value, str) else canonical_json(value).decode()
 
 
-def _moved(before: View, after: View) -> pd.DataFrame:
-    """Runs on the same images share their resamples, so their difference is paired."""
+def _metric_changes(before: View, after: View) -> pd.DataFrame:
+    """Tabulate the metrics that changed, each with a 95% interval of its change.
+
+    Runs on the same images share their bootstrap resamples, so the difference is paired.
+    """
     old, new = (sourced_metrics(view).reset_index(names="row") for view in (before, after))
     both = old.merge(new, on=_CASE, suffixes=("_before", "_after"))
     try:
@@ -123,7 +135,7 @@ def _moved(before: View, after: View) -> pd.DataFrame:
         changes -= load_replicates(before)[both["row_before"].to_numpy(int)]
         ends = np.quantile(changes, [0.025, 0.975], axis=2)
     except NotComputedError:
-        ends = _unpaired_ends(both, before, after)
+        ends = _unpaired_intervals(both, before, after)
     tables = []
     for index, metric in enumerate(BOOTSTRAPPED):
         was, now, (low, high) = both[f"{metric}_before"], both[f"{metric}_after"], ends[..., index]
@@ -133,8 +145,11 @@ def _moved(before: View, after: View) -> pd.DataFrame:
     return pd.concat(tables).sort_index(kind="stable", ignore_index=True)[_METRIC_COLUMNS]
 
 
-def _unpaired_ends(both: pd.DataFrame, before: View, after: View) -> Array:
-    """The intervals of the changes from each run's own, for a thinned run, which has no resamples left."""
+def _unpaired_intervals(both: pd.DataFrame, before: View, after: View) -> Array:
+    """Estimate the intervals (2, rows, metrics) of the changes from each run's own intervals.
+
+    This is for a thinned run, which has no bootstrap replicates left.
+    """
     old, new = (
         both[_CASE].merge(intervals(view, sourced_metrics(view)), how="left") for view in (before, after)
     )

@@ -1,4 +1,6 @@
-"""Tables about detection: metrics, intervals, and the choices of beta and of tuned settings."""
+"""Tables about detection: metrics, intervals, the choices of beta and of tuned settings, and scores."""
+
+import contextlib
 
 import numpy as np
 import pandas as pd
@@ -6,11 +8,12 @@ import pandas as pd
 from farfield._utils.arrays import Array
 from farfield._utils.names import NEW_MODEL, OOD_METRICS, SELECTORS, VARIANTS, beta_name
 from farfield.detectors.recommendation import shared_sets
-from farfield.errors import require_known
+from farfield.errors import NotComputedError, require_known
 from farfield.evaluation.ood import BOOTSTRAPPED, REPLICATES
 from farfield.query.view import View, stacked
 from farfield.steps.comparison import Selection
 from farfield.steps.metrics import Bootstrap, IdOnly, Metrics
+from farfield.steps.scores import Score
 from farfield.steps.tuning import Tune
 
 METRIC_COLUMNS = ["model", "dataset", "group", "detector", "beta", *OOD_METRICS]
@@ -18,7 +21,7 @@ GAINS = ["gain", "gain_low", "gain_high"]
 
 
 def sourced_metrics(view: View) -> pd.DataFrame:
-    """The metrics, with the key of each row's artifact as `source`."""
+    """Stack all the metrics, with the key of each row's artifact as `source`."""
     tables = []
     for entry, output in view.each(Metrics):
         table, group = output.metrics, view.summary.datasets[entry.dataset or ""].group
@@ -32,6 +35,7 @@ def sourced_metrics(view: View) -> pd.DataFrame:
 
 
 def intervals(view: View, metrics: pd.DataFrame) -> pd.DataFrame:
+    """Add 95% bootstrap intervals to the rows of `sourced_metrics`."""
     tables = []
     for entry, output in view.each(Bootstrap):
         of_family = metrics["detector"].isin([entry.part] if entry.part else VARIANTS)
@@ -47,6 +51,7 @@ def intervals(view: View, metrics: pd.DataFrame) -> pd.DataFrame:
 
 
 def _in_selector_order(table: pd.DataFrame, within: list[str], protocol: str) -> pd.DataFrame:
+    """Keep the selectors of one protocol, and sort by the columns `within` and then by selector."""
     require_known("protocol", protocol, ("new_dataset", "new_model"))
     if protocol == "new_model":
         table = table[table["selector"] != "regression"].replace({"selector": {NEW_MODEL: "regression"}})
@@ -59,6 +64,7 @@ def _in_selector_order(table: pd.DataFrame, within: list[str], protocol: str) ->
 
 
 def choices(view: View, metrics: pd.DataFrame, protocol: str) -> pd.DataFrame:
+    """Join each selector's choice of beta with the metrics at that beta."""
     selection, columns = view.find(Selection), [*METRIC_COLUMNS, "selector", *GAINS]
     if selection is None or (chosen := selection.choices) is None:
         return stacked([], columns)
@@ -67,11 +73,13 @@ def choices(view: View, metrics: pd.DataFrame, protocol: str) -> pd.DataFrame:
 
 
 def _model_keys(view: View) -> pd.DataFrame:
+    """Tabulate each model's name with the key by which `Selection` refers to it."""
     entries = IdOnly.entries(view.catalog)
     return pd.DataFrame([(entry.model, entry.key) for entry in entries], columns=["model", "key"])
 
 
 def gains(view: View, metrics: pd.DataFrame, protocol: str) -> pd.DataFrame:
+    """Tabulate each selector's mean FPR, and its gain over beta = 1."""
     selection, columns = (
         view.find(Selection),
         ["model", "detector", "selector", view.summary.metric, *GAINS, "sets"],
@@ -84,12 +92,13 @@ def gains(view: View, metrics: pd.DataFrame, protocol: str) -> pd.DataFrame:
 
 
 def regression(view: View) -> pd.DataFrame:
+    """Tabulate how well the regression predicts the best beta."""
     columns = ["detector", "protocol", "cases", "mae", "r2", view.summary.metric]
     return view.gather(Selection, lambda output: output.regression, columns)[columns]
 
 
 def load_replicates(view: View) -> Array:
-    """The bootstrap replicates of each row of `sourced_metrics`, of shape (rows, metrics, replicates)."""
+    """Load the bootstrap replicates (rows, metrics, replicates) of the rows of `sourced_metrics`."""
     parts = [np.empty((0, len(BOOTSTRAPPED), REPLICATES))]
     for entry, output in view.each(Metrics):
         resampled = view.find(Bootstrap, entry.model, entry.dataset, entry.part)
@@ -100,12 +109,13 @@ def load_replicates(view: View) -> Array:
 
 
 def on_shared_sets(table: pd.DataFrame) -> pd.DataFrame:
-    """The rows of the data sets that all its models have. If they share none, all the rows."""
+    """Keep the rows of the data sets that all models have. If they share none, keep every row."""
     shared = shared_sets(table)
     return table[table["dataset"].isin(shared)] if shared else table
 
 
 def tuning(view: View) -> pd.DataFrame:
+    """Stack the trials of every tuned detector, with each candidate setting by name."""
     tables = []
     for entry, tuned in view.each(Tune):
         trials = tuned.trials.assign(model=entry.model)
@@ -121,8 +131,36 @@ def tuning(view: View) -> pd.DataFrame:
 
 
 def tuned_settings(view: View) -> pd.DataFrame:
-    """The `setting` and `beta` that the tuning sets chose, for each model and detector."""
+    """Tabulate the `setting` and `beta` that the tuning sets chose, for each model and detector."""
     trials = tuning(view)
     return trials.loc[trials["chosen"].astype(bool), ["model", "detector", "setting", "beta"]].astype(
         {"beta": float}
     )
+
+
+def detector_scores(view: View, model: str, dataset: str, detector: str, beta: float) -> Array:
+    """Load one detector's scores (N,) of one set. Only the Mahalanobis variants use `beta`."""
+    from farfield.query.arrays import scores
+
+    if detector in VARIANTS:
+        return np.asarray(view.load(Score, model, dataset, beta_name(beta)).score[VARIANTS.index(detector)])
+    return scores(view, model, dataset, detector).to_numpy()
+
+
+def samples(view: View, model: str, dataset: str, beta: float) -> pd.DataFrame:
+    """Tabulate each image with every detector's score. See `Results.samples`."""
+    require_known("beta", beta_name(beta), map(beta_name, view.summary.betas))
+    view.embedding(model, dataset)  # raises, with the reason, if the model has no such set
+    index = view.index(model, dataset)
+    table = pd.DataFrame({"path": None, "label": index.labels.per_row(), "digest": None}, dtype=object)
+    if index.samples is not None:
+        table = table.assign(path=index.samples["path"], digest=index.samples["digest"].map(bytes.hex))
+    if view.entry(Score, model, dataset, beta_name(beta)) is None:  # train is not scored
+        return table.rename_axis("sample")
+    scores = {
+        row.detector: row.values for row in view.load(Score, model, dataset, beta_name(beta)).by_detector()
+    }
+    for name in view.summary.detectors:
+        with contextlib.suppress(NotComputedError):  # not defined for this model, which the notes say
+            scores[name] = detector_scores(view, model, dataset, name, beta)
+    return pd.concat([table, pd.DataFrame(scores)], axis=1).rename_axis("sample")

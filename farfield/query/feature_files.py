@@ -34,11 +34,13 @@ def write_features(features: xr.Dataset, destinations: Sequence[Destination]) ->
 
 
 def _text_columns(features: xr.Dataset) -> list[str]:
+    """List the text columns to write, which include `label` only if some row has one."""
     labelled = any(label is not None for label in features["label"].values)
     return ["path", "label", "digest"] if labelled else ["path", "digest"]
 
 
 def _blocks(features: xr.Dataset) -> Iterator[tuple[slice, Array]]:
+    """Yield each block's slice and its embeddings (rows, d), so that memory stays bounded."""
     count, width = features["embedding"].shape
     for span in spans(count, max(1, _BLOCK_BYTES // (4 * width))):
         yield span, features["embedding"][span].values

@@ -19,13 +19,14 @@ _LATEX = {
 
 
 def cell(value: Any) -> str:
+    """Format one value, with four significant digits for a float and nothing for a missing one."""
     if isinstance(value, float):
         return "" if value != value else f"{value:.4g}"
     return "" if value is None or value is pd.NA else str(value)
 
 
 def cells(table: pd.DataFrame) -> list[list[str]]:
-    """The header and the rows, as text."""
+    """Format the header and the rows as lists of text."""
     return [
         list(map(str, table.columns)),
         *([cell(value) for value in row] for row in table.itertuples(index=False)),
@@ -43,23 +44,25 @@ def inert(value: Any) -> Any:
 
 
 def as_csv(table: pd.DataFrame) -> str:
+    """Format a table as CSV, in which no text can run as a spreadsheet's formula."""
     safe = table.apply(lambda column: column if pd.api.types.is_numeric_dtype(column) else column.map(inert))
     return str((safe if len(table) else table).rename(columns=inert).to_csv(index=False, lineterminator="\n"))
 
 
 def markdown_text(text: str) -> str:
+    """Escape text so that Markdown shows it as written, on one line."""
     return re.sub(r"[\\`*\[\]<>|~&$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", text).replace("\n", " ")
 
 
 def _marked_up(
-    table: pd.DataFrame, escape: Callable[[str], str], bold: pd.DataFrame | None, in_bold: str
+    table: pd.DataFrame, escape: Callable[[str], str], bold: pd.DataFrame | None, bold_template: str
 ) -> list[list[str]]:
-    """The header and the rows, escaped. With a `bold` mask, figures have two decimals, as in a paper."""
+    """Escape the header and the rows. With a `bold` mask, figures get two decimals, as in a paper."""
     if bold is None:
         return [list(map(escape, row)) for row in cells(table)]
     header, *rows = ([escape(text) for text in row] for row in cells(with_two_decimals(table)))
     for row, column in np.argwhere(bold.to_numpy()):
-        rows[row][column] = in_bold.format(rows[row][column])
+        rows[row][column] = bold_template.format(rows[row][column])
     return [header, *rows]
 
 
@@ -68,13 +71,14 @@ def with_two_decimals(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def as_markdown(table: pd.DataFrame, bold: pd.DataFrame | None = None) -> str:
+    """Format a table as Markdown. `bold` is a mask of the cells to emphasise."""
     header, *rows = _marked_up(table, markdown_text, bold, "**{}**")
     rule = ["---:" if pd.api.types.is_numeric_dtype(kind) else "---" for kind in table.dtypes]
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
 def as_latex(table: pd.DataFrame, bold: pd.DataFrame | None = None) -> str:
-    """A booktabs `tabular`."""
+    """Format a table as a booktabs `tabular`. `bold` is a mask of the cells to emphasise."""
 
     def escaped(text: str) -> str:
         return re.sub(r"[\\~^<>|\[&%$#_{}]", lambda match: _LATEX.get(match[0], f"\\{match[0]}"), text)

@@ -1,4 +1,4 @@
-"""The table that a paper prints: each detector's means over each group of OOD sets."""
+"""The table that a paper prints, with each detector's means over each group of OOD sets, and its layouts."""
 
 import functools
 import logging
@@ -14,8 +14,7 @@ from farfield.detectors.recommendation import comparable
 from farfield.detectors.selectors import best_rows
 from farfield.errors import InputError, NotComputedError
 from farfield.evaluation.ood import BOOTSTRAPPED, Resampled, ood_metrics, replicate_metrics
-from farfield.query.detection import load_replicates, tuned_settings
-from farfield.query.samples import detector_scores
+from farfield.query.detection import detector_scores, load_replicates, tuned_settings
 from farfield.query.view import View
 from farfield.steps.safety import Accuracy
 from farfield.steps.scores import Score
@@ -26,13 +25,14 @@ COLUMNS = [
     *("accuracy", "sets", "beta", "oracle"),
 ]
 ORACLE = "oracle"
-_MOST_RESAMPLED = 200_000  # pooled ID rows. Resampling takes 1 kB for each
+_ROW_KEYS = ["model", "detector", "setting"]
+_MAX_RESAMPLED = 200_000  # pooled ID rows. Resampling takes 1 kB for each
 
 log = logging.getLogger(__name__)
 
 
 def leaderboard(view: View, metrics: pd.DataFrame, *, full_spectrum: bool) -> pd.DataFrame:
-    """A row for each model, detector, setting and group. A set without a group is a group of its own."""
+    """Build a row for each model, detector, setting and group. A set without a group is its own group."""
     metrics = metrics.assign(group=metrics["group"].fillna(metrics["dataset"]))
     by_group = [comparable(rows) for _, rows in metrics.groupby("group", sort=False)]
     if not by_group:
@@ -81,6 +81,7 @@ def _settings(
 
 
 def _stored_replicates(view: View, rows: int) -> Array:
+    """Load the bootstrap replicates (rows, metrics, replicates), or NaN if the run was thinned."""
     try:
         return load_replicates(view)
     except NotComputedError as error:
@@ -89,6 +90,7 @@ def _stored_replicates(view: View, rows: int) -> Array:
 
 
 def _id_sets(view: View, model: str, full_spectrum: bool) -> list[str]:
+    """List the sets that count as ID: val, and under `full_spectrum` the shifted sets too."""
     if not full_spectrum:
         return [VAL]
     shifted = view.summary.datasets_with_role("shifted")
@@ -101,7 +103,7 @@ def _id_sets(view: View, model: str, full_spectrum: bool) -> list[str]:
 
 
 def _accuracy(view: View, model: str, id_sets: list[str]) -> float:
-    """The accuracy over all the images of the ID sets."""
+    """Compute the accuracy over all the images of the ID sets."""
     by_set = [view.find(Accuracy, model, name) for name in id_sets]
     sizes = [view.index(model, name).rows for name in id_sets]
     return float(np.average([item.accuracy if item else np.nan for item in by_set], weights=sizes))
@@ -109,12 +111,13 @@ def _accuracy(view: View, model: str, id_sets: list[str]) -> float:
 
 @dataclass(frozen=True, eq=False)
 class _PooledId:
-    """Measures from the stored scores, with each model's val and shifted sets together as ID."""
+    """Metrics computed from the stored scores, with each model's val and shifted sets together as ID."""
 
     view: View
     id_sets: Mapping[str, list[str]]
 
     def remeasured(self, metrics: pd.DataFrame) -> pd.DataFrame:
+        """Replace the OOD metrics in each row by those against the pooled ID scores."""
         figures: dict[int, dict[str, float]] = {}
         for _, rows in metrics.groupby(["model", "beta", "detector"], dropna=False):
             id_scores, ood_scores = self._scores(rows)
@@ -124,45 +127,61 @@ class _PooledId:
         return metrics.drop(columns=list(OOD_METRICS)).join(pd.DataFrame.from_dict(figures, orient="index"))
 
     def replicates(self, rows: pd.DataFrame) -> Array:
-        """Shape (rows, metrics, replicates)."""
+        """Compute the bootstrap replicates (rows, metrics, replicates) of one model and detector."""
         replicates = {}
         for _, at_beta in rows.groupby("beta", dropna=False):
             id_scores, ood_scores = self._scores(at_beta)
-            if len(id_scores) > _MOST_RESAMPLED:
-                id_scores = np.random.default_rng(0).choice(id_scores, _MOST_RESAMPLED, replace=False)
+            if len(id_scores) > _MAX_RESAMPLED:
+                id_scores = np.random.default_rng(0).choice(id_scores, _MAX_RESAMPLED, replace=False)
             resampled = Resampled.of(id_scores, is_id=True)
             for row, scores in zip(at_beta.index, ood_scores, strict=True):
                 replicates[row] = replicate_metrics(resampled, Resampled.of(scores, is_id=False))
         return np.stack([replicates[row] for row in rows.index])
 
     def _scores(self, rows: pd.DataFrame) -> tuple[Array, list[Array]]:
-        """The ID scores, and those of each row's OOD set, for rows of one model, detector and beta."""
+        """Load the pooled ID scores, and each row's OOD scores, for one model, detector and beta."""
         model, detector, beta = rows[["model", "detector", "beta"]].iloc[0]
         scores = functools.partial(detector_scores, self.view, model, detector=detector, beta=beta)
-        return np.concatenate([scores(name) for name in self.id_sets[model]]), list(
-            map(scores, rows["dataset"])
-        )
+        id_scores = np.concatenate([scores(name) for name in self.id_sets[model]])
+        return id_scores, [scores(name) for name in rows["dataset"]]
 
 
 def side_by_side(board: pd.DataFrame, metric: str) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The leaderboard with its groups as columns, in percent, and a mask of the best cell in each column.
+    """Lay out the leaderboard for a paper, in percent, with its groups as columns.
 
-    An oracle is a bound and not a method, so it is never the best.
+    Also return a mask of the best cell in each column. An oracle is a bound, so it is never the best.
     """
-    names = ["model", "detector", "setting"]
     wide = (
-        board.drop_duplicates(names)
-        .set_index(names)[["accuracy"]]
+        board.drop_duplicates(_ROW_KEYS)
+        .set_index(_ROW_KEYS)[["accuracy"]]
         .rename(columns={"accuracy": "ID accuracy"})
     )
     for group, rows in board.groupby("group", sort=False):
         for figure in dict.fromkeys(["auroc", metric, *BOOTSTRAPPED]):
-            wide[f"{group} {figure}"] = rows.set_index(names)[figure]
+            wide[f"{group} {figure}"] = rows.set_index(_ROW_KEYS)[figure]
     wide = (100 * wide.astype(float)).round(2).reset_index()
     best = pd.DataFrame(False, wide.index, wide.columns)
-    for column in wide.columns[len(names) + 1 :]:
+    for column in wide.columns[len(_ROW_KEYS) + 1 :]:
         figures = wide.loc[wide["setting"] != ORACLE, column]
         best.loc[figures.index, column] = figures == (
             figures.max() if column.endswith("auroc") else figures.min()
         )
     return wide.replace({"setting": {ORACLE: "oracle (bound)"}}), best
+
+
+def ranked(board: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """Lay out the leaderboard for the report, sorted by mean FPR and without the oracles."""
+    if not len(board):
+        return pd.DataFrame()
+    board = board[~board["oracle"]].set_index(_ROW_KEYS)
+    groups = list(board.groupby("group", sort=False))
+    columns = {f"{name}, {group}": rows[name] for name in (metric, "auroc") for group, rows in groups}
+    table = pd.DataFrame(columns)
+    shared = [
+        rows for _, rows in groups if set(rows.index.unique("model")) == set(board.index.unique("model"))
+    ]
+    if shared:
+        totals = sum(rows[metric] * rows["sets"] for rows in shared) / sum(rows["sets"] for rows in shared)
+        table.insert(0, f"{metric}, all sets", totals)
+    table = table.sort_values(table.columns[0], kind="stable")
+    return table.map("{:.3f}".format, na_action="ignore").reset_index()

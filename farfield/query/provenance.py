@@ -38,6 +38,7 @@ class Provenance(TypedDict):
 
 
 def provenance(view: View) -> Provenance:
+    """Collect the versions, settings, models and data sets of a run."""
     run, summary = view.catalog.run, view.summary
     return Provenance(
         study=run.study,
@@ -58,6 +59,7 @@ def provenance(view: View) -> Provenance:
 
 
 def inputs_table(view: View) -> pd.DataFrame:
+    """Tabulate how each data set was read."""
     rows = [
         vars(reading)
         | {"class_names": ", ".join(reading.class_names), "left_out": "; ".join(reading.left_out)}
@@ -67,6 +69,7 @@ def inputs_table(view: View) -> pd.DataFrame:
 
 
 def _of_model(view: View, model: str) -> JsonObject:
+    """Collect what the run recorded about a model's network, embeddings and fit."""
     facts: dict[str, Json] = {}
     if resolved := view.find(Resolve, model):
         facts |= {"name": resolved.name, "revision": resolved.revision, **resolved.identity.to_json()}
@@ -92,6 +95,7 @@ def _of_model(view: View, model: str) -> JsonObject:
 
 
 def _of_datasets(view: View) -> dict[str, JsonObject]:
+    """Collect each data set's role, counts and digest."""
     datasets = {name: info.to_json() for name, info in view.summary.datasets.items()}
     for entry, index in view.each(Index):
         datasets[entry.dataset or ""] |= {

@@ -10,7 +10,7 @@ from farfield.steps.metrics import IdOnly, Metrics
 from farfield.steps.rivals import ScoreRival
 
 _UNMEASURED = "The study has no OOD set, so the detection rate was not measured."
-_TRUST = {
+_EVIDENCE = {
     FUSED: "Of the rules that need no OOD data, fused did best in farfield's own studies, mostly on far OOD.",
     "md": "In farfield's own studies beta 1 beat beta 0, and `fuse: true` on a model did better on far OOD.",
 }
@@ -19,7 +19,21 @@ _SPREAD = "FPRs there ran from under 0.1 to over 0.7, so add OOD sets to know yo
 
 @dataclass(frozen=True)
 class Recommendation:
-    """One backbone, detector and beta. `fpr` and `interval` are None if the study has no OOD set."""
+    """The backbone, detector and beta to use. `str()` gives it as a sentence.
+
+    Attributes
+    ----------
+    model, detector
+        Their names in the study.
+    beta
+        None for a detector that has no beta.
+    metric
+        The convention of FPR that `fpr` follows.
+    fpr, interval
+        The FPR to expect, and its 95% bootstrap interval. Both are None if the study has no OOD set.
+    basis
+        How it was chosen, and how far the figure can be trusted.
+    """
 
     model: str
     detector: str
@@ -31,6 +45,7 @@ class Recommendation:
 
     @property
     def choice(self) -> str:
+        """Name the choice, as in `md at beta 1 on resnet50`."""
         return describe_choice(self.model, self.detector, self.beta)
 
     def __str__(self) -> str:
@@ -45,10 +60,12 @@ def describe_choice(model: str, detector: str, beta: float | None) -> str:
 
 
 def has_recommendation(view: View) -> bool:
+    """Check whether the step that recommends has finished."""
     return bool(view.find(Recommend if view.entry(Recommend) else Selection))
 
 
 def recommendation(view: View) -> Recommendation:
+    """Load a run's recommendation, and put its basis into words."""
     if not view.entry(Recommend) and (advice := view.load(Selection).recommendation):
         return _by_lowest_mean(view, advice)
     recommended = view.load(Recommend)
@@ -71,19 +88,20 @@ def recommendation(view: View) -> Recommendation:
 
 
 def _without_ood_sets(view: View, most_accurate: set[str]) -> Recommendation:
+    """Recommend the most accurate backbone, with the fused detector if it has one, or else `md`."""
     models = IdOnly.entries(view.catalog)
     model = next(str(entry.model) for entry in models if entry.key in most_accurate)
     detector = FUSED if view.find(ScoreRival, model, VAL, FUSED) else "md"
     distinct = len({entry.key for entry in models})
     why = "No backbone is more accurate on val. " if len(most_accurate) < distinct else ""
-    basis = f"{why}{_UNMEASURED} {_TRUST[detector]} {_SPREAD}"
+    basis = f"{why}{_UNMEASURED} {_EVIDENCE[detector]} {_SPREAD}"
     return Recommendation(
         model, detector, 1.0 if detector == "md" else None, view.summary.metric, None, None, basis
     )
 
 
 def _by_lowest_mean(view: View, advice: Advice) -> Recommendation:
-    """The recommendation of a run of release 0.1.0, which `selection` stored."""
+    """Read the recommendation of a run of release 0.1.0, which `selection` stored."""
     if not (sets := len(advice["sources"])):
         several = len({entry.key for entry in IdOnly.entries(view.catalog)}) > 1
         basis = f"It is the most accurate backbone. {_UNMEASURED}" if several else _UNMEASURED
@@ -98,12 +116,13 @@ def _by_lowest_mean(view: View, advice: Advice) -> Recommendation:
 
 
 def _measured(view: View, advice: Advice, basis: str) -> Recommendation:
+    """Build a recommendation whose FPR was measured on OOD sets."""
     low, high = advice["interval"]
     return Recommendation(*_named(view, advice), view.summary.metric, advice["fpr"], (low, high), basis)
 
 
 def _named(view: View, advice: Advice) -> tuple[str, str, float | None]:
-    """The model, the detector and the beta, with the study's names in place of keys."""
+    """Return the model, the detector and the beta, with the study's names in place of keys."""
     model = next(entry.model for entry in IdOnly.entries(view.catalog) if entry.key == advice["model"])
     rivals = (entry.part for entry in Metrics.entries(view.catalog) if entry.key in advice["sources"])
     return str(model), advice["detector"] or str(next(rivals)), advice["beta"]

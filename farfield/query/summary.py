@@ -1,19 +1,26 @@
-"""The summary of a run: its tables, what to use, what to beware of, and the next command."""
+"""The summary of a run: its tables, the recommendation, warnings about the results, and the next command."""
 
+import contextlib
+import math
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
-from farfield._utils.names import FPR_MEANINGS, FUSED, SELECTORS, VAL
-from farfield.detectors.recommendation import shared_sets
+from farfield._utils.names import FPR_MEANINGS, FUSED, SELECTORS, TRAIN, VAL
+from farfield.detectors.recommendation import CANDIDATE, shared_sets
+from farfield.detectors.registry import DEFAULT_RIVALS
 from farfield.detectors.selectors import best_rows
-from farfield.errors import pluralise
-from farfield.query.cautions import cautions
+from farfield.errors import NotComputedError, abbreviate, pluralise
 from farfield.query.detection import on_shared_sets
 from farfield.query.formats import as_markdown, markdown_text
 from farfield.query.recommendation import has_recommendation
 from farfield.query.results import Results
+from farfield.steps.comparison import Selection
+from farfield.steps.rivals import ScoreRival
+from farfield.steps.safety import Accuracy
 
 HEADINGS = {"standard": "beta 0", "plus_plus": "beta 1", "oracle": "oracle (bound)"}
 _SELECTOR_LEGEND = (
@@ -21,9 +28,13 @@ _SELECTOR_LEGEND = (
     "The oracle sees the target set, so it is an optimistic bound and not a method.",
 )
 
+_MAX_HEAD_DEFICIT = 0.15  # a head this much less accurate than the nearest class probably has other classes
+
 
 @dataclass(frozen=True)
 class Section:
+    """One part of the summary, which the terminal and Prefect's UI each show in their own way."""
+
     title: str
     table: pd.DataFrame | None = None
     lines: tuple[str, ...] = ()
@@ -37,8 +48,9 @@ class Section:
 
 
 def selector_table(results: Results, *, by_dataset: bool = False) -> pd.DataFrame:
-    """The paper's Table 1: FPR for each selector, and in brackets its beta, or the median over the sets."""
-    chosen, index, rows = results.beta_predictions(), ["dataset"] * by_dataset + ["model", "detector"], []
+    """Lay out the paper's Table 1: each selector's FPR, and in brackets its beta or median beta."""
+    chosen, rows = results.beta_predictions(), []
+    index = ["dataset", "model", "detector"] if by_dataset else ["model", "detector"]
     all_sets = chosen.groupby("model")["dataset"].nunique().to_dict()
     chosen = chosen if by_dataset else on_shared_sets(chosen)
     gains = (chosen if by_dataset else results.gains()).set_index([*index, "selector"])["gain_low"].to_dict()
@@ -46,7 +58,8 @@ def selector_table(results: Results, *, by_dataset: bool = False) -> pd.DataFram
         row = dict(zip(index, names, strict=True))
         for selector, part in of_row.groupby("selector", sort=False):
             text = f"{part[results.metric].mean():.3f}"
-            same_sets = by_dataset or len(part) == all_sets[row["model"]]  # as the gain's interval is over
+            # The gain's interval is over all the model's sets, so it applies only to a mean over those.
+            same_sets = by_dataset or len(part) == all_sets[row["model"]]
             if gains[*names, selector] > 0 and selector != "oracle" and same_sets:
                 text += "*"
             if selector not in ("standard", "plus_plus"):
@@ -60,7 +73,7 @@ def selector_table(results: Results, *, by_dataset: bool = False) -> pd.DataFram
 
 
 def headline_table(results: Results) -> pd.DataFrame:
-    """For each model, the mean FPR of the detectors that most readers ask about."""
+    """Lay out each model's mean FPR for Mahalanobis, the fused detector and the best rival."""
     metrics, metric = on_shared_sets(results.metrics()), results.metric
     md, rivals = metrics[metrics["detector"] == "md"], metrics[metrics["beta"].isna()]
     columns = {
@@ -83,7 +96,7 @@ def headline_table(results: Results) -> pd.DataFrame:
 
 
 def summary_sections(results: Results, *, brief: bool = False) -> list[Section]:
-    """The tables, and then the answer. A `brief` summary has one line for each model."""
+    """Build the summary's sections in order. A `brief` one has one table row for each model."""
     metrics, sections = on_shared_sets(results.metrics()), []
     if len(metrics):
         sets = (
@@ -113,6 +126,7 @@ def summary_sections(results: Results, *, brief: bool = False) -> list[Section]:
 
 
 def _rival_sections(metrics: pd.DataFrame, metric: str) -> list[Section]:
+    """Build the section on the detectors that have no beta, if the study has any."""
     if not len(rivals := metrics[metrics["beta"].isna()]):
         return []
     means = rivals.pivot_table(metric, "model", "detector", sort=False).map(
@@ -122,6 +136,7 @@ def _rival_sections(metrics: pd.DataFrame, metric: str) -> list[Section]:
 
 
 def _next_command(results: Results) -> str:
+    """Suggest a command: to run again, to list what is unfinished, or to export."""
     study = results.definition
     if study and study.file and (results.outdated or len(results.unfinished())):
         return shlex.join(["farfield", "run", study.file])
@@ -132,7 +147,7 @@ def _next_command(results: Results) -> str:
 
 
 def safety_table(results: Results) -> pd.DataFrame:
-    """The safety summary as text, measures against configurations. The longer list gives the rows."""
+    """Lay out the safety summary as text, measures against configurations, with the longer as rows."""
     table = results.safety_summary()
     text = [
         f"{mean:.3f} ± {deviation:.3f}" if seeds > 1 else f"{mean:.3f}"
@@ -148,3 +163,143 @@ def safety_table(results: Results) -> pd.DataFrame:
         .rename_axis(columns=None)
         .reset_index()
     )
+
+
+def cautions(results: Results) -> Iterator[str]:
+    """Yield the warnings that a reader should see before trusting a run's results."""
+    yield from results.outdated
+    yield from results.view.summary.notes
+    for find in (
+        _omissions,
+        _unequal_sets,
+        _weak_estimates,
+        _close_calls,
+        _better_plugins,
+        _large_k,
+        _absent_rivals,
+    ):
+        yield from find(results)
+
+
+def _omissions(results: Results) -> Iterator[str]:
+    """Warn of unfinished models, skipped images and a skipped regression."""
+    if missing := list(results.unfinished()["model"].dropna().unique()):
+        yield f"Not finished, so some or all of their results are missing here: {abbreviate(missing)}."
+    for dataset, count in results.skipped()["dataset"].value_counts().items():
+        yield f"{pluralise(count, 'undecodable image')} in {dataset} left out. See the table `skipped`."
+    selection = results.view.find(Selection)
+    if selection and selection.no_regression and results.view.summary.datasets_with_role("ood"):
+        yield f"The regression was skipped: {selection.no_regression}."
+
+
+def _weak_estimates(results: Results) -> Iterator[str]:
+    """Warn of too few train rows, best betas on the grid's edge, and a suspiciously poor head."""
+    ranking, targets, summary = results.ranking(), results.beta_targets(), results.view.summary
+    if few := ranking.loc[ranking["few_rows"].astype(bool), "model"].tolist():
+        shrunk = "Ledoit-Wolf shrinkage was applied. " if summary.shrinkage == "auto" else ""
+        models = abbreviate(few)
+        yield f"Few train rows for their width (N - K < 4d): {models}. {shrunk}More images would help."
+    if len(summary.betas) > 2 and (edges := targets["on_edge"].sum()):
+        yield f"Best betas on the edge of the grid: {edges} of {len(targets)}. A wider one might do better."
+    for entry, val in results.view.each(Accuracy):
+        by_nearest = val.nearest_class_accuracy or 0
+        if entry.dataset == VAL and val.accuracy < by_nearest - _MAX_HEAD_DEFICIT:
+            yield (
+                f"The head of {entry.model} gets {val.accuracy:.0%} of val right, and the nearest class "
+                f"{by_nearest:.0%}. Check that its classes are the study's."
+            )
+
+
+def _unequal_sets(results: Results) -> Iterator[str]:
+    """Warn if the models were not all measured on the same OOD sets."""
+    metrics = results.metrics()
+    shared = shared_sets(metrics)
+    if not (partial := [name for name in metrics["dataset"].unique() if name not in shared]):
+        return
+    if shared:
+        yield f"Not every model has {abbreviate(partial)}, so the means that compare models leave that out."
+    else:
+        yield "The models share no OOD set. Each mean is over other sets, so they cannot be compared."
+
+
+def _close_calls(results: Results) -> Iterator[str]:
+    """Warn if the backbone was chosen by accuracy alone, and its lead may be chance."""
+    view = results.view
+    on_val = {entry.model: item.accuracy for entry, item in view.each(Accuracy) if entry.dataset == VAL}
+    if len(results.metrics()) or len(on_val) < 2 or not has_recommendation(view):
+        return
+    chosen = results.recommendation().model
+    best = on_val.pop(chosen, 0)
+    second = max(on_val, key=on_val.__getitem__)
+    rows = view.index(chosen, VAL).rows
+    lead, errors = round(rows * (best - on_val[second])), rows * (2 - best - on_val[second])
+    if lead <= 2 * math.sqrt(errors):  # McNemar's test, with every error taken to be one model's alone
+        yield (
+            f"{chosen} leads {second} by {pluralise(lead, 'val image')} of {rows:,}, which may be "
+            "chance. OOD "
+            "sets would choose between them."
+        )
+
+
+def _better_plugins(results: Results) -> Iterator[str]:
+    """Warn if a user's own detector beats the recommendation, which is always a built-in one."""
+    plugins = [name for name, kind in results.view.summary.detectors.items() if ":" in kind]
+    metrics = on_shared_sets(results.metrics())
+    if not (metrics["detector"].isin(plugins).any() and has_recommendation(results.view)):
+        return
+    recommended = results.recommendation()
+    means = (
+        metrics.fillna({"beta": 1})
+        .groupby(["model", "detector", "beta"], as_index=False)[[results.metric]]
+        .mean()
+    )
+    of_recommended = means.merge(
+        pd.DataFrame(
+            [(recommended.model, recommended.detector, 1 if recommended.beta is None else recommended.beta)],
+            columns=CANDIDATE,
+        )
+    )
+    model, name, _, fpr = means[means["detector"].isin(plugins)].sort_values(results.metric).iloc[0]
+    if fpr < (recommended_fpr := of_recommended[results.metric].min()):
+        yield (
+            f"Your own {name} on {model} has a lower mean {results.metric} than the recommendation: "
+            f"{fpr:.3f} "
+            f"against {recommended_fpr:.3f}. Only built-in detectors are recommended, since only they can "
+            "be exported."
+        )
+
+
+def _large_k(results: Results) -> Iterator[str]:
+    """Warn if a k-NN detector's k exceeds the size of the smallest train class."""
+    view, too_large = results.view, dict[str, list[str]]()
+    for entry, scores in view.each(ScoreRival):
+        if entry.dataset != VAL or view.summary.detectors.get(entry.part or "") != "knn":
+            continue
+        from farfield.detectors.rivals import make_rival
+
+        k = make_rival("knn", scores.arguments, None).get_params()["k"]
+        with contextlib.suppress(NotComputedError):  # a thinned run no longer has each row's class
+            smallest = np.bincount(view.index(str(entry.model), TRAIN).class_codes()[0]).min()
+            if k > smallest:
+                note = (
+                    f"{entry.part} has k = {k}, but the smallest train class has {pluralise(smallest, 'row')}"
+                )
+                too_large.setdefault(note, []).append(str(entry.model))
+    for note, models in too_large.items():
+        yield f"{note}, so its k-th neighbour is of another class ({abbreviate(models)}). Lower `k`."
+
+
+def _absent_rivals(results: Results) -> Iterator[str]:
+    """Say why a detector that the study asked for has no scores for some models."""
+    view, absent = results.view, dict[tuple[str, str], list[str]]()
+    for name, kind in view.summary.detectors.items():
+        if name in DEFAULT_RIVALS or kind == FUSED:
+            continue
+        for model in results.ranking()["model"]:
+            if not view.entry(ScoreRival, model, VAL, name):
+                reason = "it needs logits for the train classes, which `linear_probe: true` provides."
+                absent.setdefault((name, reason), []).append(model)
+            elif (scores := view.find(ScoreRival, model, VAL, name)) and scores.skipped:
+                absent.setdefault((name, scores.skipped), []).append(model)
+    for (name, reason), models in absent.items():
+        yield f"{name} was left out for {abbreviate(models)}: {reason}"

@@ -27,7 +27,7 @@ class TrainImages:
     is_origin: bool
 
     def nearest(self, rows: Array) -> pd.DataFrame:
-        """The `path`, `label` and `digest` of the train image nearest to each row, by cosine."""
+        """Find the `path`, `label` and `digest` of the train image nearest to each row (N, d), by cosine."""
         view = self.results.view
         train = view.embedding(self.model, TRAIN)
         assert train.digests is not None
@@ -35,11 +35,11 @@ class TrainImages:
         nearest = nearest_in_blocks(radial_map(rows, 1.0), blocks, 1)[1][:, 0]
         distinct, places = np.unique(nearest, return_inverse=True)
         digests = [digest.tobytes() for digest in train.digests.take(distinct)[places]]
-        return arrays.samples(view, self.model, TRAIN).take(nearest).assign(digest=digests)
+        return arrays.labels_and_paths(view, self.model, TRAIN).take(nearest).assign(digest=digests)
 
 
 def find_train_images(source: StudyLike, study: str, run: str, backbone: Backbone) -> TrainImages | None:
-    """The run that an export was made from, or else its study's latest, if that embedded train alike."""
+    """Find the run that an export was made from, or else the latest with the same network and feature."""
     for run_id in (run, None):
         try:
             results = open_store(source, study, run_id)

@@ -22,11 +22,14 @@ from farfield.study.summary import StudySummary
 
 @dataclass(frozen=True)
 class View:
+    """A run's catalog with its store. An output is named by its step, model, data set and part."""
+
     store: Store
     catalog: Catalog
 
     @functools.cached_property
     def summary(self) -> StudySummary:
+        """Parse what the catalog recorded of the study: its models, data sets and settings."""
         return StudySummary.from_json(self.catalog.outline)
 
     @functools.cached_property
@@ -34,6 +37,7 @@ class View:
         return {entry.slot: entry for entry in self.catalog.entries}
 
     def check_names(self, model: str | None = None, dataset: str | None = None) -> None:
+        """Raise `UnknownNameError` unless the run has this model and this data set."""
         if model is not None:
             require_known("model", model, self.summary.models)
         if dataset is not None:
@@ -46,7 +50,7 @@ class View:
         dataset: str | None = None,
         part: str | None = None,
     ) -> Entry | None:
-        """The study's entry for a step, whether or not it is finished."""
+        """Look up a step's entry in the catalog, whether or not the step is finished."""
         return self._by_slot.get((step.name, model, dataset, part))
 
     def find(
@@ -56,7 +60,7 @@ class View:
         dataset: str | None = None,
         part: str | None = None,
     ) -> Loaded | None:
-        """A step's output, if it is finished."""
+        """Load a step's output, or return None if it is not finished."""
         entry = self.entry(step, model, dataset, part)
         if entry is None or entry.key is None or entry.state != "done":
             return None
@@ -69,7 +73,7 @@ class View:
         dataset: str | None = None,
         part: str | None = None,
     ) -> Loaded:
-        """A step's output, or an error that says why there is none."""
+        """Load a step's output, or raise `NotComputedError` with the reason why there is none."""
         self.check_names(model, dataset)
         if output := self.find(step, model, dataset, part):
             return output
@@ -83,17 +87,19 @@ class View:
         raise NotComputedError(f"There is no result for {label(step.name, model, dataset)}: {why}")
 
     def embedding(self, model: str, dataset: str) -> Embedding:
+        """Load a model's embeddings of a data set, whether they were computed or imported."""
         return self.load(Import if self.entry(Import, model, dataset) else Embed, model, dataset)
 
     def index(self, model: str, dataset: str) -> RowIndex:
+        """Load the paths and labels of a data set. Precomputed models each have their own."""
         return self.load(Index, model if self.entry(Index, model, dataset) else None, dataset)
 
     def plain_fit(self, model: str) -> StoredFit:
-        """The fit at beta = 0 on the rows as they are."""
+        """Load the fit at beta = 0 on the rows as they are, without whitening."""
         return self.load(Fit, model, TRAIN, PLAIN if self.summary.whiten_first else beta_name(0))
 
     def each(self, step: type[Step[Loaded]], model: str | None = None) -> Iterator[tuple[Entry, Loaded]]:
-        """Every finished output of a step."""
+        """Yield every finished output of a step with its entry, for one model or for all."""
         self.check_names(model)
         for entry in step.entries(self.catalog):
             if model in (None, entry.model) and (output := self.find(step, *entry.slot[1:])):
@@ -106,7 +112,7 @@ class View:
         columns: Sequence[str],
         model: str | None = None,
     ) -> pd.DataFrame:
-        """One table of each of a step's outputs, one below another, after their `model` and `dataset`."""
+        """Stack the `table` of each of a step's outputs, as `model`, `dataset` and then `columns`."""
         tables = [
             rows.assign(model=entry.model, dataset=entry.dataset)
             for entry, output in self.each(step, model)
@@ -116,7 +122,7 @@ class View:
 
 
 def stacked(tables: Sequence[pd.DataFrame], columns: Sequence[str]) -> pd.DataFrame:
-    """These columns of all the tables, also if there are none."""
+    """Concatenate these columns of the tables. With no rows, the result still has the columns."""
     filled = [table for table in tables if len(table)]
     return (
         pd.concat(filled, ignore_index=True)[list(columns)] if filled else pd.DataFrame(columns=list(columns))

@@ -1,8 +1,11 @@
-"""The HTML report, and its figures as functions from `Results` to a matplotlib Figure."""
+"""The HTML report, and its figures as functions from `Results` to a matplotlib Figure.
+
+A figure raises `NotComputedError` if the study has no data for it.
+"""
 
 from typing import TYPE_CHECKING
 
-from farfield.report.figures import FIGURES
+from farfield.report.drawing import FIGURES
 from farfield.report.page import write_report as write_report
 
 if TYPE_CHECKING:

@@ -12,8 +12,9 @@ from farfield._utils.names import VAL, VARIANTS, beta_name
 from farfield.errors import require_known
 from farfield.evaluation.ood import accepting_threshold
 from farfield.query import Results
-from farfield.query.arrays import samples
+from farfield.query.arrays import labels_and_paths
 from farfield.query.detection import on_shared_sets
+from farfield.query.recommendation import describe_choice
 from farfield.report.drawing import (
     COLOURS,
     INK,
@@ -39,7 +40,7 @@ _MARKERS = {
 _OOD = "an OOD set"
 
 
-class Focus(NamedTuple):
+class ShownScores(NamedTuple):
     """One detector's scores of val and of each OOD set."""
 
     model: str
@@ -49,16 +50,21 @@ class Focus(NamedTuple):
 
     @property
     def threshold(self) -> float:
+        """Compute the score above which 95% of val lies."""
         return accepting_threshold(self.id_scores)
 
 
-def focus(
+def shown_scores(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
-) -> Focus:
-    """The recommendation's scores. If a model or a detector is named, the rest is `md` at beta 1."""
+) -> ShownScores:
+    """Load the recommended detector's scores. If a model or detector is named, default to `md` at beta 1."""
     if model is None and detector is None:
-        advised = results.recommendation()
-        model, detector, beta = advised.model, advised.detector, advised.beta if beta is None else beta
+        recommended = results.recommendation()
+        model, detector, beta = (
+            recommended.model,
+            recommended.detector,
+            recommended.beta if beta is None else beta,
+        )
     model, detector = model or results.recommendation().model, detector or "md"
     beta = (1.0 if beta is None else beta) if detector in VARIANTS else None
     if beta is not None:
@@ -70,20 +76,23 @@ def focus(
 
     metrics = results.metrics()
     sets = metrics.loc[metrics["model"] == model, "dataset"].unique()
-    title = f"{detector}{'' if beta is None else f' at beta {beta:g}'} on {model}"
-    return Focus(model, title, scores(VAL), {name: scores(name) for name in sets})
+    title = describe_choice(model, detector, beta)
+    return ShownScores(model, title, scores(VAL), {name: scores(name) for name in sets})
 
 
 def mean_fpr(results: Results, beta: float = 0) -> pd.DataFrame:
-    """Each model's mean FPR at one beta, with a column for each variant."""
+    """Average each model's FPR at one beta over the OOD sets, with a column for each variant."""
     metrics = nonempty(on_shared_sets(results.metrics()), _OOD)
     return metrics[metrics["beta"] == beta].pivot_table(results.metric, "model", "detector", sort=False)
 
 
 @report_figure("FPR against beta", "beta")
 def fpr_against_beta(results: Results) -> Figure:
-    """Each line is a detector's mean FPR over the OOD sets. A marker shows a selector's median beta and the
-    mean FPR that it got, so one that varies beta by set can lie off the line."""
+    """Plot each model's mean FPR against beta.
+
+    Each line is a detector's mean FPR over the OOD sets. A marker shows a selector's median beta and the mean
+    FPR that it got, so one that varies beta by set can lie off the line.
+    """
     metrics, chosen, metric = (
         on_shared_sets(results.metrics()).dropna(subset="beta"),
         on_shared_sets(results.beta_predictions()),
@@ -117,9 +126,19 @@ def fpr_against_beta(results: Results) -> Figure:
 def score_histograms(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> Figure:
-    """Scores to the right of the dashed line, which keeps 95% of val, are accepted. Less overlap is better.
-    The lowest scores are gathered in the first bar."""
-    shown = focus(results, model, detector, beta)
+    """Plot a detector's scores of val against those of each OOD set.
+
+    Scores to the right of the dashed line, which keeps 95% of val, are accepted. Less overlap is better. The
+    lowest scores are gathered in the first bar.
+
+    Parameters
+    ----------
+    results
+        The run to plot.
+    model, detector, beta
+        The default is the recommendation. If a model or a detector is named, it is `md` at beta 1.
+    """
+    shown = shown_scores(results, model, detector, beta)
     figure, grid = panels(
         list(shown.ood_scores) or [VAL], f"score of {plain(shown.title, 70)}", "share of the set"
     )
@@ -129,9 +148,10 @@ def score_histograms(
         low = min(np.quantile(ood_scores, 0.05), np.quantile(shown.id_scores, 0.01))
         high = max(shown.id_scores.max(), ood_scores.max())
         edges = np.histogram_bin_edges([low, high], 40)
-        for label, values, colour in [("val", shown.id_scores, COLOURS[0]), ("OOD", ood_scores, COLOURS[1])][
-            : 1 + (name != VAL)
-        ]:
+        histograms = [("val", shown.id_scores, COLOURS[0])]
+        if name != VAL:
+            histograms.append(("OOD", ood_scores, COLOURS[1]))
+        for label, values, colour in histograms:
             axes.stairs(
                 np.histogram(values.clip(low), edges)[0] / len(values),
                 edges,
@@ -149,9 +169,18 @@ def score_histograms(
 def roc_curves(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> Figure:
-    """Nearer the top left is better. Where a curve crosses the dashed line, the horizontal axis reads
-    fpr95."""
-    shown = focus(results, model, detector, beta)
+    """Plot a detector's ROC curve for each OOD set.
+
+    Nearer the top left is better. Where a curve crosses the dashed line, the horizontal axis reads fpr95.
+
+    Parameters
+    ----------
+    results
+        The run to plot.
+    model, detector, beta
+        The default is the recommendation. If a model or a detector is named, it is `md` at beta 1.
+    """
+    shown = shown_scores(results, model, detector, beta)
     nonempty(pd.DataFrame(list(shown.ood_scores)), _OOD)
     figure, (axes,) = panels([shown.title], "share of OOD accepted", "share of ID accepted", height=2.8)
     labels = distinct(shown.ood_scores)
@@ -169,10 +198,20 @@ def roc_curves(
 def fpr_by_class(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> Figure:
-    """The classes of each OOD set that slip through most often, at the threshold that keeps 95% of val."""
-    shown, tables = focus(results, model, detector, beta), {}
+    """Plot the FPR of the OOD classes that are accepted most often.
+
+    The classes of each OOD set that slip through most often, at the threshold that keeps 95% of val.
+
+    Parameters
+    ----------
+    results
+        The run to plot.
+    model, detector, beta
+        The default is the recommendation. If a model or a detector is named, it is `md` at beta 1.
+    """
+    shown, tables = shown_scores(results, model, detector, beta), {}
     for name, ood_scores in shown.ood_scores.items():
-        labels = samples(results.view, shown.model, name)["label"]
+        labels = labels_and_paths(results.view, shown.model, name)["label"]
         if labels.nunique() > 1:
             rates = pd.Series(ood_scores >= shown.threshold).groupby(labels).agg(["mean", "size"])
             tables[name] = rates.sort_values(["mean", "size"], ascending=False).head(10)[::-1]
@@ -190,8 +229,10 @@ def fpr_by_class(
 
 @report_figure("Accuracy against FPR", "geometry")
 def accuracy_against_fpr(results: Results) -> Figure:
-    """Each point is a backbone at beta = 0. If accuracy foretold detection, the points would fall to
-    the right."""
+    """Plot each backbone's mean FPR against its accuracy on val.
+
+    Each point is a backbone at beta = 0. If accuracy foretold detection, the points would fall to the right.
+    """
     points = (
         mean_fpr(results).join(results.ranking().set_index("model")["accuracy"]).dropna(subset="accuracy")
     )
@@ -204,8 +245,11 @@ def accuracy_against_fpr(results: Results) -> Figure:
 
 @report_figure("Best betas", "selectors")
 def best_betas(results: Results) -> Figure:
-    """The best beta of every model on each OOD set. A larger dot is more models; a wide spread means that no
-    one beta suits them all."""
+    """Plot the best betas on each OOD set.
+
+    The best beta of every model on each OOD set. A larger dot is more models; a wide spread means that no one
+    beta suits them all.
+    """
     targets, betas = nonempty(results.beta_targets(), _OOD), results.view.summary.betas
     variants, sets = targets["detector"].unique(), list(targets["dataset"].unique())
     figure, grid = panels(variants, "best beta", "", share_y=True, height=0.3 * len(sets) + 0.5)
@@ -226,8 +270,11 @@ def best_betas(results: Results) -> Figure:
 
 @report_figure("Predicted against best", "selectors")
 def predicted_against_best(results: Results) -> Figure:
-    """The regression's beta for an OOD set that it has not seen, against that set's best. Points on the
-    diagonal are exact, and a larger one is more cases."""
+    """Plot the regression's predicted beta against the best one.
+
+    The regression's beta for an OOD set that it has not seen, against that set's best. Points on the diagonal
+    are exact, and a larger one is more cases.
+    """
     chosen, betas = results.beta_predictions(), results.view.summary.betas
     nonempty(chosen[chosen["selector"] == "regression"], "3 models and 2 OOD sets")
     pairs = chosen.pivot(

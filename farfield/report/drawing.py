@@ -1,10 +1,12 @@
-"""What all figures share: panels, colours and labels."""
+"""What all figures share: their registry, style, panels, colours and labels."""
 
+import inspect
 import io
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 import matplotlib as mpl
 import pandas as pd
@@ -12,7 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from farfield.errors import NotComputedError
-from farfield.report.figures import FIGURES, ReportFigure, Section
+from farfield.query import Results
+
+ReportSection = Literal["beta", "selectors", "errors", "geometry", "safety"]
 
 Draw = TypeVar("Draw", bound=Callable[..., Figure])
 
@@ -36,7 +40,26 @@ _STYLE: Any = {
 _WIDTH, _LEGEND_ROW = 9.6, 0.18  # inches
 
 
-class Picture(Figure):
+@dataclass(frozen=True)
+class ReportFigure:
+    """A figure of the report. `draw` raises `NotComputedError` if a study has no data for it."""
+
+    title: str
+    section: ReportSection
+    draw: Callable[[Results], Figure]
+
+    @property
+    def caption(self) -> str:
+        """Return the second paragraph of the function's docstring, which says how to read the figure."""
+        paragraphs = (inspect.getdoc(self.draw) or "").split("\n\n")
+        return " ".join("".join(paragraphs[1:2]).split())
+
+
+FIGURES: dict[str, ReportFigure] = {}
+"""Filled by the decorator `report_figure`, in the order in which the figures are defined."""
+
+
+class NotebookFigure(Figure):
     """A figure that a notebook shows without pyplot."""
 
     def _repr_svg_(self) -> str:
@@ -48,7 +71,7 @@ def styled(draw: Draw) -> Draw:
     return mpl.rc_context(_STYLE)(draw)
 
 
-def report_figure(title: str, section: Section) -> Callable[[Draw], Draw]:
+def report_figure(title: str, section: ReportSection) -> Callable[[Draw], Draw]:
     """Register a function as a figure of the report, and make it draw in the report's style."""
 
     def register(draw: Draw) -> Draw:
@@ -60,6 +83,7 @@ def report_figure(title: str, section: Section) -> Callable[[Draw], Draw]:
 
 
 def rendered(figure: Figure, kind: str) -> bytes:
+    """Render a figure as `svg` or `pdf`."""
     buffer = io.BytesIO()
     text: Any = {"svg.hashsalt": "farfield", "pdf.fonttype": 42}
     with mpl.rc_context(_STYLE | text), warnings.catch_warnings():
@@ -68,28 +92,34 @@ def rendered(figure: Figure, kind: str) -> bytes:
     return buffer.getvalue()
 
 
-def plain(name: object, most: int = 32) -> str:
-    """A name as a label: shortened in the middle, and never read as mathematics or hidden from a legend."""
+def plain(name: object, max_length: int = 32) -> str:
+    """Turn a name into a label: shorten it in the middle, and escape what matplotlib would interpret."""
     text = str(name)
-    text = text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 + 1 :]}"
-    return (" " * text.startswith("_") + text).replace("$", r"\$")
+    text = text if len(text) <= max_length else f"{text[: max_length // 2]}…{text[-max_length // 2 + 1 :]}"
+    if text.startswith("_"):  # matplotlib leaves such labels out of legends
+        text = f" {text}"
+    return text.replace("$", r"\$")
 
 
-def distinct(names: Iterable[object], most: int = 32) -> list[str]:
-    """Labels for names, shortened only as far as leaves them different from each other."""
+def distinct(names: Iterable[object], max_length: int = 32) -> list[str]:
+    """Turn names into labels, shortened only so far that they still differ from each other."""
     texts = list(map(str, names))
-    while len({plain(text, most) for text in texts}) < len(set(texts)) and most < max(map(len, texts)):
-        most += 8
-    return [plain(text, most) for text in texts]
+    while len({plain(text, max_length) for text in texts}) < len(set(texts)) and max_length < max(
+        map(len, texts)
+    ):
+        max_length += 8
+    return [plain(text, max_length) for text in texts]
 
 
 def nonempty(table: pd.DataFrame, need: str) -> pd.DataFrame:
+    """Return `table`, or raise `NotComputedError` if it is empty. `need` says what the study lacks."""
     if not len(table):
         raise NotComputedError(f"This figure needs {need}.")
     return table
 
 
 def line_style(index: int) -> dict[str, Any]:
+    """Choose the colour and dashes of line number `index`. The first 32 all differ."""
     return {
         "color": COLOURS[index % len(COLOURS)],
         "linestyle": _DASHES[index // len(COLOURS) % len(_DASHES)],
@@ -99,24 +129,24 @@ def line_style(index: int) -> dict[str, Any]:
 def panels(
     titles: Sequence[object], x: str, y: str, *, columns: int = 4, height: float = 2.1, share_y: bool = False
 ) -> tuple[Figure, list[Axes]]:
-    """A titled panel for each of `titles`, in rows that are as even as can be."""
+    """Create a figure with a panel for each title, in rows of about equal length. `x` and `y` label it."""
     rows = math.ceil(len(titles) / columns)
     across = math.ceil(len(titles) / rows)
-    figure = Picture(
+    figure = NotebookFigure(
         (min(_WIDTH, 4.8 * across + 1), height * rows + (1.5 if across < 3 else 0.9)), layout="constrained"
     )
     grid = list(figure.subplots(rows, across, squeeze=False, sharey=share_y).flat)
     for axes, title in zip(grid, distinct(titles, 34 if across > 2 else 60), strict=False):
         axes.set_title(title)
-    for spare in grid[len(titles) :]:
-        spare.remove()
+    for unused in grid[len(titles) :]:
+        unused.remove()
     figure.supxlabel(x)
     figure.supylabel(y)
     return figure, grid[: len(titles)]
 
 
 def with_legend(figure: Figure) -> Figure:
-    """One legend above all the panels. The figure grows to hold it."""
+    """Add one legend above all the panels, and enlarge the figure to hold it."""
     entries = {
         label: handle
         for axes in figure.axes
@@ -132,7 +162,7 @@ def with_legend(figure: Figure) -> Figure:
 
 
 def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str, order: Sequence[object]) -> None:
-    """One line for each value of `by`, styled by its place in `order`."""
+    """Plot the mean `y` against `x`, with a line for each value of `by`, styled by its place in `order`."""
     for index, (name, label) in enumerate(zip(order, distinct(order), strict=True)):
         if len(means := table[table[by] == name].groupby(x)[y].mean()):
             marker = "o" if len(means) < 8 else None
@@ -148,7 +178,7 @@ def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str, order: Sequ
 
 
 def model_points(axes: Axes, points: pd.DataFrame, x: str, y: str, models: Sequence[str]) -> None:
-    """One marker for each model. Colour and shape together tell up to 32 apart."""
+    """Plot a marker for each model in the index of `points`. Colour and shape tell up to 32 apart."""
     axes.locator_params(axis="x", nbins=4)
     for index, (name, label) in enumerate(zip(models, distinct(models), strict=True)):
         if name in points.index:

@@ -9,7 +9,7 @@ from farfield._utils.names import TRAIN, VARIANTS
 from farfield.query import Results
 from farfield.report.detection import mean_fpr
 from farfield.report.drawing import (
-    Picture,
+    NotebookFigure,
     curves,
     model_points,
     nonempty,
@@ -23,6 +23,7 @@ from farfield.report.drawing import (
 def _faceted(
     table: pd.DataFrame, facet: str, x: str, y: str, by: str, order: list[str], labels: tuple[str, str]
 ) -> Figure:
+    """Plot `y` against `x`, with a panel for each value of `facet` and a line for each value of `by`."""
     titles = table[facet].unique()
     figure, grid = panels(titles, *labels, columns=3, height=2.3)
     for axes, title in zip(grid, titles, strict=True):
@@ -31,6 +32,7 @@ def _faceted(
 
 
 def _scaled(figure: Figure, **scales: str) -> Figure:
+    """Set `xscale` or `yscale` on every panel, with plain numbers on a logarithmic axis."""
     for axes in figure.axes:
         axes.set(**scales)
         for axis in (axes.xaxis, axes.yaxis):
@@ -42,8 +44,11 @@ def _scaled(figure: Figure, **scales: str) -> Figure:
 
 @report_figure("LID times slope", "geometry")
 def lid_slope(results: Results) -> Figure:
-    """Local intrinsic dimension times the slope of Sw's spectrum, against FPR at beta = 0. The paper found
-    that backbones nearer zero detect better, which would show as points rising to the right."""
+    """Plot each backbone's mean FPR against its `lid_slope`.
+
+    Local intrinsic dimension times the slope of Sw's spectrum, against FPR at beta = 0. The paper found that
+    backbones nearer zero detect better, which would show as points rising to the right.
+    """
     points = (
         mean_fpr(results)
         .join(results.ranking().set_index("model")["lid_slope"].abs())
@@ -60,11 +65,14 @@ def lid_slope(results: Results) -> Figure:
 
 @report_figure("Correlations", "geometry")
 def correlation_map(results: Results) -> Figure:
-    """Spearman's correlation, across models, of each train metric with mean FPR at beta = 0. Red means that a
-    larger value goes with worse detection. Bold marks p < 0.05, which a few of so many reach by chance."""
+    """Draw a heat map of the correlations between geometry and FPR.
+
+    Spearman's correlation, across models, of each train metric with mean FPR at beta = 0. Red means that a
+    larger value goes with worse detection. Bold marks p < 0.05, which a few of so many reach by chance.
+    """
     table = nonempty(results.correlations().dropna(subset="spearman"), "3 models that differ, and an OOD set")
     matrices = table["matrix"].unique()
-    figure = Picture((9.6, 3.4), layout="constrained")
+    figure = NotebookFigure((9.6, 3.4), layout="constrained")
     for axes, matrix in zip(figure.subplots(1, len(matrices), squeeze=False).flat, matrices, strict=True):
         rows = table[table["matrix"] == matrix]
         if matrix != "none":  # the three matrices share their rows, so only the first needs labels
@@ -89,10 +97,8 @@ def correlation_map(results: Results) -> Figure:
                     weight=weight,
                     color="white" if abs(value) > 0.6 else "black",
                 )
-        labelled = matrix in (matrices[0], "none")
-        axes.set_yticks(
-            range(len(names)), [name.replace("lid_slope", "|lid_slope|") * labelled for name in names]
-        )
+        labels = [name.replace("lid_slope", "|lid_slope|") for name in names]
+        axes.set_yticks(range(len(names)), labels if matrix in (matrices[0], "none") else [""] * len(names))
         axes.set_xticks(range(len(variants)), variants)
         axes.set_title("other metrics" if matrix == "none" else matrix)
         axes.grid(False)
@@ -103,8 +109,11 @@ def correlation_map(results: Results) -> Figure:
 
 @report_figure("Spectra", "geometry")
 def spectra(results: Results) -> Figure:
-    """The eigenvalues on train of the total (C), within-class (Sw) and between-class (Sb) scatter. A steep Sw
-    means that each class varies along few directions."""
+    """Plot each model's eigenvalues on train.
+
+    The eigenvalues on train of the total (C), within-class (Sw) and between-class (Sb) scatter. A steep Sw
+    means that each class varies along few directions.
+    """
     table = nonempty(results.spectra(), "a finished model")
     return _scaled(
         _faceted(
@@ -122,8 +131,10 @@ def spectra(results: Results) -> Figure:
 
 @report_figure("Ratios", "geometry")
 def ratios(results: Results) -> Figure:
-    """The spectra on train divided rank by rank. A high Sb/Sw means that classes lie far apart for
-    their spread."""
+    """Plot the ratios of each model's spectra on train.
+
+    The spectra on train divided rank by rank. A high Sb/Sw means that classes lie far apart for their spread.
+    """
     table = nonempty(results.ratios(), "a finished model")
     return _scaled(
         _faceted(
@@ -141,8 +152,18 @@ def ratios(results: Results) -> Figure:
 
 @report_figure("Shifts", "geometry")
 def shifts(results: Results, model: str | None = None) -> Figure:
-    """How each eigenvalue changes from train to another set. Above zero the set spreads more along that rank.
-    A set with few rows sinks towards -1 at high ranks, whatever it shows."""
+    """Plot one model's relative change in each eigenvalue, from train to the other sets.
+
+    How each eigenvalue changes from train to another set. Above zero the set spreads more along that rank. A
+    set with few rows sinks towards -1 at high ranks, whatever it shows.
+
+    Parameters
+    ----------
+    results
+        The run to plot.
+    model
+        A model's name. The default is the recommended one.
+    """
     model = model or results.recommendation().model
     table = nonempty(results.shifts(model), "a finished model")
     return _faceted(
@@ -158,8 +179,18 @@ def shifts(results: Results, model: str | None = None) -> Figure:
 
 @report_figure("Separation by direction", "geometry")
 def separation(results: Results, model: str | None = None) -> Figure:
-    """What each eigen-direction adds to the distance on an OOD set, less what it adds on val, at beta = 0 and
-    smoothed over neighbouring ranks. Where it is high, that direction tells the two apart."""
+    """Plot how much each eigen-direction of one model separates OOD from val.
+
+    What each eigen-direction adds to the distance on an OOD set, less what it adds on val, at beta = 0 and
+    smoothed over neighbouring ranks. Where it is high, that direction tells the two apart.
+
+    Parameters
+    ----------
+    results
+        The run to plot.
+    model
+        A model's name. The default is the recommended one.
+    """
     model = model or results.recommendation().model
     table = nonempty(results.separation(model), "an OOD set")
     window = max(1, table["rank"].max() // 50)
@@ -180,8 +211,18 @@ def separation(results: Results, model: str | None = None) -> Figure:
 
 @report_figure("Ablation", "geometry")
 def ablation(results: Results, model: str | None = None) -> Figure:
-    """Mean FPR at beta = 0 from only the directions of largest variance (forward), or of smallest (backward).
-    A curve that dips below its right end does better without the remaining directions."""
+    """Plot one model's mean FPR against the number of eigen-directions that are used.
+
+    Mean FPR at beta = 0 from only the directions of largest variance (forward), or of smallest (backward). A
+    curve that dips below its right end does better without the remaining directions.
+
+    Parameters
+    ----------
+    results
+        The run to plot.
+    model
+        A model's name. The default is the recommended one.
+    """
     model = model or results.recommendation().model
     table, labels = (
         nonempty(results.ablation(model), "an OOD set"),

@@ -2,38 +2,43 @@
 
 from __future__ import annotations
 
-import base64
 import dataclasses
+import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from farfield._utils.names import TRAIN
-from farfield.features.data.fingerprints import as_digests, find_rows
 from farfield.features.data.listing import Listing
 from farfield.query.training_images import TrainImages
-from farfield.report.drawing import rendered
-from farfield.report.monitor_figures import class_mix, flag_rates
-from farfield.report.rendering import write_page
-from farfield.report.thumbnails import encoded, listing_at_hand
+from farfield.report.drawing import COLOURS, INK, NotebookFigure, distinct, rendered, styled, with_legend
+from farfield.report.rendering import listing_at_hand, svg_url, thumbnails, write_page
 from farfield.writing import Destination
 
 if TYPE_CHECKING:
     from farfield.monitoring.history import Monitoring, TestedBatch
 
-_EACH = 4  # images of a batch
-_SIDE = 128  # pixels
-_MOST_PICTURED, _MOST_DRAWN = 60, 200  # batches
-_MOST_OPEN = 3
+_IMAGES_PER_BATCH = 4
+_THUMBNAIL_SIDE = 128  # pixels
+_MAX_PICTURED = 60  # batches whose most unusual images are shown
+_MAX_PLOTTED = 200  # batches in the figures
+_MAX_EXPANDED = 3  # alarms whose images are visible without a click
+
+_WIDE, _NARROW = 9.6, 4.0  # inches
+_CLASS_COLOURS = (*COLOURS, "#9ad0c2", "#8b4a2b", "#f0e442", "#1b3a57")
+_GREY = "#bbbbbb"
 
 
 @dataclass(frozen=True)
-class _Picture:
-    """An image's name and class. `source` is None if its file is not at hand."""
+class _Thumbnail:
+    """An image's path and class. `source` is its data URL, or None if its file cannot be read."""
 
     path: str
     label: str | None
@@ -42,10 +47,12 @@ class _Picture:
 
 @dataclass(frozen=True)
 class _Unusual:
-    image: _Picture
+    """One of a batch's lowest-scoring images, with the nearest train image if that is known."""
+
+    image: _Thumbnail
     score: float
     is_ood: bool
-    nearest: _Picture | None = None
+    nearest: _Thumbnail | None = None
 
 
 def write_monitor_page(
@@ -60,15 +67,15 @@ def write_monitor_page(
     listings = listings if pictures else {}
     newest_first = result.batches[::-1]
     alarms = [batch for batch in newest_first if batch.alarm]
-    wanted = [*newest_first[: _MOST_PICTURED // 2], *alarms, *newest_first]
-    pictured = list(dict.fromkeys(batch.batch for batch in wanted))[:_MOST_PICTURED]
-    lowest = {name: result.stored[name].verdicts.nsmallest(_EACH, "score") for name in pictured}
+    wanted = [*newest_first[: _MAX_PICTURED // 2], *alarms, *newest_first]
+    pictured = list(dict.fromkeys(batch.batch for batch in wanted))[:_MAX_PICTURED]
+    lowest = {name: result.stored[name].verdicts.nsmallest(_IMAGES_PER_BATCH, "score") for name in pictured}
     unusual = {name: _unusual(rows, listings.get(name)) for name, rows in lowest.items()}
     train_listing = listing_at_hand(train.results, TRAIN) if train and pictures else None
     if train:
         unusual |= _with_nearest(unusual, lowest, result, train, train_listing)
 
-    drawn = dataclasses.replace(result, batches=result.batches[-_MOST_DRAWN:])
+    drawn = dataclasses.replace(result, batches=result.batches[-_MAX_PLOTTED:])
     has_images = any(batch.images for batch in drawn.batches)
     header, *rows = result.rows
     write_page(
@@ -78,12 +85,12 @@ def write_monitor_page(
         result=result,
         batches=[(batch, f"batch-{number}") for number, batch in enumerate(newest_first)],
         alarms=alarms,
-        opened=_names(alarms[:_MOST_OPEN]) | _names(newest_first[:1]),
+        opened=_names(alarms[:_MAX_EXPANDED]) | _names(newest_first[:1]),
         header=header,
         rows=rows[::-1],
         drawn=len(drawn.batches),
-        rates=_sources(flag_rates, drawn) if has_images else None,
-        mix=_sources(class_mix, drawn) if any(batch.classes for batch in drawn.batches) else None,
+        rates=_figure_urls(flag_rates, drawn) if has_images else None,
+        mix=_figure_urls(class_mix, drawn) if any(batch.classes for batch in drawn.batches) else None,
         unusual=unusual,
         train=train,
         has_train_pictures=train_listing is not None,
@@ -94,23 +101,23 @@ def _names(batches: Sequence[TestedBatch]) -> set[str]:
     return {batch.batch for batch in batches}
 
 
-def _sources(draw: Callable[..., Figure], result: Monitoring) -> list[str]:
-    """The wide and the narrow drawing, as addresses that hold them."""
-    drawings = [rendered(draw(result, narrow=narrow), "svg") for narrow in (False, True)]
-    return [f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}" for svg in drawings]
+def _figure_urls(draw: Callable[..., Figure], result: Monitoring) -> list[str]:
+    """Draw a figure for a wide screen and for a narrow one, and return both as data URLs."""
+    return [svg_url(rendered(draw(result, narrow=narrow), "svg")) for narrow in (False, True)]
 
 
 def _unusual(verdicts: pd.DataFrame, listing: Listing | None) -> list[_Unusual]:
-    pictures = _pictures(verdicts.rename(columns={"nearest_class": "label"}), listing)
+    """Pair each of these verdicts with its image's thumbnail."""
+    pictures = _thumbnails(verdicts.rename(columns={"nearest_class": "label"}), listing)
     return list(map(_Unusual, pictures, verdicts["score"], verdicts["is_ood"]))
 
 
-def _pictures(rows: pd.DataFrame, listing: Listing | None) -> list[_Picture]:
-    """Images are found by their digests, so a file that has changed is never shown for another."""
-    places = find_rows(as_digests(list(rows["digest"])), listing.digests) if listing else [-1] * len(rows)
+def _thumbnails(rows: pd.DataFrame, listing: Listing | None) -> list[_Thumbnail]:
+    """Make a thumbnail for each row of a table with `path`, `label` and `digest`."""
+    sources = thumbnails(listing, list(rows["digest"]), _THUMBNAIL_SIDE)
     return [
-        _Picture(path, label if isinstance(label, str) else None, encoded(listing, place, _SIDE))
-        for path, label, place in zip(rows["path"], rows["label"], places, strict=True)
+        _Thumbnail(path, label if isinstance(label, str) else None, source)
+        for path, label, source in zip(rows["path"], rows["label"], sources, strict=True)
     ]
 
 
@@ -121,14 +128,84 @@ def _with_nearest(
     train: TrainImages,
     listing: Listing | None,
 ) -> dict[str, list[_Unusual]]:
-    """Add the nearest train image to each, in one pass over the train rows."""
+    """Add the nearest train image to each unusual image, in one pass over the train rows."""
     store, rows = result.history.store, {}
     for name, verdicts in lowest.items():
         if (embedding := result.stored[name].rows) and store.has(embedding.key):
             rows[name] = embedding.load(store).values.take(verdicts.index.to_numpy())
     if not rows:
         return {}
-    nearest = iter(_pictures(train.nearest(np.concatenate(list(rows.values()))), listing))
+    nearest = iter(_thumbnails(train.nearest(np.concatenate(list(rows.values()))), listing))
     return {
         name: [dataclasses.replace(case, nearest=next(nearest)) for case in unusual[name]] for name in rows
     }
+
+
+@styled
+def flag_rates(result: Monitoring, *, narrow: bool = False) -> Figure:
+    """Plot each batch's share of flagged images, with the usual range at its size and the alarm's limit."""
+    figure, axes = _batch_axes(result, "flagged", narrow)
+    table = result.table()
+    images = table["images"].where(table["images"] > 0).to_numpy(float)
+    ranges = {size: result.test.usual_range(size) for size in set(table["images"])}
+    low, high = np.array([ranges[size] for size in table["images"]]).T / images
+    edges = np.arange(len(table) + 1) - 0.5
+    axes.stairs(high, edges, baseline=low, fill=True, color="#d5e8f5", label="95% of ID batches")
+    limits = table["alarm_from"].to_numpy(float) / images
+    axes.stairs(limits, edges, baseline=None, color=COLOURS[1], linestyle="--", label="alarm from")
+
+    rates, size = table["flagged"].to_numpy() / images, 3 if narrow and len(table) > 30 else 5
+    tested = ~table["too_small"].to_numpy()
+    alarm = table["alarm"].to_numpy()
+    axes.plot(np.where(tested, rates, np.nan), color=INK, linewidth=0.6)
+    kinds = (
+        ("no alarm", tested & ~alarm, "o", COLOURS[0]),
+        ("alarm", alarm, "^", COLOURS[1]),
+        ("too small", ~tested & (images > 0), "x", "#777777"),
+    )
+    for label, chosen, marker, colour in kinds:
+        if chosen.any():
+            points = np.flatnonzero(chosen), rates[chosen]
+            axes.plot(*points, marker, color=colour, markersize=size, label=label, clip_on=False, zorder=3)
+    # A tiny batch has a band and a limit near 100%, which must not flatten all the others.
+    typical_limit = np.nanmedian(limits) if tested.any() else 1.0
+    axes.set_ylim(0, min(1.0, 1.25 * max(np.nan_to_num(rates).max(), typical_limit)))
+    return with_legend(figure)
+
+
+@styled
+def class_mix(result: Monitoring, *, narrow: bool = False) -> Figure:
+    """Plot each batch's images by their nearest class. If there are many, the rarer share one colour."""
+    figure, axes = _batch_axes(result, "share of images", narrow)
+    totals = sum((Counter(batch.classes) for batch in result.batches), Counter[str]())
+    commonest = {name for name, _ in totals.most_common(len(_CLASS_COLOURS))}
+    names = sorted(commonest)
+    images = np.array([max(1, batch.images) for batch in result.batches])
+    places, below = np.arange(len(images)), np.zeros(len(images))
+    for name, label, colour in zip(names, distinct(names, 20), _CLASS_COLOURS, strict=False):
+        shares = np.array([batch.classes.get(name, 0) for batch in result.batches]) / images
+        axes.bar(places, shares, 0.9, below, color=colour, label=label)
+        below = below + shares
+    if others := len(totals) - len(names):
+        whole = np.array([batch.images > 0 for batch in result.batches])
+        axes.bar(places, whole - below, 0.9, below, color=_GREY, label=f"{others:,} more")
+    axes.set_ylim(0, 1)
+    return with_legend(figure)
+
+
+def _batch_axes(result: Monitoring, measure: str, narrow: bool) -> tuple[Figure, Axes]:
+    """Create axes with a position for each batch. Label as many as fit, and always the last."""
+    figure = NotebookFigure((_NARROW if narrow else _WIDE, 3.2), layout="constrained")
+    axes = figure.subplots()
+    count, max_ticks = len(result.batches), 5 if narrow else 12
+    places = list(range(count - 1, -1, -math.ceil(count / max_ticks)))
+    labels = distinct([result.batches[place].batch for place in places], 20)
+    if count <= max_ticks // 2:
+        axes.set_xticks(places, labels)
+    else:
+        axes.set_xticks(places, labels, rotation=30, ha="right", rotation_mode="anchor")
+    axes.set_xlim(-0.5, count - 0.5)
+    axes.grid(False, axis="x")
+    axes.set_ylabel(measure)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure, axes

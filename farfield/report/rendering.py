@@ -1,16 +1,26 @@
-"""Filling a page's template. A page is one file, and fetches nothing."""
+"""Writing a page as one file that fetches nothing: its template, with figures and thumbnails embedded."""
 
 import base64
 import hashlib
+import io
+from collections.abc import Sequence
 from importlib import resources
 
 import jinja2
+import numpy as np
 
+from farfield._utils.names import TRAIN, VAL
+from farfield.errors import FarfieldError
+from farfield.features.data.fingerprints import as_digests, find_rows
+from farfield.features.data.formats import read_dataset
+from farfield.features.data.listing import Listing
+from farfield.features.data.reading import picture, read_bytes
+from farfield.query import Results
 from farfield.writing import Destination
 
 
 def write_page(template: str, destination: Destination, **values: object) -> None:
-    """Write a page that extends `base.html`. Its policy lets only the script that sorts tables run."""
+    """Write a page that extends `base.html`. Its content policy allows only the table-sorting script."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -22,3 +32,58 @@ def write_page(template: str, destination: Destination, **values: object) -> Non
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = pages.get_template(template).render(script=script, script_digest=digest, **values)
     destination.write_bytes(page.encode())
+
+
+def svg_url(svg: bytes) -> str:
+    """Encode a rendered figure as a data URL, for the `src` of an image."""
+    return _data_url("svg+xml", svg)
+
+
+def _data_url(image_type: str, content: bytes) -> str:
+    return f"data:image/{image_type};base64,{base64.b64encode(content).decode()}"
+
+
+def listing_at_hand(results: Results, dataset: str) -> Listing | None:
+    """List one data set's files as they are now, or return None if they cannot be read.
+
+    The study's other sets are not read, since train may be huge or gone.
+    """
+    study = results.definition
+    if study is None or (options := {**study.ood, TRAIN: study.train, VAL: study.val}.get(dataset)) is None:
+        return None
+    options = study.train if options.hold_out and study.train else options
+    info = results.view.summary.datasets[dataset]
+    try:
+        return read_dataset(
+            options.model_copy(
+                update={
+                    "labelled": options.labelled and bool(options.classes or options.limit_per_class),
+                    "exif_rotation": info.exif_rotation,
+                    "pixel_range": info.pixel_range,
+                }
+            ),
+            needs_labels=False,
+        )
+    except FarfieldError:
+        return None
+
+
+def thumbnails(listing: Listing | None, digests: Sequence[bytes], side: int) -> list[str | None]:
+    """Encode images as JPEG data URLs of at most `side` pixels, with None for each that cannot be read.
+
+    Images are found by their digests, so a file that has changed is never shown in place of another.
+    """
+    if not listing:
+        return [None] * len(digests)
+    rows = find_rows(as_digests(list(digests)), listing.digests)
+    return [_thumbnail(listing.take(np.array([row])), side) if row >= 0 else None for row in rows]
+
+
+def _thumbnail(one_image: Listing, side: int) -> str | None:
+    try:
+        image = picture(one_image, *next(read_bytes(one_image)))
+    except FarfieldError:
+        return None
+    image.thumbnail((side, side))
+    image.save(buffer := io.BytesIO(), "JPEG", quality=80)
+    return _data_url("jpeg", buffer.getvalue())

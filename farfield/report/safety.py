@@ -5,16 +5,20 @@ from matplotlib.figure import Figure
 
 from farfield._utils.names import VAL
 from farfield.query import Results
-from farfield.query.safety import configurations
+from farfield.query.analyses import configurations
 from farfield.report.drawing import INK, curves, nonempty, panels, report_figure, with_legend
 
 
 def _by_configuration(results: Results, table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """Add each model's `configuration` to a table, and list the configurations in order."""
     names = configurations(results.view)
     return table.assign(configuration=table["model"].map(names)), list(dict.fromkeys(names.values()))
 
 
-def _pair(results: Results, table: pd.DataFrame, x: str, x_label: str, titles: dict[str, str]) -> Figure:
+def _panel_per_column(
+    results: Results, table: pd.DataFrame, x: str, x_label: str, titles: dict[str, str]
+) -> Figure:
+    """Plot each column in `titles` against `x`, with a line for each configuration."""
     table, order = _by_configuration(results, table)
     figure, grid = panels(list(titles.values()), x_label, "")
     for axes, column in zip(grid, titles, strict=True):
@@ -24,8 +28,11 @@ def _pair(results: Results, table: pd.DataFrame, x: str, x_label: str, titles: d
 
 @report_figure("Accuracy by severity", "safety")
 def accuracy_by_severity(results: Results) -> Figure:
-    """Accuracy as the corruptions grow stronger, averaged over their kinds. Severity 0 is val. A flatter line
-    is more robust."""
+    """Plot accuracy against the severity of corruptions.
+
+    Accuracy as the corruptions grow stronger, averaged over their kinds. Severity 0 is val. A flatter line is
+    more robust.
+    """
     table, order = _by_configuration(results, results.accuracy())
     infos = pd.DataFrame(
         [{"dataset": name, **vars(info)} for name, info in results.view.summary.datasets.items()]
@@ -35,7 +42,8 @@ def accuracy_by_severity(results: Results) -> Figure:
         "family", sort=False
     )
     titles = [
-        str(name) + " (farfield's own corruptions)" * bool(rows["derived"].any()) for name, rows in families
+        f"{name} (farfield's own corruptions)" if rows["derived"].any() else str(name)
+        for name, rows in families
     ]
     figure, grid = panels(titles, "severity", "accuracy", share_y=True, columns=2)
     for axes, (_, rows) in zip(grid, families, strict=True):
@@ -52,7 +60,10 @@ def accuracy_by_severity(results: Results) -> Figure:
 
 @report_figure("Reliability", "safety")
 def reliability(results: Results) -> Figure:
-    """Smoothed accuracy against confidence. A line below the diagonal is overconfident."""
+    """Plot reliability diagrams for val and for the shifted sets.
+
+    Smoothed accuracy against confidence. A line below the diagonal is overconfident.
+    """
     table, order = _by_configuration(
         results, nonempty(results.reliability(), "a model with logits for the classes")
     )
@@ -74,10 +85,13 @@ def reliability(results: Results) -> Figure:
 
 @report_figure("Sensitivity", "safety")
 def sensitivity(results: Results) -> Figure:
-    """Noisy val images pushed ever further in random directions. As accuracy falls, a model that knows it is
-    lost raises its entropy."""
+    """Plot entropy and accuracy against the strength of a perturbation.
+
+    Noisy val images pushed ever further in random directions. As accuracy falls, a model that knows it is
+    lost raises its entropy.
+    """
     table = nonempty(results.sensitivity(), "`sensitivity: true`")
-    return _pair(
+    return _panel_per_column(
         results,
         table,
         "strength",
@@ -88,6 +102,9 @@ def sensitivity(results: Results) -> Figure:
 
 @report_figure("Learning curves", "safety")
 def learning_curves(results: Results) -> Figure:
-    """Loss and accuracy on the augmented train batches, against the labels as they were trained on."""
+    """Plot loss and accuracy against the epoch of training.
+
+    Loss and accuracy on the augmented train batches, against the labels as they were trained on.
+    """
     table = nonempty(results.learning_curves(), "a trained model")
-    return _pair(results, table, "epoch", "epoch", {"loss": "loss", "accuracy": "train accuracy"})
+    return _panel_per_column(results, table, "epoch", "epoch", {"loss": "loss", "accuracy": "train accuracy"})

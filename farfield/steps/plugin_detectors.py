@@ -12,7 +12,7 @@ from farfield._utils.arrays import Array
 from farfield._utils.plugins import load_plugin, source_file
 from farfield._utils.progress import tracking
 from farfield.detectors.registry import NotApplicableError
-from farfield.errors import PASSING_FAULTS, InputError, TransientError, explain
+from farfield.errors import RETRIED_ERRORS, InputError, TransientError, explain
 from farfield.steps.core.base import Job, Ref, RunContext, unkeyed
 from farfield.steps.core.child import Send, run_in_child
 from farfield.steps.datasets import RowIndex
@@ -122,7 +122,7 @@ def _user_errors(code: str) -> Iterator[None]:
         raise
     except SystemExit as error:
         raise InputError(f"{code} called sys.exit({error.code!r}).") from error
-    except PASSING_FAULTS as error:
+    except RETRIED_ERRORS as error:
         raise TransientError(f"{code} failed with {explain(error).rstrip('.')}.") from error
     except Exception as error:
         lacks = [name for name in ("logits", "head") if f"'{name}'" in str(error) and "missing" in str(error)]

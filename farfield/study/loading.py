@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from farfield._utils.files import read_text
 from farfield._utils.hashing import digest_json
-from farfield._utils.text import read_text
 from farfield.errors import InputError, abbreviate
 from farfield.study import yaml_text
 from farfield.study.schema import Study
@@ -28,7 +28,7 @@ def load_study(study: StudyLike, spool: Path | None = None) -> Study:
     file = Path(study)
     if file.is_dir():
         raise InputError(f"{file} is a folder, not a study file. `farfield init` writes one.")
-    fields, lines = yaml_text.parse(read_text(file, most_bytes=yaml_text.MOST_BYTES), str(file))
+    fields, lines = yaml_text.parse(read_text(file, max_bytes=yaml_text.MOST_BYTES), str(file))
     if not isinstance(fields, dict):
         raise InputError(
             f"{file} must hold keys such as `models:` and `train:`. `farfield init` writes an example."

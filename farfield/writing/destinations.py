@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from farfield._utils.text import read_text
+from farfield._utils.files import read_text
 from farfield.errors import InputError, OutputError, abbreviate
 from farfield.features.data.formats import LABEL_FILE_NAMES
 from farfield.features.data.listing import is_image
@@ -187,7 +187,7 @@ def _is_standard_stream(path: Path) -> bool:
 
 def _is_study(path: Path) -> bool:
     with contextlib.suppress(InputError):
-        text = read_text(path, most_bytes=yaml_text.MOST_BYTES)
+        text = read_text(path, max_bytes=yaml_text.MOST_BYTES)
         fields = yaml_text.parse(text, str(path))[0] if "models" in text else None
         return isinstance(fields, dict) and "models" in fields
     return False

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from farfield._utils.text import decode_text
+from farfield._utils.files import decode_text
 from farfield.errors import InputError
 
 MARKS = {

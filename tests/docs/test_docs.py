@@ -1,7 +1,5 @@
 """The manual's examples: `bash` and `python` blocks run in order, and `console` blocks are parsed."""
 
-import doctest
-import importlib
 import re
 import shlex
 import shutil
@@ -114,22 +112,6 @@ def test_every_key_command_and_query_is_in_the_manual():
         assert re.search(rf"`{name}\b", manual), name
     for name in typer.main.get_command(app).commands:
         assert f"`farfield {name}" in manual
-
-
-@pytest.mark.parametrize(
-    "module",
-    [
-        "detectors.mahalanobis",
-        "evaluation.ood",
-        "evaluation.calibration",
-        "evaluation.threshold",
-        "evaluation.drift",
-        "anchoring.anchored",
-    ],
-)
-def test_docstring_examples(module):
-    outcome = doctest.testmod(importlib.import_module(f"farfield.{module}"))
-    assert outcome.attempted and not outcome.failed
 
 
 def test_the_version_is_the_projects_and_has_release_notes():

@@ -4,7 +4,7 @@ from nbclient import NotebookClient
 from support import ROOT
 
 
-def test_the_example_notebook_runs_in_a_kernel_with_progress_and_views(tmp_path):
+def test_the_example_notebook_runs_in_a_kernel_with_progress_and_views(tmp_path, prefect_home):
     notebook = nbformat.read(ROOT / "examples/tour.ipynb", as_version=4)
     setup = notebook.cells[1]  # a tiny untrained network stands in for the hub's
     setup.source = setup.source.replace('"resnet18.a1_in1k"', '"test_resnet", "pretrained": False')

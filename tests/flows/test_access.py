@@ -55,7 +55,7 @@ def test_the_local_cluster_admits_only_its_key_whatever_dask_is_configured_for(t
         assert client.submit(abs, -1).result() == 1
 
 
-def test_the_server_of_a_run_has_a_password():
+def test_the_server_of_a_run_has_a_password(prefect_home):
     with prefect_api() as connect, connect() as url:
         password = tuple(client_environment()["PREFECT_API_AUTH_STRING"].split(":"))
         replies = [httpx.post(f"{url}/flows/filter", auth=auth, trust_env=False) for auth in (None, password)]

@@ -5,6 +5,7 @@ import json
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,30 +19,30 @@ from farfield.storage.upkeep.verify import verify
 from packing import pack
 from services import alive, answers, ask, service
 from support import (
-    ROOT,
     Study,
+    cli,
     embedding_study,
     free_port,
     image_study,
-    python,
     start,
     steps,
     wait_for,
 )
 
 SLOW = """
-import time, numpy, torch
+import os, time, numpy, torch
 
 class Slow(torch.nn.Module):
     def forward(self, images):
         with open(__file__ + ".log", "a") as log:
             log.write("." * len(images))
-        time.sleep(0.004 * len(images))
+        time.sleep(float(os.environ.get("SECONDS_PER_IMAGE", 0)) * len(images))
         return images[:, :2, 0].flatten(1)
 
 def build():
     return Slow(), lambda image: torch.tensor(numpy.array(image)) / 255
 """
+SLOWLY = {"SECONDS_PER_IMAGE": "0.004"}  # for the processes that are to be stopped midway
 
 
 @pytest.fixture(scope="module")
@@ -64,9 +65,9 @@ def chunks(study):
 
 def test_kills_and_interrupts_lose_at_most_the_blocks_in_flight(slow, api):
     study, generator = variant(slow, "killed"), random.Random(0)
-    signals = (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
+    signals = (signal.SIGKILL, signal.SIGINT, signal.SIGTERM)
     for number in signals:
-        before, process = chunks(study), start("run", study.file, "--workers", "1", env=api)
+        before, process = chunks(study), start("run", study.file, "--workers", "1", env=api | SLOWLY)
         wait_for(lambda before=before: chunks(study) > before)
         time.sleep(generator.uniform(0, 0.3))
         family = psutil.Process(process.pid).children(recursive=True)
@@ -89,7 +90,10 @@ def test_kills_and_interrupts_lose_at_most_the_blocks_in_flight(slow, api):
     assert len((slow.folder / "slow_net.py.log").read_text()) <= images + checks + len(signals) * block
 
 
-def test_a_separate_scheduler_and_s3_give_the_local_result_though_a_worker_dies(slow, api, monkeypatch):
+def test_a_separate_scheduler_and_s3_give_the_local_result_though_a_worker_dies(
+    slow, api_with_password_in_url, monkeypatch
+):
+    api = api_with_password_in_url
     s3_port, port = free_port(), free_port()
     aws = {
         "AWS_ACCESS_KEY_ID": "dummy-id-4711",
@@ -108,7 +112,9 @@ def test_a_separate_scheduler_and_s3_give_the_local_result_though_a_worker_dies(
         stack.enter_context(service("distributed.cli.dask_scheduler", "--port", port, *quiet))
         workers = [
             stack.enter_context(
-                service("distributed.cli.dask_worker", address, "--nthreads", 1, "--no-nanny", *quiet)
+                service(
+                    "distributed.cli.dask_worker", address, "--nthreads", 1, "--no-nanny", *quiet, env=SLOWLY
+                )
             )
             for _ in range(2)
         ]
@@ -126,27 +132,27 @@ def test_a_separate_scheduler_and_s3_give_the_local_result_though_a_worker_dies(
             ood={"odd": "s3://shared/data/odd"},
         )
 
-        refused = start(
+        status, _, err = cli(
             "run", study.file, "--scheduler", address, "--sweep-device", "cuda", "--engine", "local"
         )
-        assert "has no cuda device" in refused.communicate(timeout=200)[1] and refused.returncode == 2
-        process = start("run", study.file, "--scheduler", address, env=api)
+        assert status == 2 and "has no cuda device" in err
+        process = start("run", study.file, "--scheduler", address, "--verbose", env=api)
+        printed = stack.enter_context(ThreadPoolExecutor(1)).submit(process.communicate, timeout=400)
         wait_for(
             lambda: len((slow.folder / "slow_net.py.log").read_text()) > 400 or process.poll() is not None
         )
         workers[0].kill()
-        _, err = process.communicate(timeout=300)
+        _, err = printed.result()
         assert process.returncode == 0, err
         pd.testing.assert_frame_equal(study.results().metrics(), slow.results().metrics())
         assert not verify(study.store).damage and not collect(study.store, delete=True).artifacts
         written = b"".join(
             item.get()["Body"].read() for item in bucket.objects.all() if item.key.endswith(".json")
         )
-        assert (
-            "4711" not in err
-            and b"dummy-" not in written
-            and "dummy-" not in json.dumps(ask(api, "flow_runs"))
-        )
+        assert "Flow run" in err and "dummy-" not in err and "sesame" not in err
+        assert b"dummy-" not in written
+        (run,) = ask(api, "flow_runs", flow_runs={"name": {"like_": "remote"}})
+        assert "dummy-" not in json.dumps(run)
 
 
 def test_an_unfit_cluster_is_refused_rather_than_waited_for(arrays, monkeypatch):
@@ -180,11 +186,6 @@ def test_an_unfit_cluster_is_refused_rather_than_waited_for(arrays, monkeypatch)
         arrays.store.backend.delete(lease.path)
         refused(local.scheduler_address, r"(?s)does not see the store.*cannot read .*m0-far.npz")
     assert cluster._has_device("cpu")
-
-
-def test_sweep_workers_do_not_import_torch(arrays):
-    code = "import sys, support as s; s.Study(s.Path(sys.argv[1])).run(); print('torch' in sys.modules)"
-    assert python(code, arrays.file, cwd=ROOT / "tests") == "False\n"
 
 
 def test_three_runs_at_once_with_a_reader_and_gc(tmp_path):

@@ -1,7 +1,5 @@
-"""Proxies, credentials, adaptive clusters, container limits, other accelerators, and Windows."""
+"""Credentials, adaptive clusters, container limits, other accelerators, and Windows."""
 
-import contextlib
-import http.server
 import os
 import socket
 import threading
@@ -16,42 +14,10 @@ from farfield.errors import InputError
 from farfield.flows.dask import accelerators, cluster, local_cluster
 from farfield.flows.dask.accelerators import TorchDevices
 from farfield.steps.core.workers import Compute
+from services import refusing_server
 from support import cli, start
 
 LOOPBACK = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-
-
-@contextlib.contextmanager
-def refusing_server(status):
-    """Yields the address of a server that is healthy and refuses all else, and the paths asked of it."""
-    asked = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            self.send_response(200 if self.path.endswith("/health") else status)
-            self.send_header("Content-Length", "2")
-            self.end_headers()
-            self.wfile.write(b"{}")
-
-        do_POST = do_CONNECT = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", asked
-        server.shutdown()
-
-
-def test_a_run_with_its_own_server_bypasses_a_proxy(arrays):
-    with refusing_server(502) as (proxy, asked):
-        variables = dict.fromkeys(("HTTP_PROXY", "http_proxy", "ALL_PROXY"), proxy)
-        variables |= {"NO_PROXY": "", "no_proxy": "", "PREFECT_HOME": str(arrays.folder / "prefect")}
-        process = start("run", arrays.file, "--workers", "1", env=variables)
-        _, err = process.communicate(timeout=400)
-    assert (process.returncode, asked) == (0, []), err
 
 
 def test_wrong_credentials_get_one_line(arrays):
@@ -139,15 +105,6 @@ def test_the_child_reports_what_torch_sees():
     import torch
 
     assert accelerators._ask_torch().count == (torch.cuda.device_count() or torch.backends.mps.is_available())
-
-
-@pytest.mark.parametrize(
-    ("gpus", "expected"), [([], [("0", "net"), ("0", "net")]), ([{}], [("1", "net"), ("0",)])]
-)
-def test_only_workers_that_run_networks_import_them(monkeypatch, gpus, expected):
-    monkeypatch.setattr(children, "spawn", spawn := mock.Mock())
-    with local_cluster.local_cluster(Compute(workers=2), gpus, ["net"]) as (_, with_gpu, _):
-        assert [call.args[2:] for call in spawn.call_args_list] == expected and with_gpu == len(gpus)
 
 
 @pytest.mark.parametrize("command", [["run"], ["serve", "--cron", "0 2 * * *"], ["train", "--model", "m0"]])

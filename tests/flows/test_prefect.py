@@ -7,13 +7,12 @@ import sys
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
-import psutil
+from prefect.workers.process import ProcessWorker
 
 import farfield
-from services import alive, ask, post, service
+from services import ask, post, refusing_server, service
 from support import (
     ROOT,
-    cli,
     embedding_study,
     image_study,
     run_json,
@@ -47,17 +46,19 @@ print(json.dumps([len(first["computed"]), second["computed"], metrics, sorted(ad
 """
 
 
-def test_with_nothing_configured_a_script_runs_on_loopback_and_leaves_nothing(tmp_path):
+def test_an_unconfigured_script_runs_on_loopback_past_a_proxy_and_leaves_nothing(tmp_path, prefect_home):
     (tmp_path / "script.py").write_text(SCRIPT)  # which has no __main__ guard
-    done = subprocess.run(
-        [sys.executable, "script.py"],
-        cwd=tmp_path,
-        env=os.environ | {"PREFECT_HOME": str(tmp_path / "prefect")},
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0, done.stderr
+    with refusing_server(502) as (proxy, asked):
+        variables = dict.fromkeys(("HTTP_PROXY", "http_proxy", "ALL_PROXY"), proxy)
+        done = subprocess.run(
+            [sys.executable, "script.py"],
+            cwd=tmp_path,
+            env=os.environ | variables | {"NO_PROXY": "", "no_proxy": ""},
+            capture_output=True,
+            text=True,
+            timeout=400,
+        )
+    assert (done.returncode, asked) == (0, []), done.stderr
     computed, *rest = json.loads(done.stdout)
     assert computed > 10 and rest == [[], 6, ["127.0.0.1"], 0]
     assert not any(
@@ -82,7 +83,7 @@ def test_failures_retries_names_and_artifacts(tmp_path, api):
     study = embedding_study(tmp_path, models=2).edit(name="Shown Here", detectors=["flaky:Flaky"])
     (tmp_path / "flaky.py").write_text(FLAKY)
     np.savez(tmp_path / "m1-train.npz", embedding=np.full((9, 8), np.nan), label=np.arange(9) % 3)
-    record, err = run_json(study, env=api, status=1)
+    record, err = run_json(study, "--workers", "1", env=api, status=1)
     assert [(item["step"], item["model"]) for item in record["failed"]] == [("import", "m1")]
     assert "import m1 / train failed" in err and "Traceback" not in err
     assert set(study.results().metrics()["model"]) == {"m0"}
@@ -104,16 +105,13 @@ def test_failures_retries_names_and_artifacts(tmp_path, api):
 
 def test_a_deployment_runs_on_schedule_and_rereads_the_study(tmp_path, api):
     study = embedding_study(tmp_path)
-    env = api | {"FARFIELD_STUDY": str(study.file), "PREFECT_WORKER_QUERY_SECONDS": "1"}
-    for command in (["work-pool", "create", "farfield", "--type", "process"], ["deploy", "--all"]):
-        subprocess.run(
-            [sys.executable, "-m", "prefect", "--no-prompt", *command],
-            cwd=ROOT,
-            env=os.environ | env,
-            check=True,
-            capture_output=True,
-        )
-    deployments = {item["name"]: item for item in ask(api, "deployments")}
+    env = api | {"FARFIELD_STUDY": str(study.file)}
+    template = ProcessWorker.get_default_base_job_template()
+    post(api, "work_pools/", {"name": "farfield", "type": "process", "base_job_template": template})
+    deploy = [sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--all"]
+    subprocess.run(deploy, cwd=ROOT, env=os.environ | env, check=True, capture_output=True)
+    in_pool = ask(api, "deployments", work_pools={"name": {"any_": ["farfield"]}})
+    deployments = {item["name"]: item for item in in_pool}
     assert set(deployments) == {"nightly", "on-demand", "weekly-verify", "monitor"}
     assert [schedule["active"] for schedule in deployments["monitor"]["schedules"]] == [False]
     nightly = deployments["nightly"]
@@ -163,34 +161,6 @@ def test_a_deployment_runs_on_schedule_and_rereads_the_study(tmp_path, api):
     assert study.store.keys() - before <= {entry.key for entry in entries}
 
 
-def test_serve_deploys_runs_and_dies_whole(tmp_path, api):
-    study = embedding_study(tmp_path).edit(name="served")
-    assert cli("serve", study.file, "--cron", "at night")[0] == 2
-    process = start(
-        "serve",
-        study.file,
-        "--cron",
-        "0 2 * * *",
-        "--timezone",
-        "Europe/Paris",
-        "--sweep-device",
-        "cpu",
-        env=api | {"PREFECT_RUNNER_POLL_FREQUENCY": "1"},
-    )
-    try:
-        (deployment,) = wait_for(lambda: ask(api, "deployments", deployments={"name": {"like_": "served-"}}))
-        assert deployment["schedules"][0]["schedule"]["timezone"] == "Europe/Paris"
-        assert deployment["parameters"]["sweep_device"] == "cpu"
-        post(api, f"deployments/{deployment['id']}/create_flow_run", {})
-        wait_for(lambda: list(tmp_path.glob("store/runs/*/*")))
-        family = psutil.Process(process.pid).children(recursive=True)
-    finally:
-        process.kill()
-    process.communicate()
-    wait_for(lambda: not alive(family), 20)
-    assert len(study.results().metrics()) == 12
-
-
 def test_a_served_monitor_emits_an_event_for_each_new_alarm(tmp_path, api):
     study = image_study(tmp_path, train=30, val=20)
     study.run()
@@ -200,7 +170,7 @@ def test_a_served_monitor_emits_an_event_for_each_new_alarm(tmp_path, api):
     write_images(tmp_path / "new/odd", 8, 200, ["fern", "moss"])
     write_images(tmp_path / "new/usual", 5, 200)
     arguments = "detector", "new", "--cron", "0 2 1 1 *", "-o", "page.html", "--workers", "1"
-    process = start("monitor", *arguments, env=api | {"PREFECT_RUNNER_POLL_FREQUENCY": "1"}, cwd=tmp_path)
+    process = start("monitor", *arguments, env=api, cwd=tmp_path)
     try:
         (deployment,) = wait_for(lambda: ask(api, "deployments", deployments={"name": {"like_": "new-"}}))
         run = post(api, f"deployments/{deployment['id']}/create_flow_run", {})

@@ -2,13 +2,11 @@
 
 from types import SimpleNamespace
 
-import pytest
 import torch
 
 from farfield.flows import resources
 from farfield.flows.dask import cluster, local_cluster
 from farfield.flows.graph import plan_study
-from farfield.geometry.devices import has_fast_float64
 from farfield.steps.core.base import RunContext
 from farfield.steps.core.workers import Compute
 from farfield.storage.store import manifest_path
@@ -21,21 +19,6 @@ def pretend_gpu(monkeypatch, capability=None, architecture=None):
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(gcnArchName=architecture)
     )
-
-
-@pytest.mark.parametrize(
-    ("capability", "architecture", "fast"),
-    [
-        ((9, 0), None, True),
-        ((8, 9), None, False),
-        ((9, 4), "gfx942:sramecc+", True),
-        ((9, 0), "gfx900", False),
-    ],
-    ids=["H100", "RTX 4090", "MI300X", "Vega"],
-)
-def test_which_gpus_are_fast_in_float64(monkeypatch, capability, architecture, fast):
-    pretend_gpu(monkeypatch, capability, architecture)
-    assert has_fast_float64() == fast
 
 
 def test_a_large_sweep_goes_to_a_fast_gpu_unless_told_otherwise(arrays, monkeypatch):

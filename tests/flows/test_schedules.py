@@ -16,7 +16,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from farfield.flows.serve import Schedule
-from services import alive, ask, post, prefect_server
+from services import alive, ask, post
 from support import Study, cli, embedding_study, free_port, run_json, wait_for
 
 NEVER = "0 0 29 2 *"
@@ -71,7 +71,7 @@ class Served:
 
         def find():
             found = ask(self.api, "deployments")
-            mine = [item for item in found if item["parameters"]["study"] == str(self.study.file)]
+            mine = [item for item in found if item["parameters"].get("study") == str(self.study.file)]
             assert len(mine) < 2
             return mine and not mine[0]["paused"] and mine[0]["schedules"][0]["active"] and mine[0]
 
@@ -109,7 +109,7 @@ def serve():
     def start(study, *options, env, api=None):
         command = "-m", "farfield", "serve", study.file, "--cron", NEVER, "--workers", 1, *options
         with (study.folder / "log").open("w") as log:
-            variables = os.environ | {"PREFECT_RUNNER_POLL_FREQUENCY": "1"} | env
+            variables = os.environ | env
             processes.append(
                 subprocess.Popen([sys.executable, *map(str, command)], env=variables, stdout=log, stderr=log)
             )
@@ -119,6 +119,62 @@ def serve():
     for process in processes:
         process.kill()
         process.wait()
+
+
+def leave_stuck_deployment(api, study):
+    """Deploy under the study's bare name, paused, with a run that holds its only concurrency slot."""
+    fields = {
+        "name": "study",
+        "flow_id": post(api, "flows/", {"name": "farfield-refresh"})["id"],
+        "parameters": {"study": str(study.file)},
+        "schedules": [{"schedule": {"cron": NEVER}, "active": True}],
+        "concurrency_limit": 1,
+        "concurrency_options": {"collision_strategy": "CANCEL_NEW"},
+    }
+    deployment = post(api, "deployments/", fields)["id"]
+    run = post(api, f"deployments/{deployment}/create_flow_run", {})["id"]
+    for state in ("PENDING", "RUNNING"):
+        post(api, f"flow_runs/{run}/set_state", {"state": {"type": state}})
+    post(api, f"deployments/{deployment}/pause_deployment", {})
+    return deployment, run
+
+
+def test_two_projects_keep_their_schedules_on_a_configured_server(api_with_password_in_url, serve, tmp_path):
+    api, studies = api_with_password_in_url, [project(tmp_path / name) for name in ("birds", "scans")]
+    deployment, stuck = leave_stuck_deployment(api, studies[0])
+    birds = serve(studies[0], "--verbose", env=api, api=api)
+    scans = serve(
+        studies[1], "--verbose", "--timezone", "Europe/Paris", "--sweep-device", "cpu", env=api, api=api
+    )
+    assert scans.deployment()["schedules"][0]["schedule"]["timezone"] == "Europe/Paris"
+    assert scans.deployment()["parameters"]["sweep_device"] == "cpu"
+    assert birds.outcome(stuck) == "CRASHED"
+    assert (birds.deployment()["id"], birds.deployment()["global_concurrency_limit"]) == (deployment, None)
+
+    killed = birds.hold_a_run()
+    assert birds.outcome(birds.trigger()) == "CANCELLED"  # runs never overlap
+    (process,) = [member for member in birds.family() if "--multiprocessing-fork" in member.cmdline()]
+    process.kill()
+    assert birds.outcome(killed) == "CRASHED"
+
+    interrupted = birds.hold_a_run()
+    birds.end(birds.process.terminate)
+    printed = birds.log
+    (birds.study.folder / "hold").unlink()
+    missed = [post(api, f"deployments/{deployment}/create_flow_run", {})["id"] for _ in range(3)]
+    orphan = scans.hold_a_run()
+    waiting = ask(api, "flow_runs", flow_runs={"id": {"any_": missed}})
+    assert {run["state_type"] for run in waiting} == {"SCHEDULED"}  # the other runner took none
+    scans.end(scans.family()[1].kill)  # a run does not outlive its runner
+
+    birds = serve(birds.study, env=api, api=api)
+    assert sorted(map(birds.outcome, missed)) == ["CANCELLED", "CANCELLED", "COMPLETED"]
+    assert birds.outcome(interrupted) in ("CRASHED", "CANCELLED") and birds.deployment()["id"] == deployment
+    assert len(birds.study.results().metrics())
+    logs = ask(api, "logs", logs={"flow_run_id": {"any_": [killed, interrupted, orphan, *missed]}})
+    printed += birds.log + scans.log + json.dumps(logs)
+    assert logs and "Serving study" in printed and "sesame" not in printed
+    birds.end(birds.process.kill)
 
 
 @pytest.fixture(scope="module")
@@ -203,68 +259,8 @@ def test_own_servers_keep_their_schedules_beside_a_run_and_after_a_kill(own, ser
     second.end(second.process.kill)
 
 
-@pytest.fixture(scope="module")
-def configured():
-    """A server of the user's, whose password is in its URL."""
-    with prefect_server(PREFECT_SERVER_API_AUTH_STRING="me:open/sesame") as api:
-        yield {"PREFECT_API_URL": api["PREFECT_API_URL"].replace("//", "//me:open%2Fsesame@")}
-
-
-def leave_stuck_deployment(api, study):
-    """Deploy under the study's bare name, paused, with a run that holds its only concurrency slot."""
-    fields = {
-        "name": "study",
-        "flow_id": post(api, "flows/", {"name": "farfield-refresh"})["id"],
-        "parameters": {"study": str(study.file)},
-        "schedules": [{"schedule": {"cron": NEVER}, "active": True}],
-        "concurrency_limit": 1,
-        "concurrency_options": {"collision_strategy": "CANCEL_NEW"},
-    }
-    deployment = post(api, "deployments/", fields)["id"]
-    run = post(api, f"deployments/{deployment}/create_flow_run", {})["id"]
-    for state in ("PENDING", "RUNNING"):
-        post(api, f"flow_runs/{run}/set_state", {"state": {"type": state}})
-    post(api, f"deployments/{deployment}/pause_deployment", {})
-    return deployment, run
-
-
-def test_two_projects_keep_their_schedules_on_a_configured_server(configured, serve, tmp_path):
-    api, studies = configured, [project(tmp_path / name) for name in ("birds", "scans")]
-    deployment, stuck = leave_stuck_deployment(api, studies[0])
-    birds, scans = (serve(study, "--verbose", env=api, api=api) for study in studies)
-    assert birds.outcome(stuck) == "CRASHED"
-    assert (birds.deployment()["id"], birds.deployment()["global_concurrency_limit"]) == (deployment, None)
-
-    killed = birds.hold_a_run()
-    assert birds.outcome(birds.trigger()) == "CANCELLED"  # runs never overlap
-    (process,) = [member for member in birds.family() if "--multiprocessing-fork" in member.cmdline()]
-    process.kill()
-    assert birds.outcome(killed) == "CRASHED"
-
-    interrupted = birds.hold_a_run()
-    birds.end(birds.process.terminate)
-    printed = birds.log
-    (birds.study.folder / "hold").unlink()
-    missed = [post(api, f"deployments/{deployment}/create_flow_run", {})["id"] for _ in range(3)]
-    assert scans.outcome(scans.trigger()) == "COMPLETED" and len(scans.study.results().metrics())
-    waiting = ask(api, "flow_runs", flow_runs={"id": {"any_": missed}})
-    assert {run["state_type"] for run in waiting} == {"SCHEDULED"}  # the other runner took none
-
-    birds = serve(birds.study, env=api, api=api)
-    assert sorted(map(birds.outcome, missed)) == ["CANCELLED", "CANCELLED", "COMPLETED"]
-    assert birds.outcome(interrupted) in ("CRASHED", "CANCELLED") and birds.deployment()["id"] == deployment
-    printed += birds.log + scans.log + json.dumps(ask(api, "logs"))
-    assert "Serving study" in printed and "sesame" not in printed
-
-    scans.study.edit(betas=[2], store="another")
-    scans.hold_a_run()
-    scans.end(scans.family()[1].kill)  # a run does not outlive its runner
-    birds.end(birds.process.kill)
-
-
-def test_a_run_does_not_print_the_password_in_its_url(configured, arrays):
-    record, err = run_json(arrays, "--workers", "1", "--verbose", env=configured)
-    assert record["computed"] and "Flow run" in err and "sesame" not in err
+def test_a_wrong_schedule_is_refused(arrays):
+    assert cli("serve", arrays.file, "--cron", "at night")[0] == 2
 
 
 def test_a_schedule_is_known_by_what_it_serves(tmp_path):

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import farfield
-from farfield.query.cautions import cautions
+from farfield.query.summary import cautions
 from support import TINY, cli, embedding_study, image_study, write_images
 
 

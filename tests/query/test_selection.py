@@ -1,7 +1,9 @@
 """Finding rows by path and by digest."""
 
+import functools
 import hashlib
 import shutil
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +11,9 @@ import pytest
 
 import farfield
 from farfield.errors import InputError, UnknownNameError
-from farfield.query.selection import find_labels
+from farfield.query.arrays import locate_samples
 from farfield.storage.local import LocalBackend
-from support import TINY, write_images
+from support import TINY, draw, image_study, write_images
 
 
 @pytest.fixture(scope="module")
@@ -69,10 +71,43 @@ def test_the_nearest_path_is_found_among_many():
     paths = np.array([f"class{number % 7}/image_{number}.jpg" for number in range(30_000)], object)
     for wrong in ("clas2/image_29997.jpg", "class2/image_29997.png", "class2/imgae_29997.jpg"):
         with pytest.raises(UnknownNameError, match=r"Did you mean 'class2/image_29997\.jpg'"):
-            find_labels("path", wrong, paths, "set")
+            locate_samples("path", wrong, {"path": paths}, "set")
 
 
 def test_rows_still_combine_by_position_and_take_an_index_of_ones_own(features):
     difference = features.isel(sample=[0, 1]).embedding - features.isel(sample=[2, 3]).embedding
     assert difference.shape == (2, 96)
     assert features.set_coords("path").set_xindex("path").sel(path="dog/0003.png").label.item() == "dog"
+
+
+def test_an_accent_is_found_in_either_unicode_form(tmp_path):
+    composed, decomposed = (functools.partial(unicodedata.normalize, form) for form in ("NFC", "NFD"))
+    study = image_study(tmp_path)
+    stored = [decomposed("cat/möwe.png"), composed("dog/bär.png")]
+    for number, path in enumerate(stored):
+        draw(number).save(tmp_path / "data/train" / path)
+    study.run()
+    results = study.results()
+    for form in (composed, decomposed):
+        typed = [form(path) for path in stored]
+        assert results.features("tiny", "train").sel(path=typed).path.values.tolist() == stored
+        assert [results.neighbours("tiny", "train", path, k=1)["path"].item() for path in typed] == stored
+
+
+def test_of_two_paths_that_differ_only_in_form_each_finds_its_own(features):
+    paths = [unicodedata.normalize(form, "é.png") for form in ("NFC", "NFD")]
+    both = features.isel(sample=[0, 1]).assign(path=("sample", np.array(paths, object)))
+    assert both.sel(path=paths[::-1]).digest.values.tolist() == both.digest.values[::-1].tolist()
+
+
+def test_a_path_that_different_images_share_is_refused(features):
+    def with_one_path(rows):
+        return features.isel(sample=rows).assign(path=("sample", np.array(["000.png"] * len(rows), object)))
+
+    other_file, other_label = [0, 1], [7, 150]
+    for rows in (other_file, other_label):
+        with pytest.raises(InputError, match=r"2 images of \S+ have the path '000.png': the samples 0, 1"):
+            with_one_path(rows).sel(path="000.png")
+    with pytest.raises(InputError, match="2 images"):
+        with_one_path(other_file).drop_vars("digest").sel(path="000.png")
+    assert with_one_path([3, 3]).sel(path="000.png").digest == features.digest[3]

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from farfield import report
 from farfield.query import Results
-from farfield.report.figures import FIGURES, Section
+from farfield.report.drawing import FIGURES, ReportSection
 from support import ROOT, embedding_study, image_study
 
 MD = "detector == 'md'"
@@ -184,5 +184,6 @@ def test_learning_curves(results, monkeypatch):
 
 def test_every_figure_has_a_test_and_a_place_in_the_page():
     assert {f"test_{name}" for name in FIGURES} <= set(globals())
+    assert all(entry.caption and "---" not in entry.caption for entry in FIGURES.values())
     template = (ROOT / "farfield/report/templates/report.html").read_text()
-    assert all(f'show("{section}")' in template for section in typing.get_args(Section))
+    assert all(f'show("{section}")' in template for section in typing.get_args(ReportSection))

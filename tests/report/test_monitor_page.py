@@ -8,7 +8,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import farfield
-from farfield.report.monitor_figures import class_mix, flag_rates
+from farfield.report.monitor_page import class_mix, flag_rates
 from support import image_study, write_images
 
 ODD = "z <img src=x onerror=alert(1)> $a^$"

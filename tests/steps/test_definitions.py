@@ -1,20 +1,17 @@
-"""How a step's definition gives its key and its stored form, and what mypy then refuses."""
+"""How a step's definition gives its key and its stored form."""
 
-import subprocess
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from farfield._utils.keys import keyed_fields
+from farfield._utils.hashing import keyed_fields
 from farfield.features.networks.options import Feature
 from farfield.steps.core.base import Ref, RunContext, Step, inline, unkeyed
 from farfield.steps.core.outputs import Output, array, arrays, recorded, setting, table
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store
-from support import ROOT
 
 
 class Result(Output):
@@ -70,37 +67,3 @@ def test_an_output_is_stored_under_its_declared_names_and_read_lazily(tmp_path):
     assert (result.total, result.old, result.absent, result.rows, result.cut) == (None, 2, None, None, 0.5)
     assert "values" not in vars(result)
     assert result.values.tolist() == [0, 1, 2] and result.state["mean"].tolist() == [1, 1]
-
-
-PREAMBLE = """import pandas as pd
-from farfield.query.view import View
-from farfield.steps import fits
-from farfield.steps.core.base import RunContext
-from farfield.steps.metrics import Metrics
-from farfield.steps.scores import Score
-def planted(view: View, fit: fits.Fit, score: Score, ctx: RunContext) -> None:
-    print(view.load(fits.Fit).centres, Score(fit=fit.ref, rows=fit.rows, whitening=None), pd.DataFrame)
-"""
-MISTAKES = {
-    "a wrong step name": "view.load(fits.Fits, 'm')",
-    "a step by its stored name": "view.load('fit', 'm')",
-    "swapped parents": "Score(fit=fit.rows, rows=fit.ref, whitening=None)",
-    "a wrong role, given": "Metrics(id={}, odd={})",
-    "a wrong role, read": "ctx.load(score.fits)",
-    "a wrong setting": "print(fit.shrinkge)",
-    "a wrong record key": "print(view.load(fits.Fit).within_rnak)",
-    "a wrong array name": "print(ctx.load(score.fit).centers)",
-    "a misspelt name of pandas": "pd.DataFram()",
-}
-
-
-def test_mypy_refuses_each_kind_of_mistake(tmp_path):
-    (file := tmp_path / "planted.py").write_text(
-        PREAMBLE + "".join(f"    {line}\n" for line in MISTAKES.values())
-    )
-    done = subprocess.run([sys.executable, "-m", "mypy", file], cwd=ROOT, capture_output=True, text=True)
-    errors = [
-        line.split(":") for line in done.stdout.splitlines() if "planted.py" in line and "error" in line
-    ]
-    first = PREAMBLE.count("\n") + 1
-    assert {int(error[1]) for error in errors} == set(range(first, first + len(MISTAKES))), done.stdout

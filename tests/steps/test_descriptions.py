@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import farfield
-from farfield.features.networks.head_classes import match_head
+from farfield.features.networks.description import match_head
 from support import CLASSES, cli, embedding_study, python, save_checkpoint
 
 OWN = {"name": "own", "timm": "test_resnet", "checkpoint": "best.pt", "input_size": 32}

@@ -18,6 +18,8 @@ from farfield.storage.local import LocalBackend
 from farfield.storage.store import Store
 from farfield.storage.upkeep.verify import verify
 
+pytestmark = pytest.mark.usefixtures("real_fsync")
+
 TOKEN = "a-made-up-session-token"
 
 
@@ -109,10 +111,10 @@ def test_the_first_write_to_a_bucket_raises_its_format(service):
 
 
 def test_a_busy_service_is_retried_for_as_long_as_patience_lasts(service, monkeypatch):
-    monkeypatch.setattr(buckets, "PATIENCE", timedelta(seconds=6))
+    monkeypatch.setattr(buckets, "RETRY_TIMEOUT", timedelta(seconds=6))
     service.faults = [(503, "SlowDown")] * 7
     assert connect().create("a", b"first")
-    monkeypatch.setattr(buckets, "PATIENCE", timedelta(seconds=0.2))
+    monkeypatch.setattr(buckets, "RETRY_TIMEOUT", timedelta(seconds=0.2))
     service.faults = [(503, "SlowDown")] * 1000
     with pytest.raises(TransientError, match=r"still busy \(503 SlowDown\)"):
         connect().read("a")

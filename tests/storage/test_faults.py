@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
@@ -30,8 +29,6 @@ from farfield.study import load_study
 from farfield.study.inputs import scan_inputs
 from faults import crashing, each_fault, expire_leases
 from support import flip_bit, write_images
-
-pytestmark = pytest.mark.usefixtures("without_syncing")
 
 
 def contents(store, key):

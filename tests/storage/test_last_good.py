@@ -13,8 +13,6 @@ from farfield.storage.upkeep.gc import collect
 from farfield.storage.upkeep.thinning import Kept, thin
 from support import embedding_study, write_embeddings
 
-pytestmark = pytest.mark.usefixtures("without_syncing")
-
 STATES = {"d": "done", "f": "failed", "p": "pending"}
 
 

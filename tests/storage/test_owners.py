@@ -28,8 +28,6 @@ from support import (
     write_images,
 )
 
-pytestmark = pytest.mark.usefixtures("without_syncing")
-
 QUICK = {"engine": "local", "workers": 1, "quiet": True}
 
 

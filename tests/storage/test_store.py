@@ -28,6 +28,8 @@ from farfield.study import load_study
 from farfield.study.ownership import find_owner
 from support import Study, chunks_of, cli, complete, flip_bit, image_study, python, steps, write_embeddings
 
+pytestmark = pytest.mark.usefixtures("real_fsync")
+
 
 @pytest.fixture(scope="module")
 def embedded(tmp_path_factory):

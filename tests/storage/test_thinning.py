@@ -23,8 +23,6 @@ from farfield.storage.upkeep.verify import verify
 from farfield.study import load_study
 from support import ROOT, Study, cli, flip_bit, image_study, write_embeddings, write_images
 
-pytestmark = pytest.mark.usefixtures("without_syncing")
-
 
 def files_of(study):
     return [path for path in Path(study.store.location).rglob("*") if path.is_file()]

@@ -4,7 +4,6 @@ import tempfile
 
 import numpy as np
 import pandas as pd
-import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
@@ -30,8 +29,6 @@ from farfield.storage.upkeep.thinning import Kept, thin
 from farfield.storage.upkeep.verify import verify
 from farfield.storage.zarrs import Layout
 from faults import WRITES, crashing, each_fault, expire_leases
-
-pytestmark = pytest.mark.usefixtures("without_syncing")
 
 
 def rows_of(images):

@@ -21,8 +21,6 @@ from farfield.storage.upkeep.gc import collect
 from farfield.storage.upkeep.verify import verify
 from support import TINY, Study, cli, embedding_study, python, write_embeddings, write_images
 
-pytestmark = pytest.mark.usefixtures("without_syncing")
-
 
 @pytest.fixture(scope="module")
 def twice_run(tmp_path_factory):

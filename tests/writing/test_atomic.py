@@ -8,6 +8,8 @@ import pytest
 
 from farfield.writing import atomic
 
+pytestmark = pytest.mark.usefixtures("real_fsync")
+
 # The module is loaded from its file, so that each of the many processes starts quickly.
 WRITER = """
 import os, runpy, sys

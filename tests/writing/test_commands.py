@@ -16,7 +16,7 @@ import zarr
 import farfield
 from farfield.cli import app
 from farfield.errors import InputError
-from farfield.report import figures, page
+from farfield.report import page
 from packing import pack
 from support import TINY, cli, image_study, write_images
 
@@ -51,7 +51,7 @@ def finished(tmp_path_factory):
 def project(finished, monkeypatch):
     """The working folder. What a test adds to it is removed."""
     monkeypatch.chdir(finished)
-    monkeypatch.setattr(page, "FIGURES", dict(list(figures.FIGURES.items())[:1]))
+    monkeypatch.setattr(page, "FIGURES", dict(list(page.FIGURES.items())[:1]))
     before = set(finished.rglob("*"))
     yield finished
     for path in sorted(set(finished.rglob("*")) - before, reverse=True):

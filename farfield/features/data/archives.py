@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from farfield._utils.arrays import Array
+from farfield._utils.files import decode_text
 from farfield._utils.hashing import digest_bytes
-from farfield._utils.text import decode_text
 from farfield.errors import InputError
 from farfield.features.data.accounting import Account
 from farfield.features.data.fingerprints import as_digests, remembered

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from farfield._utils.arrays import Array, spans
-from farfield._utils.caches import cache_folder
+from farfield._utils.files import cache_folder
 from farfield._utils.hashing import DIGEST_BYTES, digest_file, digest_json
 from farfield._utils.progress import tracking
 from farfield.errors import InputError

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from farfield._utils.arrays import Array
+from farfield._utils.files import read_text
 from farfield._utils.hashing import digest_bytes
-from farfield._utils.text import read_text
 from farfield.features.data.accounting import Account
 from farfield.features.data.fingerprints import file_stamps, remembered, remembered_for
 from farfield.features.data.label_files import (
@@ -50,7 +50,7 @@ def read_folder(folder: str, tree: Tree, options: Dataset) -> Listing:
 def _metadata(folder: str, name: str, options: Dataset) -> dict[str, str | None] | str:
     def parse() -> tuple[dict[str, str | None] | str, Array]:
         return parse_metadata(
-            name, read_text(f"{folder}/{name}", most_bytes=MOST_LIST_BYTES), options
+            name, read_text(f"{folder}/{name}", max_bytes=MOST_LIST_BYTES), options
         ), _NO_ARRAY
 
     question = ["metadata", name, options.label_column, options.labels_from]

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from farfield._utils.text import read_text
+from farfield._utils.files import read_text
 from farfield.errors import InputError, abbreviate, pluralise
 from farfield.features.data.accounting import Account
 from farfield.features.data.delimited import parse_delimited
@@ -24,7 +24,7 @@ LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", *JSON_SUFFIXES)
 
 def read_list(file: str, options: Dataset) -> Listing:
     """The images that a list names, in its order. Every one must exist."""
-    manifest = parse_list(file, read_text(file, most_bytes=MOST_LIST_BYTES), options)
+    manifest = parse_list(file, read_text(file, max_bytes=MOST_LIST_BYTES), options)
     return locate(file, manifest, options)
 
 

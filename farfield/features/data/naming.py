@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from farfield._utils.text import read_text
+from farfield._utils.files import read_text
 from farfield.errors import InputError
 from farfield.features.data.accounting import Account
 from farfield.features.data.columns import choose_column, is_among
@@ -111,7 +111,7 @@ def _is_integer(label: str) -> bool:
 
 
 def _read_names(file: str, account: Account) -> tuple[dict[int, str], Account]:
-    text = read_text(file, most_bytes=64 << 20).strip()
+    text = read_text(file, max_bytes=64 << 20).strip()
     if file.lower().endswith(".json") or re.match(r"""[\[{]\s*["'\[{\d]""", text):
         names = _json_names(file, text)
     elif table := table_with_columns(file, text, _NUMBER_COLUMNS, _NAME_COLUMNS):

@@ -11,8 +11,8 @@ from typing import IO
 import numpy as np
 
 from farfield._utils.arrays import Array
+from farfield._utils.files import read_text
 from farfield._utils.hashing import digest_bytes
-from farfield._utils.text import read_text
 from farfield.errors import InputError, abbreviate, require_known
 from farfield.features.data.accounting import Account
 from farfield.features.data.columns import split_in
@@ -184,7 +184,7 @@ def read_cifar(files: Sequence[str], _: Dataset) -> Listing:
             stream.seek(0)
             codes = np.frombuffer(stream.read(), np.uint8)[width - 1 :: _CIFAR_BYTES + width]
         meta = Path(file).with_name("batches.meta.txt" if width == 1 else "fine_label_names.txt")
-        names = dict(enumerate(read_text(meta, most_bytes=1 << 20).split())) if meta.is_file() else {}
+        names = dict(enumerate(read_text(meta, max_bytes=1 << 20).split())) if meta.is_file() else {}
         labels = objects(names.get(code, str(code)) for code in codes.tolist())
         account = Account("CIFAR binary", "the batches" + f", named by {meta.name}" * bool(names))
         parts.append(_listing(file, len(codes), width, width, (32, 32, 3, True), labels, account))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from farfield._utils.text import read_text
+from farfield._utils.files import read_text
 from farfield.errors import InputError
 from farfield.features.data.accounting import Account
 from farfield.features.data.delimited import INVISIBLE, MOST_TITLE_LINES
@@ -103,7 +103,7 @@ def _columns_beside(file: Path, ids: Sequence[str]) -> Iterator[tuple[str, list[
     """CUB keeps each column in a file of its own, as lines of `id value`."""
     for column, name in _CUB_COLUMNS.items():
         if file.with_name(name).is_file():
-            lines = read_text(file.with_name(name), most_bytes=MOST_LIST_BYTES).split("\n")
+            lines = read_text(file.with_name(name), max_bytes=MOST_LIST_BYTES).split("\n")
             values = {pair[0]: pair[1] for pair in map(str.split, lines) if len(pair) == 2}
             if missing := [number for number in ids if number not in values]:
                 raise InputError(

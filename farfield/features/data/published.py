@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from farfield._utils.caches import cache_folder
+from farfield._utils.files import cache_folder
 from farfield.errors import InputError, explain, require_known
 
 PREFIX = "torchvision:"

@@ -1,17 +1,18 @@
-"""Checking a feature by running its network: what it pools, and that it gives the same row every time."""
+"""Checking a feature by running its network: what it pools, that it is repeatable, and its linear head."""
 
 import dataclasses
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
+from farfield._utils.arrays import Array
 from farfield.errors import InputError, pluralise
-from farfield.features.networks.heads import find_head
-from farfield.features.networks.layout import measure_layout
+from farfield.features.networks.layout import measure_layout, watching
 from farfield.features.networks.network import Embedder, Network, no_class_token
 from farfield.features.networks.options import Feature
 
@@ -24,7 +25,7 @@ _USUAL_SIDES = (32, 28, 64, 96, 128, 224, 256)
 
 @dataclass(frozen=True)
 class CheckedFeature:
-    """A feature as it is to be read, and in words. `correction` says how that differs from the defaults."""
+    """A feature with its measured layout, and in words. `correction` says which default was wrong."""
 
     feature: Feature
     description: str
@@ -33,18 +34,19 @@ class CheckedFeature:
 
 
 def probe_images(network: Network) -> Tensor:
-    """Two preprocessed images of noise, of a size that the network takes.
+    """Make two preprocessed noise images (2, C, H, W), of a size that the network accepts.
 
-    A transform that does not resize passes on the data's own size, and the network may take no other.
+    A transform that does not resize passes on the data's own size, and the network may accept no other.
     """
     images = _noise(network, 64, 80)
     if images.shape[-2:] != (64, 80):
         return images
     candidates = itertools.chain([images], (_noise(network, side, side) for side in _USUAL_SIDES))
-    return next((candidate for candidate in candidates if _takes(network, candidate)), images)
+    return next((candidate for candidate in candidates if _accepts(network, candidate)), images)
 
 
-def _takes(network: Network, images: Tensor) -> bool:
+def _accepts(network: Network, images: Tensor) -> bool:
+    """Check whether the network runs on these images, and gives a row for each."""
     try:
         return len(network.run(images)[1]) == len(images)
     except (RuntimeError, AssertionError, ValueError):
@@ -52,7 +54,7 @@ def _takes(network: Network, images: Tensor) -> bool:
 
 
 def _noise(network: Network, height: int, width: int) -> Tensor:
-    """Two preprocessed images, which differ at every pixel even where the transform pads."""
+    """Make two preprocessed images that differ at every pixel, and refuse a random transform."""
     generator = np.random.default_rng(0)
     pictures = [Image.fromarray(generator.integers(0, 256, (height, width, 3), np.uint8)) for _ in range(2)]
     tensors = [network.transform(picture) for picture in pictures]
@@ -96,6 +98,7 @@ def check_feature(
 
 
 def _check_pooling(network: Network, feature: Feature, images: Tensor) -> CheckedFeature:
+    """Measure the layout of the layer that `feature` pools, and record where it is not the default."""
     layout = measure_layout(network, feature.layer, images)
     place = f"`{feature.layer}`" if feature.layer else "the last map"
     notes = (
@@ -135,7 +138,7 @@ def _check_pooling(network: Network, feature: Feature, images: Tensor) -> Checke
 
 
 def repeatable_embedding(network: Network, feature: Feature, images: Tensor) -> Tensor:
-    """The rows of `images`, which must be the same in a second pass, and in a batch of another size."""
+    """Embed `images` as (N, d), and refuse rows that change in a second pass or another batch size."""
     embedder = Embedder(network, [feature])
     random_state = torch.get_rng_state()
     rows: Tensor = embedder(images)[0]
@@ -157,6 +160,41 @@ def repeatable_embedding(network: Network, feature: Feature, images: Tensor) -> 
 
 
 def _agree(rows: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Check that rows match, within `tolerance` times the largest expected value."""
     return rows.shape == expected.shape and bool(
         (rows - expected).abs().max() <= tolerance * expected.abs().max()
     )
+
+
+def linear_head(layer: nn.Module | None, embedding: Tensor, output: Tensor) -> tuple[Array, Array] | None:
+    """Return the layer's weight (K, d) and bias (K,), if they turn `embedding` (N, d) into `output`.
+
+    The network's `output` (N, K) may be the logits, or their softmax or its logarithm.
+    """
+    if not isinstance(layer, nn.Linear | nn.Conv2d):
+        return None
+    weight = layer.weight.detach().flatten(1).float()
+    bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach().float()
+    output = output.flatten(1).float()
+    if weight.shape[1] != embedding.shape[1] or output.shape != (len(embedding), len(weight)):
+        return None
+    logits = embedding @ weight.T + bias
+    tolerance = 1e-3 * float(output.abs().max())
+    forms = (logits, logits.log_softmax(1), logits.softmax(1))
+    if any(torch.allclose(form, output, rtol=0, atol=tolerance) for form in forms):
+        return weight.numpy().copy(), bias.numpy().copy()
+    return None
+
+
+def find_head(network: Network, images: Tensor) -> str | None:
+    """Find the name of the linear layer that gives the network's output, if there is one."""
+    layers = network.layers
+    inputs: dict[str, Tensor] = {}
+
+    def observe(name: str, arguments: Any, _output: Any) -> None:
+        if isinstance(layers[name], nn.Linear | nn.Conv2d) and arguments and arguments[0].ndim > 1:
+            inputs[name] = arguments[0].flatten(1).to(torch.float32, copy=True)
+
+    with watching(network, observe):
+        _, output = network.run(images)
+    return next((name for name in reversed(inputs) if linear_head(layers[name], inputs[name], output)), None)

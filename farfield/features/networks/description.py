@@ -1,15 +1,21 @@
-"""A model in words, for `init`, `plan` and the report. This module does not import torch."""
+"""Describing a model, and matching its logits to the train classes. This module does not import torch."""
 
-from collections.abc import Mapping
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from farfield.errors import abbreviate, pluralise
 from farfield.features.networks.options import Feature
 from farfield.features.networks.sources import FactorySource, Source, TrainedSource
 
 UNRESOLVED = "known after `resolve`"
 _PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+
+_MAX_CLASSES_LISTED = 12
+_IMAGENET_CLASSES = 1000
 
 
 @dataclass(frozen=True)
@@ -23,12 +29,13 @@ class ModelDescription:
     head: str
 
     def text(self, name: str) -> str:
+        """Format the description under the model's name, with one fact on each line."""
         facts = {**vars(self), "width": self.width or UNRESOLVED}
         return "\n".join([name, *(f"  {fact:<15}{value}" for fact, value in facts.items())])
 
 
 def describe_unresolved(source: Source, feature: Feature) -> ModelDescription:
-    """What the study alone says of a network."""
+    """Describe a network from the study alone, before it has been loaded."""
     preprocessing = "the factory's transform" if isinstance(source, FactorySource) else "the model's own"
     if source.preprocessing:
         preprocessing += ", with " + ", ".join(
@@ -41,7 +48,7 @@ def describe_unresolved(source: Source, feature: Feature) -> ModelDescription:
 
 
 def describe_weights(source: Source, entry: str | None = None, revision: str | None = None) -> str:
-    """Where the weights come from. Files go by their names alone, since a store may move."""
+    """Say where the weights come from. Files go by their names alone, since a store may move."""
     if isinstance(source, TrainedSource):
         return f"{source.name}, trained by farfield"
     if source.checkpoint:
@@ -57,7 +64,7 @@ def describe_weights(source: Source, entry: str | None = None, revision: str | N
 
 
 def describe_preprocessing(settings: Mapping[str, Any]) -> str:
-    """timm's or transformers' settings, or the digest of a factory's file, as a phrase."""
+    """Put timm's or transformers' preprocessing settings, or a factory's, into a phrase."""
     if "source" in settings:
         return "the factory's transform"
     if "input_size" in settings:
@@ -90,3 +97,57 @@ def _size(size: Any) -> str:
 
 def _numbers(values: Any) -> str:
     return " ".join(f"{value:.4g}" for value in (values if isinstance(values, list | tuple) else [values]))
+
+
+@dataclass(frozen=True)
+class HeadMatch:
+    """The index of each train class's logit, or None if some class has none, and the same in words."""
+
+    columns: list[int] | None
+    description: str
+    is_surprising: bool = False
+    """Whether the head may well have been meant for these classes, so that a note is due."""
+
+
+def match_head(count: int, logit_classes: Sequence[str], train_classes: Sequence[str]) -> HeadMatch:
+    """Match logits to train classes by name. `logit_classes` names the `count` logits, or is empty."""
+    logits = pluralise(count, "logit")
+    column = {name: index for index, name in enumerate(logit_classes)}
+    missing = [name for name in train_classes if name not in column]
+    if not missing:
+        columns = [column[name] for name in train_classes]
+        uses = Counter(logit_classes)
+        if repeated := [name for name in train_classes if uses[name] > 1]:
+            description = f"{logits}. Of those that share a name, the last is used: {abbreviate(repeated, 3)}"
+            return HeadMatch(columns, description, is_surprising=True)
+        share = "all" if count == len(columns) else f"{len(columns):,}"
+        return HeadMatch(columns, f"{logits}, {share} of them train classes")
+    if len(missing) < len(train_classes):
+        return HeadMatch(
+            None,
+            f"not used, since its {logits} lack {len(missing):,} of the {len(train_classes):,} train "
+            "classes: "
+            f"{abbreviate(missing, 3)}. Rename those, leave them out with `classes:`, or set "
+            "`linear_probe: true`",
+            is_surprising=True,
+        )
+    if logit_classes:
+        description = f"not used, since its {logits} name other classes: {abbreviate(logit_classes, 3)}"
+    else:
+        description = f"not used, since nothing names the classes of its {logits}"
+    if count != len(train_classes):
+        return HeadMatch(None, description + ("" if logit_classes else ". `head_classes:` does"))
+    return HeadMatch(
+        None, f"{description}. Train has as many: {_head_classes_hint(train_classes)}", is_surprising=True
+    )
+
+
+def _head_classes_hint(train_classes: Sequence[str]) -> str:
+    """Say how to name the logits with `head_classes:`."""
+    if len(train_classes) <= _MAX_CLASSES_LISTED:
+        listed = json.dumps(list(train_classes), ensure_ascii=False)
+        return f"if the logits are in this order, add `head_classes: {listed}`"
+    advice = "list them in the order of the logits, in a file given as `head_classes:`"
+    if len(train_classes) == _IMAGENET_CLASSES:
+        return f"{advice}, or for ImageNet set `label_space: imagenet-1k`"
+    return advice

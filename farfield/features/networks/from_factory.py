@@ -5,13 +5,13 @@ from torch import Tensor, nn
 
 from farfield._utils.plugins import load_plugin, source_digest
 from farfield.errors import InputError
-from farfield.features.networks.checkpoints import read_checkpoint
+from farfield.features.networks.checkpoints import load_weights, read_checkpoint, select_weights
 from farfield.features.networks.network import Network
 from farfield.features.networks.sources import Source
-from farfield.features.networks.weights import load_weights, select_weights
 
 
 def load(source: Source) -> Network:
+    """Call the user's factory, and load the checkpoint into its module if the source has one."""
     digest = source_digest(source.name, source.folder)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # whatever it leaves random must be the same in every worker
@@ -55,5 +55,5 @@ def load(source: Source) -> Network:
 
 
 def _removed_head(module: nn.Module) -> list[str]:
-    """The last layer, if the factory replaced it by `Identity`. The checkpoint may still hold its weights."""
+    """List the last layer's name if it is `Identity`. The checkpoint may still hold its weights."""
     return [name for name, layer in list(module.named_modules())[-1:] if isinstance(layer, nn.Identity)]

@@ -1,8 +1,9 @@
-"""timm's networks, from the hub or from a local checkpoint."""
+"""timm's networks: from the hub, from a local checkpoint, or as farfield trained them."""
 
+import dataclasses
 import json
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import timm
@@ -12,23 +13,29 @@ from torch import Tensor, nn
 from torchvision.transforms import Grayscale
 
 from farfield.errors import InputError
-from farfield.features.networks.checkpoints import read_checkpoint
-from farfield.features.networks.hub import pin
+from farfield.features.networks.checkpoints import load_weights, pin_commit, read_checkpoint, select_weights
+from farfield.features.networks.description import (
+    ModelDescription,
+    describe_preprocessing,
+    describe_unresolved,
+    describe_weights,
+    match_head,
+)
 from farfield.features.networks.network import Network
-from farfield.features.networks.sources import Source
+from farfield.features.networks.options import Feature
+from farfield.features.networks.sources import Source, TimmSource, TrainedSource
 from farfield.features.networks.timm_names import HUB_PREFIXES, canonical_name
-from farfield.features.networks.weights import load_weights, select_weights
 
 _WEIGHT_FILES = ("model.safetensors", "open_clip_model.safetensors", "pytorch_model.bin")
 
 
 def create(source: Source, **extra: Any) -> tuple[Any, str | None]:
-    """The timm model, with the hub's weights if it is to have them, and their commit."""
+    """Create the timm model, with the hub's weights if the source asks for them. Also return their commit."""
     from_hub = source.pretrained and not source.checkpoint
     name, commit = canonical_name(source.name, pretrained=from_hub), None
     arguments = {**source.arguments, **extra}
     if name.startswith(HUB_PREFIXES):
-        commit = pin(name[len(HUB_PREFIXES[0]) :], source.revision, ["config.json"])
+        commit = pin_commit(name[len(HUB_PREFIXES[0]) :], source.revision, ["config.json"])
         name = f"{name}@{commit}"
         config = timm.models.load_model_config_from_hf(name[len(HUB_PREFIXES[0]) :])[0]
     else:
@@ -36,7 +43,7 @@ def create(source: Source, **extra: Any) -> tuple[Any, str | None]:
         config = published.to_dict() if published else {}
         if from_hub and (repository := config.get("hf_hub_id")):
             files = (*_WEIGHT_FILES, *filter(None, [config.get("hf_hub_filename")]))
-            commit = pin(repository, source.revision, files)
+            commit = pin_commit(repository, source.revision, files)
             arguments["pretrained_cfg_overlay"] = {"hf_hub_id": f"{repository}@{commit}"}
     if (size := source.preprocessing.get("input_size")) and config.get("fixed_input_size"):
         arguments["img_size"] = size
@@ -49,6 +56,9 @@ def create(source: Source, **extra: Any) -> tuple[Any, str | None]:
 
 
 def load(source: Source) -> Network:
+    """Load the network of a `TimmSource` or a `TrainedSource`."""
+    if isinstance(source, TrainedSource):
+        return _load_trained(source)
     model, commit = create(source)
     name = model.pretrained_cfg.get("architecture", source.name)
     if source.checkpoint:
@@ -65,13 +75,13 @@ def load(source: Source) -> Network:
 
 
 def imagenet_classes(model: nn.Module) -> list[str] | None:
-    """The WordNet id of each logit, if the pretrained head has the size of some part of ImageNet."""
+    """List the WordNet id of each logit, if the pretrained head has the size of an ImageNet subset."""
     subset = infer_imagenet_subset(model)
     return ImageNetInfo(subset).label_names() if subset else None
 
 
 def _load_checkpoint(source: Source, model: Any, name: str, commit: str | None) -> Network:
-    """The network with a local file's weights, and with that file's numbers of classes and channels."""
+    """Load a local file's weights, and rebuild the model for its numbers of classes and channels."""
     assert source.checkpoint
     checkpoint = read_checkpoint(source.checkpoint)
     heads = _head_names(model)
@@ -85,7 +95,7 @@ def _load_checkpoint(source: Source, model: Any, name: str, commit: str | None) 
     if changes:
         model, _ = create(source, **changes)
     config = _for_channels(data_config(model, source.preprocessing), channels)
-    notes = _unheeded_settings(checkpoint.settings, source, name, config)
+    notes = _ignored_settings(checkpoint.settings, source, name, config)
     try:
         notes += load_weights(model, weights, heads)
     except InputError as error:
@@ -94,7 +104,7 @@ def _load_checkpoint(source: Source, model: Any, name: str, commit: str | None) 
 
 
 def data_config(model: nn.Module, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The published weights' evaluation preprocessing, with the study's changes."""
+    """Look up the published weights' evaluation preprocessing, and apply the study's changes."""
     config = resolve_data_config({}, model=model, use_test_size=changes.get("use_test_size", False))
     config |= {name: value for name, value in changes.items() if name in config}
     if size := changes.get("input_size"):
@@ -103,7 +113,7 @@ def data_config(model: nn.Module, changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _for_channels(config: dict[str, Any], channels: int) -> dict[str, Any]:
-    """The preprocessing for a network that takes colour images, or grey ones."""
+    """Adapt the preprocessing to a network with 1 input channel, and refuse all but 1 and 3."""
     if channels == 3:
         return config
     if channels != 1:
@@ -116,10 +126,10 @@ def _for_channels(config: dict[str, Any], channels: int) -> dict[str, Any]:
     return config | grey | {"input_size": [1, *config["input_size"][1:]]}
 
 
-def _unheeded_settings(
+def _ignored_settings(
     saved: Mapping[str, Any], source: Source, architecture: str, config: Mapping[str, Any]
 ) -> list[str]:
-    """Notes on what a training script saved beside the weights, where the study says nothing and differs."""
+    """Write notes on training settings in the checkpoint that differ from the defaults in use."""
     notes = []
     trained_as = str(saved.get("model")).partition(".")[0]
     if trained_as != architecture and timm.is_model(trained_as):
@@ -153,6 +163,8 @@ def _as_yaml(settings: Mapping[str, Any]) -> str:
 
 
 def adapt(model: Any, architecture: str, config: Mapping[str, Any], **details: Any) -> Network:
+    """Wrap a timm model as a `Network`. `config` is its preprocessing, and `details` override fields."""
+
     def run(images: Tensor) -> tuple[Tensor, Tensor]:
         last_map = model.forward_features(images)
         return last_map, model.forward_head(last_map, pre_logits=True)
@@ -181,9 +193,46 @@ def adapt(model: Any, architecture: str, config: Mapping[str, Any], **details: A
 
 
 def _head_names(model: Any) -> list[str]:
-    """The names of the classifier's layers. A distilled network has two."""
+    """List the names of the classifier's layers. A distilled network has two."""
     heads = model.get_classifier()
     heads = heads if isinstance(heads, tuple) else (heads,)
     names = [name for name, module in model.named_modules() if any(module is head for head in heads)]
     declared = model.pretrained_cfg.get("classifier") or ()
     return names + ([declared] if isinstance(declared, str) else list(declared))
+
+
+def _load_trained(source: Source) -> Network:
+    """Load a network that farfield trained, from the safetensors file in `source.checkpoint`."""
+    from farfield.anchoring.anchored import Anchored
+    from farfield.anchoring.architectures import load_trained
+
+    assert source.checkpoint
+    model, card = load_trained(source.checkpoint)
+    inner = model.network if isinstance(model, Anchored) else model
+    network = adapt(inner, card.architecture, card.preprocessing, head_classes=card.classes)
+    if not isinstance(model, Anchored):
+        return network
+    return dataclasses.replace(network, module=model.eval(), logits=model, views=model.views, inner=inner)
+
+
+def preview(name: str, train_classes: Sequence[str]) -> ModelDescription:
+    """Describe a pretrained model from timm's own records, without downloading or allocating weights."""
+    source = TimmSource(name)
+    if name.startswith(HUB_PREFIXES):
+        return describe_unresolved(source, Feature())
+    with torch.device("meta"):
+        model = timm.create_model(canonical_name(name, pretrained=True))
+    network = adapt(model, name, data_config(model, {}))
+    if network.head is None:
+        head = f"none: {network.no_head}"
+    elif len(train_classes) < 2:
+        head = f"{model.num_classes:,} logits"
+    else:
+        head = match_head(model.num_classes, imagenet_classes(model) or (), train_classes).description
+    return ModelDescription(
+        describe_weights(source),
+        describe_preprocessing(network.preprocessing),
+        network.default_embedding,
+        model.head_hidden_size,
+        head,
+    )

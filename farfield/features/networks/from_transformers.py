@@ -12,11 +12,9 @@ from torch import Tensor, nn
 
 from farfield.errors import InputError, abbreviate, suggestion
 from farfield.features.data.naming import imagenet_synsets
-from farfield.features.networks.checkpoints import refuse_placeholder
-from farfield.features.networks.hub import pin
+from farfield.features.networks.checkpoints import pin_commit, refuse_placeholder, unused_note
 from farfield.features.networks.network import Network, ProcessorTransform
 from farfield.features.networks.sources import Source
-from farfield.features.networks.weights import left_out
 
 _SETTINGS = (
     *("do_resize", "size", "resample", "do_center_crop", "crop_size", "crop_pct"),
@@ -25,12 +23,13 @@ _SETTINGS = (
 
 
 def load(source: Source) -> Network:
+    """Load a model and its image processor, from the hub or from a folder that `save_pretrained` wrote."""
     import transformers
     from transformers.core_model_loading import revert_weight_conversion
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    commit = None if Path(source.name).is_dir() else pin(source.name, source.revision, ["config.json"])
+    commit = None if Path(source.name).is_dir() else pin_commit(source.name, source.revision, ["config.json"])
     if commit is None:
         _check_folder(Path(source.name))
 
@@ -58,7 +57,7 @@ def load(source: Source) -> Network:
     head = _last_linear(getattr(model, "classifier", model)) if classifies else None
 
     def outputs(images: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The last map, and the model's own embedding if it has one."""
+        """Return the last feature map, and the model's own embedding if it has one."""
         if head is not None:
             return _classifier_input(model, head, images, extra)
         call = getattr(model, "get_image_features", model)  # CLIP's image tower, with its projection
@@ -97,6 +96,7 @@ def load(source: Source) -> Network:
 
 
 def _check_folder(folder: Path) -> None:
+    """Refuse a folder that lacks a config or a processor, or holds placeholders for its weights."""
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json, so it is not a folder that `save_pretrained` wrote.")
     if not any(folder.glob("*processor_config.json")):
@@ -106,6 +106,7 @@ def _check_folder(folder: Path) -> None:
 
 
 def _change_config(config: Any, source: Source) -> None:
+    """Apply the study's `arguments` to the model's config."""
     for name, value in source.arguments.items():
         if not hasattr(config, name):
             raise InputError(
@@ -131,7 +132,7 @@ def _check_loading(model: Any, report: Mapping[str, Any], name: str) -> list[str
     if missing:
         model.pooler = None  # it would be random, so the class token stands in for it
     if unused := sorted(report["unexpected_keys"]):
-        return [left_out(unused)]
+        return [unused_note(unused)]
     return []
 
 
@@ -140,7 +141,7 @@ def _last_linear(module: nn.Module) -> nn.Linear | None:
 
 
 def _class_names(id2label: Mapping[Any, str]) -> list[str] | None:
-    """The class of each logit. A config may list them in text order: 0, 1, 10, 11, 2."""
+    """List the class of each logit. A config may hold them in text order: 0, 1, 10, 11, 2."""
     by_number = {int(number): str(name) for number, name in id2label.items()}
     if sorted(by_number) != list(range(len(by_number))):
         return None
@@ -153,6 +154,7 @@ def _class_names(id2label: Mapping[Any, str]) -> list[str] | None:
 def _classifier_input(
     model: Any, head: nn.Module, images: Tensor, extra: dict[str, bool]
 ) -> tuple[Tensor, Tensor]:
+    """Run a classifier, and return its last feature map and the input (N, d) of its head."""
     seen: dict[str, Tensor] = {}
     with (
         head.register_forward_pre_hook(lambda _, inputs: seen.update(embedding=inputs[0])),

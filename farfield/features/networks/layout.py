@@ -1,4 +1,4 @@
-"""Measuring which axis of a layer's output holds the channels, and which tokens are not patches."""
+"""Measuring a network's layers: their channel axes and extra tokens, and which is the inner layer."""
 
 import contextlib
 import math
@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from farfield.errors import InputError
 from farfield.features.networks.network import Network, first_tensor
 
+_INNER_DEPTH = 0.75  # of the fused detector's inner layer, as a share of the stages
+
 
 @dataclass(frozen=True)
-class Layout:
-    """A layer's output for one image. `channel_axis` counts the batch, and is None if nothing tells."""
+class LayerLayout:
+    """A layer's output for one image. `channel_axis` counts the batch axis, and is None if unknown."""
 
     shape: tuple[int, ...]
     channel_axis: int | None
@@ -39,8 +41,11 @@ def watching(network: Network, observe: Callable[[str, Any, Any], None]) -> Iter
         yield
 
 
-def measure_layout(network: Network, layer: str | None, images: Tensor) -> Layout:
-    """The layout of a layer's output, or of the last map. `images` are two that differ at every pixel."""
+def measure_layout(network: Network, layer: str | None, images: Tensor) -> LayerLayout:
+    """Measure the layout of a layer's output, or of the last feature map if `layer` is None.
+
+    `images` (2, C, H, W) must differ at every pixel.
+    """
     grids: set[int] = set()
     extra_tokens: dict[int, tuple[int, int]] = {}
 
@@ -66,13 +71,13 @@ def measure_layout(network: Network, layer: str | None, images: Tensor) -> Layou
         )
     axis = _channel_axis(network, layer, images, shape, grids, extra_tokens)
     if len(shape) != 3 or axis == 1:
-        return Layout(shape[1:], axis, calls=len(shapes))
+        return LayerLayout(shape[1:], axis, calls=len(shapes))
     prefix, suffix = _extra_tokens(shape[1], extra_tokens, network.prefix_tokens)
-    return Layout(shape[1:], axis, prefix, suffix, len(shapes))
+    return LayerLayout(shape[1:], axis, prefix, suffix, len(shapes))
 
 
 def _output_shapes(network: Network, layer: str | None, images: Tensor) -> list[tuple[int, ...]]:
-    """The shape of the layer's output, each time that it runs."""
+    """Record the shape of the layer's output, each time that it runs."""
     inputs = network.views(images)[0]
     if layer is None:
         last_map, _ = network.run(inputs)
@@ -88,7 +93,7 @@ def _output_shapes(network: Network, layer: str | None, images: Tensor) -> list[
 
 
 def _learned_tokens(sequences: Tensor) -> dict[int, tuple[int, int]]:
-    """How many tokens at each end are the same for two images, by the length of the sequence.
+    """Count the tokens at each end of (2, L, d) that are equal for both images, as {L: (start, end)}.
 
     Class and register tokens are parameters, so they do not depend on the image until attention mixes them.
     """
@@ -99,7 +104,7 @@ def _learned_tokens(sequences: Tensor) -> dict[int, tuple[int, int]]:
 
 
 def _extra_tokens(length: int, measured: dict[int, tuple[int, int]], declared: int) -> tuple[int, int]:
-    """The tokens before and after the patches, in a sequence of this length."""
+    """Count the tokens before and after the patches, in a sequence of this length."""
     prefix, suffix = measured.get(length, (0, 0))
     if prefix or suffix or _is_square(length):
         return prefix, suffix
@@ -120,7 +125,10 @@ def _channel_axis(
     grids: set[int],
     extra_tokens: dict[int, tuple[int, int]],
 ) -> int | None:
-    """The axis that does not grow with the image. If a network takes one size only, the shape must tell."""
+    """Find the axis that does not grow with the image. If the size is fixed, infer it from the shape.
+
+    `grids` holds the numbers of positions in the network's feature maps.
+    """
     if len(shape) == 2:
         return 1
     if len(shape) == 4 and images.ndim == 4 and images.shape[2] == images.shape[3]:
@@ -146,3 +154,50 @@ def _shape_at_twice_the_size(network: Network, layer: str | None, images: Tensor
         return _output_shapes(network, layer, larger)[-1]
     except Exception:  # each network refuses another size in a way of its own
         return None
+
+
+def inner_layer(network: Network, images: Tensor) -> str:
+    """Choose the layer at about three quarters of the depth: a ResNet's `layer3`, or block 9 of 12.
+
+    `images` are sent through the network, since only a layer that runs can be read.
+    """
+    running: list[str] = []
+    with watching(network, lambda name, _inputs, _output: running.append(name)):
+        network.run(network.views(images)[0])
+    for stages in (_declared_stages(network), _largest_stack(network, running)):
+        if len(stages) > 1:
+            stage = stages[min(int(_INNER_DEPTH * len(stages) + 0.5), len(stages) - 1) - 1]
+            # A list of blocks never runs itself, and its output is that of its last block.
+            if parts := [name for name in running if f"{name}.".startswith(f"{stage}.")]:
+                return parts[-1]
+    raise InputError(
+        f"{network.architecture} has no stack of stages or blocks to choose from. Name a layer at about "
+        "three quarters of its depth, as in `fuse: layer3`."
+    )
+
+
+def _declared_stages(network: Network) -> list[str]:
+    """List the stages or blocks that timm declares. Of five stages or more, the stem is left out."""
+    declared = getattr(network.inner or network.module, "feature_info", ())
+    stages = [stage for stage in declared if stage["module"]]
+    if len({stage["reduction"] for stage in stages}) > 1:
+        stages = stages[-4:]
+    return [stage["module"] for stage in stages]
+
+
+def _largest_stack(network: Network, running: list[str]) -> list[str]:
+    """List the members of the `Sequential` or `ModuleList` with the most parameters that runs."""
+    parents = {name.rsplit(".", depth)[0] for name in running for depth in range(name.count(".") + 1)}
+    stacks = {}
+    for name, layer in network.layers.items():
+        if name in parents and isinstance(layer, nn.ModuleList | nn.Sequential):
+            members = [
+                f"{name}.{child}" for child, member in layer.named_children() if _parameter_count(member)
+            ]
+            if len(members) > 1:
+                stacks[_parameter_count(layer)] = members
+    return stacks[max(stacks)] if stacks else []
+
+
+def _parameter_count(layer: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in layer.parameters())

@@ -10,9 +10,14 @@ from torch import Tensor
 from farfield._utils.arrays import Array
 from farfield._utils.plugins import source_digest, source_file
 from farfield.errors import InputError, explain
-from farfield.features.networks.checks import check_feature, probe_images, repeatable_embedding
-from farfield.features.networks.heads import find_head, linear_head
-from farfield.features.networks.inner_layer import inner_layer
+from farfield.features.networks.checks import (
+    check_feature,
+    find_head,
+    linear_head,
+    probe_images,
+    repeatable_embedding,
+)
+from farfield.features.networks.layout import inner_layer
 from farfield.features.networks.network import Network, weights_digest
 from farfield.features.networks.options import INNER, Feature
 from farfield.features.networks.sources import FactorySource, NetworkIdentity, Source

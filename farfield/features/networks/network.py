@@ -1,4 +1,4 @@
-"""The one shape that every kind of backbone is given, and reading embeddings from it."""
+"""The interface that every kind of backbone is adapted to, and reading embeddings through it."""
 
 import contextlib
 import hashlib
@@ -21,7 +21,7 @@ class Network:
 
     module: nn.Module
     run: Callable[[Tensor], tuple[Tensor | None, Tensor]]
-    """Gives the last feature map, or None if there is none, and the default embedding."""
+    """Maps images (N, C, H, W) to the last feature map, or None, and the default embedding (N, d)."""
     transform: Callable[[Image.Image], Tensor]
     architecture: str
     preprocessing: Mapping[str, Any]
@@ -36,7 +36,7 @@ class Network:
     views: Callable[[Tensor], list[Tensor]] = lambda images: [images]
     """An anchored network has several views of an image, and its embedding is their mean."""
     inner: nn.Module | None = None
-    """The module by whose names layers go, if that is not `module`."""
+    """The module that layer names are relative to, if that is not `module`."""
     save: Callable[[str], object] | None = None
     """Writes a folder, for a network that cannot be rebuilt from its weights alone."""
     saved_tensors: Callable[[], Mapping[str, Tensor]] | None = None
@@ -54,10 +54,11 @@ class Network:
 
     @property
     def layers(self) -> dict[str, nn.Module]:
+        """Map each submodule's dotted name to the submodule."""
         return dict((self.inner or self.module).named_modules())
 
     def layer(self, name: str) -> nn.Module:
-        """The submodule of that name, or an error with a suggestion."""
+        """Look up a submodule by name, or raise `InputError` with a suggestion."""
         layers = self.layers
         if name not in layers:
             choices = [choice for choice in layers if choice and choice.count(".") <= name.count(".")]
@@ -67,6 +68,7 @@ class Network:
         return layers[name]
 
     def default_channel_axis(self, dimensions: int) -> int:
+        """Return the channel axis to assume for an output with this many dimensions."""
         return 1 if dimensions == 4 and not self.maps_are_channels_last else dimensions - 1
 
 
@@ -85,7 +87,7 @@ class ProcessorTransform:
 
 
 def weights_digest(tensors: Mapping[str, Tensor]) -> str:
-    """A digest of the names and values of a network's tensors, whatever file they came from."""
+    """Compute a digest of the names and values of a network's tensors, whatever file they came from."""
     hasher = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         if isinstance(tensor, Tensor) and not name.endswith("num_batches_tracked"):
@@ -95,7 +97,7 @@ def weights_digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 def first_tensor(output: Any, layer: str) -> Tensor:
-    """A layer's output, or the first of several."""
+    """Return a layer's output, or the first tensor if it gives several."""
     while not isinstance(output, Tensor):
         parts = list(output.values()) if isinstance(output, Mapping) else output
         if not isinstance(parts, list | tuple) or not parts:
@@ -105,7 +107,7 @@ def first_tensor(output: Any, layer: str) -> Tensor:
 
 
 class Embedder(nn.Module):
-    """Preprocessed images in, one (N, d) tensor for each feature out, all from one forward pass."""
+    """A module that reads several features of a network in one forward pass."""
 
     def __init__(self, network: Network, features: Sequence[Feature]) -> None:
         super().__init__()
@@ -119,15 +121,17 @@ class Embedder(nn.Module):
         }
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        """Embed preprocessed images (N, C, H, W), as one float32 tensor (N, d) for each feature."""
         views = [self._embed(view) for view in self._network.views(images)]
         if len(views) == 1:
             return views[0]
         return tuple(torch.stack(same).mean(0) for same in zip(*views, strict=True))
 
     def _embed(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        """Run the network on one view of the images, and collect each feature through hooks."""
         rows: dict[Feature, Tensor] = {}
 
-        def tap(feature: Feature) -> Callable[..., None]:
+        def make_hook(feature: Feature) -> Callable[..., None]:
             def hook(_module: nn.Module, arguments: Any, output: Any) -> None:
                 # Pooled or copied at once, since a later layer may overwrite it in place.
                 if feature.layer:
@@ -139,7 +143,7 @@ class Embedder(nn.Module):
 
         with contextlib.ExitStack() as hooks:
             for feature, layer in self._layers.items():
-                hooks.enter_context(layer.register_forward_hook(tap(feature)))
+                hooks.enter_context(layer.register_forward_hook(make_hook(feature)))
             last_map, default = self._network.run(inputs)
         for feature in self._features:
             if feature == Feature():
@@ -153,6 +157,7 @@ class Embedder(nn.Module):
         return tuple(rows[feature].float() for feature in self._features)
 
     def _pool(self, activations: Tensor, feature: Feature) -> Tensor:
+        """Reduce a feature map or a token sequence to (N, d), as `feature` says."""
         if activations.ndim == 2:
             return activations.clone()
         prefix = feature.prefix_tokens
@@ -168,4 +173,5 @@ class Embedder(nn.Module):
 
 
 def no_class_token(network: Network) -> InputError:
+    """Build the error for `pool: token` on a network that has no class token."""
     return InputError(f"`pool: token` needs a class token, and {network.architecture} has none here.")

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from farfield._utils.hashing import JsonObject
-from farfield._utils.keys import keyed_fields
+from farfield._utils.hashing import JsonObject, keyed_fields
 from farfield._utils.options import Options
 
 

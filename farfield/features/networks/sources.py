@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from farfield._utils.hashing import Json, JsonObject, digest_json
-from farfield._utils.keys import keyed_fields
+from farfield._utils.hashing import Json, JsonObject, digest_json, keyed_fields
 from farfield._utils.plugins import source_digest, source_file
 from farfield.features.data.fingerprints import file_digest
 from farfield.features.data.precomputed import content_digest
@@ -145,7 +144,7 @@ class TrainedSource(Source):
     """A network that farfield trained. `checkpoint` is its safetensors file."""
 
     kind = "trained"
-    loader = "farfield.features.networks.from_training"
+    loader = "farfield.features.networks.from_timm"
 
 
 NAMED_SOURCES: dict[str, type[Source]] = {

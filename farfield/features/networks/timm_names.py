@@ -1,4 +1,4 @@
-"""Checking the name of a timm model."""
+"""Checking the name of a timm model. Both `sources` and `from_timm` do, and the latter imports the former."""
 
 import timm
 
@@ -8,7 +8,7 @@ HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 
 
 def canonical_name(name: str, *, pretrained: bool) -> str:
-    """Today's name of a timm model, or an error with a suggestion."""
+    """Return the current name of a timm model, or raise `InputError` with a suggestion."""
     if name.startswith(HUB_PREFIXES):
         return name
     name = timm.models.get_deprecated_models().get(name, name)

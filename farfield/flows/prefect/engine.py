@@ -12,7 +12,7 @@ from prefect.client.schemas.objects import State, TaskRun
 from prefect.futures import PrefectFuture
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from farfield.errors import PASSING_FAULTS, RunFailedError
+from farfield.errors import RETRIED_ERRORS, RunFailedError
 from farfield.flows.dask.cluster import open_context
 from farfield.flows.prefect import reporting
 from farfield.flows.prefect.server import prefect_api
@@ -49,9 +49,8 @@ def run_as_flow(run: Run, before_flow_ends: Callable[[], None]) -> None:
                 run.complete(_as_tasks(ctx), ctx, lease)
                 before_flow_ends()
 
-        with contextlib.suppress(
-            RunFailedError
-        ):  # it marks the flow as failed, and `run.failed` has the rest
+        # That error marks the flow as failed. The caller learns of the failures from `run.failed`.
+        with contextlib.suppress(RunFailedError):
             refresh()
 
 
@@ -62,7 +61,7 @@ def run_as_tasks(run: Run) -> None:
 
 
 def _is_transient(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:
-    return isinstance(state.data, PASSING_FAULTS)
+    return isinstance(state.data, RETRIED_ERRORS)
 
 
 @task(

@@ -18,7 +18,7 @@ from filelock import FileLock
 from prefect.settings import get_current_settings, temporary_settings
 
 from farfield._utils import children
-from farfield._utils.caches import cache_folder
+from farfield._utils.files import cache_folder
 from farfield.errors import FarfieldError, InputError
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def prefect_api(*, verbose: bool = False, port: int | None = None) -> Iterator[C
                 with _connected(url, password, verbose=verbose, check=False):
                     yield url
             finally:
-                children.stop(server, patience=2)  # time to record the last task states
+                children.stop(server, grace_seconds=2)  # time to record the last task states
 
         yield connect
 

@@ -18,7 +18,7 @@ from farfield._utils.arrays import Array, spans
 from farfield._utils.hashing import JsonObject
 from farfield._utils.names import INNER_LAYER, TRAIN
 from farfield._utils.progress import tracking
-from farfield.errors import FAULTS_OF_THE_RUN, FarfieldError, InputError, JobsFailedError, explain
+from farfield.errors import RUN_WIDE_ERRORS, FarfieldError, InputError, JobsFailedError, explain
 from farfield.features.backbone import Backbone
 from farfield.features.data.fingerprints import find_rows
 from farfield.features.data.listing import Listing
@@ -277,7 +277,7 @@ def fill(works: Sequence[NetworkWork], listing: Listing, dataset: str | None, ct
             tried = _next_group(waiting, ctx)
             _embed([work for work in tried if not work.failure], listing, dataset, ctx)
             to_retry_alone = [work for work in tried if work.failure and work.failure.out_of_memory]
-        except FAULTS_OF_THE_RUN:
+        except RUN_WIDE_ERRORS:
             raise
         except Exception as error:
             if ctx.stop.is_set():

@@ -13,7 +13,7 @@ import numpy as np
 
 from farfield._utils.arrays import Array, spans
 from farfield._utils.hashing import digest_json
-from farfield.errors import FAULTS_OF_THE_RUN, InputError, explain
+from farfield.errors import RUN_WIDE_ERRORS, InputError, explain
 from farfield.features.backbone import Backbone
 from farfield.features.data.fingerprints import as_items
 from farfield.features.data.listing import Listing
@@ -296,7 +296,7 @@ def _using_cache() -> Iterator[None]:
 def _recording_failure(backbone: Backbone, failures: dict[str, Failure]) -> Iterator[None]:
     try:
         yield
-    except FAULTS_OF_THE_RUN:
+    except RUN_WIDE_ERRORS:
         raise
     except Exception as error:
         failures[backbone.digest] = Failure.of(error)

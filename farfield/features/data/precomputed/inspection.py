@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from farfield._utils.arrays import Array, spans
+from farfield._utils.files import read_text
 from farfield._utils.hashing import digest_json
-from farfield._utils.text import read_text
 from farfield.errors import InputError, abbreviate, pluralise
 from farfield.features.data.accounting import Account
 from farfield.features.data.fingerprints import remembered_for
@@ -223,7 +223,7 @@ def _labels_within(
 
 def _labels_in_file(path: str, open_zarr: OpenZarr) -> Array:
     if path.lower().endswith((".txt", ".csv")):
-        lines = read_text(path, most_bytes=1 << 30).strip().split("\n")
+        lines = read_text(path, max_bytes=1 << 30).strip().split("\n")
         if wrong := next(
             (
                 number

@@ -1,25 +1,26 @@
-"""Reading text files as editors and spreadsheets save them."""
+"""Local files: text as editors and spreadsheets save it, and the user's cache folder."""
 
 import contextlib
 import json
+import os
 import re
 from pathlib import Path
 
 from farfield.errors import InputError
 
 
-def read_text(path: str | Path, *, most_bytes: int) -> str:
-    """A file's text with `\\n` line ends. It may be UTF-8, UTF-16, UTF-32 or Windows-1252."""
+def read_text(path: str | Path, *, max_bytes: int) -> str:
+    """Read a file in UTF-8, UTF-16, UTF-32 or Windows-1252, and convert its line ends to `\\n`."""
     try:
-        if (size := Path(path).stat().st_size) > most_bytes:
-            raise InputError(f"{path} has {size:,} bytes, and the limit for such a file is {most_bytes:,}.")
+        if (size := Path(path).stat().st_size) > max_bytes:
+            raise InputError(f"{path} has {size:,} bytes, and the limit for such a file is {max_bytes:,}.")
         return decode_text(Path(path).read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """Bytes as text with `\\n` line ends. `name` is for errors."""
+    """Decode bytes as `read_text` does. `name` is the file's name in errors."""
     # `detect_encoding` tells the UTFs apart by rule. Statistical detectors take short UTF-8 for UTF-16.
     detected = json.detect_encoding(data)
     for encoding in ("utf-8", "cp1252") if detected == "utf-8" else (detected,):
@@ -27,3 +28,10 @@ def decode_text(data: bytes, name: str) -> str:
             if "\0" not in (text := data.decode(encoding)):
                 return re.sub("\r\r?\n?", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
     raise InputError(f"{name} is not text in an encoding that farfield reads. Save it as UTF-8.")
+
+
+def cache_folder(name: str) -> Path:
+    """Return the path of a folder in the user's cache. Everything there can be deleted."""
+    if chosen := os.environ.get("FARFIELD_CACHE"):
+        return Path(chosen, name)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "farfield", name)

@@ -1,19 +1,82 @@
-"""The tables of the anchoring paper: accuracy under shift, calibration, anomaly rejection and adaptation."""
+"""Tables of the two analyses beside detection: the embeddings' geometry, and the anchoring paper's safety."""
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 
-from farfield._utils.names import VAL
+from farfield._utils.names import TRAIN, VAL
 from farfield.query.detection import on_shared_sets
-from farfield.query.view import View
+from farfield.query.view import View, stacked
+from farfield.steps.geometry import Geometry
+from farfield.steps.metrics import IdOnly
 from farfield.steps.safety import Accuracy, Probe
 from farfield.study.summary import DatasetInfo
 
-_COLUMNS = ["model", "dataset", "metric", "value"]
+_RATIOS = (("Sb", "Sw"), ("Sb", "C"), ("Sw", "C"))
+
+_SAFETY_COLUMNS = ["model", "dataset", "metric", "value"]
+
+
+def spectra(view: View, model: str | None) -> pd.DataFrame:
+    """Stack the eigenvalues of one model, which must be finished, or of all that are."""
+    if model is not None:
+        view.load(Geometry, model, TRAIN)
+    return view.gather(Geometry, lambda output: output.spectra, ["matrix", "rank", "eigenvalue"], model)
+
+
+def ratios(eigenvalues: pd.DataFrame) -> pd.DataFrame:
+    """Divide the spectra of `spectra` by each other, rank by rank and by their traces."""
+    tables = []
+    for (model, dataset), of_set in eigenvalues.groupby(["model", "dataset"], sort=False):
+        wide = of_set.pivot(index="rank", columns="matrix", values="eigenvalue")
+        for above, below in _RATIOS:
+            if above in wide and below in wide:
+                by_rank = (wide[above] / wide[below]).dropna().rename("by_rank").reset_index()
+                by_trace = wide[above].sum() / wide[below].sum()
+                tables.append(
+                    by_rank.assign(
+                        model=str(model), dataset=str(dataset), ratio=f"{above}/{below}", by_trace=by_trace
+                    )
+                )
+    return stacked(tables, ["model", "dataset", "ratio", "rank", "by_rank", "by_trace"])
+
+
+def shifts(eigenvalues: pd.DataFrame, reference: pd.DataFrame, on: list[str]) -> pd.DataFrame:
+    """Compute (lambda - lambda_reference) / lambda_reference, for the ranks that both tables have.
+
+    Rows are paired by matrix, rank and the columns `on`.
+    """
+    on = [*on, "matrix", "rank"]
+    pairs = eigenvalues.merge(reference[[*on, "eigenvalue"]], on=on, suffixes=("", "_reference"))
+    shift = pairs["eigenvalue"] / pairs["eigenvalue_reference"] - 1
+    return pairs.assign(shift=shift)[["model", "dataset", "matrix", "rank", "shift"]]
+
+
+def ranking(view: View) -> pd.DataFrame:
+    """Tabulate each model's geometry on train, sorted by the absolute value of `lid_slope`."""
+    rows = []
+    for entry, output in view.each(Geometry):
+        if entry.dataset == TRAIN:
+            values = output.geometry.set_index(["matrix", "metric"])["value"]
+            accuracy, betas = view.find(Accuracy, entry.model, VAL), view.find(IdOnly, entry.model)
+            rows.append(
+                {
+                    "model": entry.model,
+                    "lid_slope": values["none", "lid_slope"],
+                    "lid_25": values["none", "lid_25"],
+                    "slope": values["Sw", "slope"],
+                    "accuracy": accuracy.accuracy if accuracy else np.nan,
+                    "id_only_beta": betas.md if betas else np.nan,
+                    "few_rows": output.small,
+                }
+            )
+    columns = ["model", "lid_slope", "lid_25", "slope", "accuracy", "id_only_beta", "few_rows"]
+    return pd.DataFrame(rows, columns=columns).sort_values("lid_slope", key=abs, ignore_index=True)
 
 
 def accuracy(view: View) -> pd.DataFrame:
+    """Tabulate accuracy and calibration error, for each model and labelled set."""
     rows = [
         (entry.model, entry.dataset, item.source, item.accuracy, item.nearest_class_accuracy, item.smooth_ece)
         for entry, item in view.each(Accuracy)
@@ -25,6 +88,7 @@ def accuracy(view: View) -> pd.DataFrame:
 
 
 def safety(view: View, metrics: pd.DataFrame) -> pd.DataFrame:
+    """Stack accuracy, calibration error, probe accuracy and energy's AUROC as (metric, value) rows."""
     rows: list[tuple[object, ...]] = []
     for entry, predictions in view.each(Accuracy):
         rows.append((entry.model, entry.dataset, "accuracy", predictions.accuracy))
@@ -36,11 +100,11 @@ def safety(view: View, metrics: pd.DataFrame) -> pd.DataFrame:
     ]
     energy = metrics[metrics["detector"] == "energy"]
     rows += [(row.model, row.dataset, "energy_auroc", row.auroc) for row in energy.itertuples()]
-    return pd.DataFrame(rows, columns=_COLUMNS).astype({"value": float})
+    return pd.DataFrame(rows, columns=_SAFETY_COLUMNS).astype({"value": float})
 
 
 def configurations(view: View) -> dict[str, str]:
-    """For each model, a name that it shares with those that differ from it only by their seed."""
+    """Map each model to a name that it shares with those that differ only by their training seed."""
     trained = view.summary.training
     varying = {
         key
@@ -65,6 +129,7 @@ def configurations(view: View) -> dict[str, str]:
 
 
 def safety_summary(view: View, table: pd.DataFrame, metrics: pd.DataFrame) -> pd.DataFrame:
+    """Average the rows of `safety` over data sets, and then over training seeds."""
     by_model = pd.DataFrame(_measures(view, table, metrics), columns=["model", "measure", "value"])
     by_model["configuration"] = by_model["model"].map(configurations(view))
     values = by_model.groupby(["configuration", "measure"], sort=False)["value"]
@@ -72,7 +137,7 @@ def safety_summary(view: View, table: pd.DataFrame, metrics: pd.DataFrame) -> pd
 
 
 def _measure_name(metric: str, dataset: str, info: DatasetInfo) -> str:
-    """The line of the summary that one figure counts towards."""
+    """Name the row of the summary that a metric on one data set is averaged into."""
     if metric == "probe_accuracy":
         return f"probe {dataset}"
     if metric == "energy_auroc":
@@ -85,6 +150,7 @@ def _measure_name(metric: str, dataset: str, info: DatasetInfo) -> str:
 
 
 def _measures(view: View, table: pd.DataFrame, metrics: pd.DataFrame) -> Iterator[tuple[str, str, float]]:
+    """Yield (model, measure, value), where the value is a mean over the sets that all models have."""
     fpr, datasets = view.summary.metric, view.summary.datasets
     measures = [
         _measure_name(metric, dataset, datasets[dataset])
