@@ -19,8 +19,8 @@ from benchmarks.extraction import embed_with_farfield
 from benchmarks.photos import CAMERA_SIZE, IMAGENET_SIZE, Files, write_photos
 from farfield._utils.arrays import spans
 from farfield._utils.children import usable_cores
-from farfield.features.data.formats import read_dataset
 from farfield.features.data.options import Dataset
+from farfield.features.data.reader import read_dataset
 from farfield.features.extraction.extractor import Extractor
 from farfield.features.extraction.extractor_group import ExtractorGroup
 from farfield.features.extraction.loader import Loader

@@ -14,7 +14,7 @@ import numpy as np
 import yaml
 
 import farfield
-from farfield.features.data.listing import is_image
+from farfield.features.data.names import is_image
 from farfield.features.extraction.chunks import GivenPicture
 
 MODEL = "{timm: resnet18.a1_in1k, input_size: 98}"

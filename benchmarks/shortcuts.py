@@ -15,7 +15,7 @@ from torch.nn import functional
 from farfield._utils.arrays import spans
 from farfield.detectors import Mahalanobis
 from farfield.evaluation import ood_metrics
-from farfield.features.data.formats import read_dataset
+from farfield.features.data.reader import read_dataset
 from farfield.features.extraction.chunks import example_image
 from farfield.features.extraction.extractor import Extractor
 from farfield.features.extraction.extractor_group import ExtractorGroup

@@ -7,7 +7,7 @@ from PIL import Image
 from sklearn.datasets import load_digits, load_sample_image
 
 from farfield.errors import InputError
-from farfield.features.data.listing import is_clutter
+from farfield.features.data.names import is_clutter
 from farfield.study.template import study_text
 from farfield.writing import Destination, writing
 from farfield.writing.kinds import STUDY, OutputKind

@@ -77,10 +77,10 @@ def init(
 
 def _show_dataset(name: str, path: str, *, is_ood: bool) -> Sequence[str]:
     """Print how a set is read, and return its classes."""
-    from farfield.features.data.contents import content_notes
-    from farfield.features.data.formats import read_dataset
+    from farfield.features.data.checks import content_notes
     from farfield.features.data.options import Dataset
-    from farfield.study.readings import Reading
+    from farfield.features.data.reader import read_dataset
+    from farfield.study.summary import Reading
 
     listing = read_dataset(Dataset.model_validate(path), needs_labels=not is_ood)
     say(Reading.of(name, len(listing), listing.classes.names, listing.account).text())

@@ -22,8 +22,8 @@ from farfield._utils.arrays import Array, spans
 from farfield.deploy.detector import Detector, Verdict
 from farfield.deploy.module import FusedScore, MahalanobisScore
 from farfield.errors import InputError, explain
-from farfield.features.data.formats import read_dataset
 from farfield.features.data.options import Decoding
+from farfield.features.data.reader import read_dataset
 from farfield.features.extraction.chunks import split_into_chunks, undigested_images
 from farfield.features.extraction.devices import computing_in
 from farfield.features.extraction.transforms import (

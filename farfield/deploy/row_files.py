@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from farfield.errors import InputError
-from farfield.features.data.accounting import valid_text
+from farfield.features.data.names import valid_text
 from farfield.query.formats import inert
 from farfield.writing import Destination, writing
 from farfield.writing.kinds import VERDICTS

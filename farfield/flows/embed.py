@@ -29,7 +29,7 @@ from farfield.storage.store import Store
 from farfield.study import Model
 from farfield.study.entries import EntryLike, parse_dataset, parse_model, read_single_set
 from farfield.study.loading import validate
-from farfield.study.readings import Reading
+from farfield.study.summary import Reading
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -23,8 +23,7 @@ from farfield.storage.records import Recipe
 from farfield.study import StudyLike, load_study
 from farfield.study.inputs import StudyInputs
 from farfield.study.ownership import latest_catalog
-from farfield.study.readings import Reading
-from farfield.study.summary import StudySummary
+from farfield.study.summary import Reading, StudySummary
 
 HEADER = ("model", "step", "data sets", "why")
 _STATES = {

@@ -12,9 +12,15 @@ from farfield.query.same_study import InputDigests
 from farfield.storage.catalog import Catalog
 from farfield.storage.store import Store
 from farfield.study import Study
-from farfield.study.changes import differing_keys
 from farfield.study.inputs import StudyInputs, scan_inputs
-from farfield.study.ownership import Owner, find_owner, is_file_of, latest_catalog, possible_names
+from farfield.study.ownership import (
+    Owner,
+    differing_keys,
+    find_owner,
+    is_file_of,
+    latest_catalog,
+    possible_names,
+)
 from farfield.study.summary import StudySummary
 
 log = logging.getLogger(__name__)

@@ -1,19 +1,18 @@
 """The batches that `monitor` watches: each subfolder of a folder."""
 
-import dataclasses
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from farfield.errors import InputError, abbreviate, pluralise
-from farfield.features.data.accounting import Account, valid_text
 from farfield.features.data.fingerprints import file_digests
-from farfield.features.data.formats import read_dataset
-from farfield.features.data.listing import Listing, is_clutter, is_image, natural_order
+from farfield.features.data.listing import Listing
+from farfield.features.data.names import is_clutter, is_image, natural_order, valid_text
 from farfield.features.data.options import Dataset, Decoding
-from farfield.features.data.parts import shards_among
-from farfield.features.data.trees import Tree, account_for_tree, scan_tree
+from farfield.features.data.reader import read_dataset
 from farfield.steps.monitoring import ImageBatch
 
 
@@ -57,22 +56,13 @@ def scan_batches(folder: Path, decoding: Decoding, ignored: Collection[Path] = (
 
 
 def _read_batch(folder: str) -> tuple[Listing, dict[str, str]]:
-    """The images at any depth, or else those in the folder's shards, and the files that cannot be opened."""
-    tree = scan_tree(folder)
-    if not tree.images and shards_among(folder, [f"{folder}/{name}" for name in tree.others]):
-        return read_dataset(Dataset(path=folder, labelled=False), needs_labels=False), {}
-    paths, unopened = [], {}
-    for path in sorted(tree.images):
-        if os.access(f"{folder}/{path}", os.R_OK):
-            paths.append(path)
-        else:
-            unopened[valid_text(path)] = "Cannot open it: it is a broken link, or permission is denied."
-    files = [f"{folder}/{path}" for path in paths]
-    listing = Listing.of_files(paths, [None] * len(paths), files, _account(tree))
-    return listing.replace(digests=file_digests(files, folder)), unopened
-
-
-def _account(tree: Tree) -> Account:
-    """What else the folder holds. A batch has no classes, so an empty folder in it is no fault."""
-    without_folders = dataclasses.replace(tree, folders=[])
-    return account_for_tree(without_folders, (), Account("folder"), labels_are_settled=True)
+    """List and hash a batch's images. Also return why each file that is left out cannot be opened."""
+    options = Dataset.model_construct(path=folder, labelled=False)  # validation would respell the path
+    listing = read_dataset(options, needs_labels=False, digests=False, allow_empty=True)
+    if listing.storage != "files":
+        return listing, {}
+    readable = np.array([os.access(file, os.R_OK) for file in listing.files], bool)
+    reason = "Cannot open it: it is a broken link, or permission is denied."
+    unopened = {valid_text(path): reason for path in listing.paths[~readable]}
+    listing = listing.take(readable)
+    return listing.replace(digests=file_digests(list(listing.files), folder)), unopened

@@ -11,7 +11,7 @@ import pandas as pd
 from farfield._utils.display import html_view
 from farfield.errors import abbreviate, pluralise, require_known
 from farfield.evaluation.drift import DriftTest
-from farfield.features.data.listing import natural_order
+from farfield.features.data.names import natural_order
 from farfield.steps.monitoring import BatchVerdicts
 from farfield.storage.pins import MONITOR, list_pins
 from farfield.storage.provenance import parse_time

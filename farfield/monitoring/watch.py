@@ -13,7 +13,7 @@ from farfield._utils.hashing import digest_json
 from farfield.deploy.detector import Detector
 from farfield.errors import InputError, RunFailedError, abbreviate, pluralise, require_posix
 from farfield.evaluation.drift import DriftTest
-from farfield.features.data.accounting import valid_text
+from farfield.features.data.names import valid_text
 from farfield.monitoring.batches import ScannedFolder, scan_batches
 from farfield.monitoring.history import BatchFailure, History, Monitoring, TestedBatch, count_batches
 from farfield.monitoring.scoring import gained_and_lost, score_batches, train_images_of

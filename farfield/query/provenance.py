@@ -15,7 +15,7 @@ from farfield.steps.fits import Fit
 from farfield.steps.networks import Resolve
 from farfield.steps.precomputed import Import
 from farfield.storage.provenance import parse_time
-from farfield.study.readings import Reading
+from farfield.study.summary import Reading
 
 
 class Settings(TypedDict):

@@ -30,8 +30,7 @@ from farfield.storage.catalog import RunStore, current, find_catalog, kept_table
 from farfield.storage.provenance import parse_time
 from farfield.storage.store import Store
 from farfield.study import Study, StudyLike, load_study
-from farfield.study.changes import changed_keys
-from farfield.study.ownership import possible_names, recorded_owner
+from farfield.study.ownership import changed_keys, possible_names, recorded_owner
 from farfield.writing import Destination, input_paths
 from farfield.writing.kinds import OutputKind
 

@@ -11,7 +11,7 @@ from farfield._utils.arrays import Array
 from farfield._utils.hashing import JsonObject, digest_bytes
 from farfield.errors import DamagedArtifactError, NotComputedError
 from farfield.features.data.fingerprints import as_digests, find_rows
-from farfield.features.data.listing import Labels
+from farfield.features.data.labels import Labels
 from farfield.features.data.precomputed import read_blocks
 from farfield.steps.datasets import Index, RowIndex
 from farfield.steps.networks import Resolve

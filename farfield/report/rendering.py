@@ -11,10 +11,10 @@ import numpy as np
 
 from farfield._utils.names import TRAIN, VAL
 from farfield.errors import FarfieldError
+from farfield.features.data.decoding import picture, read_bytes
 from farfield.features.data.fingerprints import as_digests, find_rows
-from farfield.features.data.formats import read_dataset
 from farfield.features.data.listing import Listing
-from farfield.features.data.reading import picture, read_bytes
+from farfield.features.data.reader import read_dataset
 from farfield.query import Results
 from farfield.writing import Destination
 

@@ -12,14 +12,15 @@ from farfield._utils.arrays import Array, spans
 from farfield._utils.hashing import DIGEST_BYTES, digest_json
 from farfield._utils.progress import tracking
 from farfield.errors import DamagedArtifactError, InputError, JobsFailedError, NotComputedError, pluralise
-from farfield.features.data.accounting import valid_text
 from farfield.features.data.fingerprints import as_digests, as_items, find_rows
-from farfield.features.data.listing import Labels, Listing
+from farfield.features.data.labels import Labels
+from farfield.features.data.listing import Listing
+from farfield.features.data.names import valid_text
 from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
 from farfield.steps.core.graph import Graph
 from farfield.steps.core.outputs import Output, array, file, recorded, setting, table
 from farfield.storage.store import Store, register, registered_keys
-from farfield.study.image_sets import ImageSet
+from farfield.study.sets import ImageSet
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -117,8 +118,7 @@ def _unscreened_parts(listing: Listing, screened: Array) -> list[Listing]:
 
 def _find_undecodable(listing: Listing) -> dict[str, str] | InputError:
     """Decode each image, and return why any failed, by digest. Return an error in reading the files."""
-    from farfield.features.data.decoding import UndecodableError, decode
-    from farfield.features.data.reading import read_bytes
+    from farfield.features.data.decoding import UndecodableError, decode, read_bytes
 
     reasons = {}
     try:

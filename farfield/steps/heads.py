@@ -7,7 +7,7 @@ import numpy as np
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_json
 from farfield.errors import InputError
-from farfield.features.data.naming import imagenet_synsets
+from farfield.features.data.labels import imagenet_synsets
 from farfield.features.networks.description import HeadMatch, match_head
 from farfield.steps.core.base import Ref, RunContext, Step, unkeyed
 from farfield.steps.core.outputs import Output, array

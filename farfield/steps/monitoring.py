@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Self
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_json
 from farfield.features.backbone import Backbone
-from farfield.features.data.accounting import valid_text
 from farfield.features.data.listing import Listing
+from farfield.features.data.names import valid_text
 from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
 from farfield.steps.core.graph import Graph
 from farfield.steps.core.outputs import Output, setting, table

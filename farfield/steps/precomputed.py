@@ -8,14 +8,8 @@ import numpy as np
 from farfield._utils.arrays import require_finite
 from farfield._utils.names import TRAIN
 from farfield.errors import InputError
-from farfield.features.data.fingerprints import file_stamps
-from farfield.features.data.precomputed import (
-    Precomputed,
-    content_digest,
-    files_of,
-    parts_digest,
-    read_blocks,
-)
+from farfield.features.data.fingerprints import content_digest, file_stamps, files_of
+from farfield.features.data.precomputed import Precomputed, parts_digest, read_blocks
 from farfield.steps.core.base import Job, RunContext, Step, unkeyed
 from farfield.steps.core.graph import Graph
 from farfield.steps.datasets import IndexLabels

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from farfield._utils.arrays import Array, spans
 from farfield._utils.names import TRAIN, VAL
-from farfield.features.data.listing import Labels
+from farfield.features.data.labels import Labels
 from farfield.steps.core.base import Loaded, Ref, Step
 from farfield.steps.core.graph import Graph
 from farfield.steps.core.outputs import Output, setting

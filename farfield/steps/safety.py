@@ -170,7 +170,7 @@ class Sensitivity(Step[SensitivityCurves], name="sensitivity"):
         import torch
 
         from farfield.anchoring.anchored import sensitivity
-        from farfield.features.data.reading import picture, read_bytes
+        from farfield.features.data.decoding import picture, read_bytes
         from farfield.features.extraction.devices import choose_device
         from farfield.features.extraction.extractor import Extractor
 

@@ -126,7 +126,7 @@ class _ImageOpener:
     listing: Listing
 
     def __call__(self, rows: Array) -> "list[Image.Image]":
-        from farfield.features.data.reading import picture, read_bytes
+        from farfield.features.data.decoding import picture, read_bytes
 
         chosen = self.listing.take(rows)
         return [picture(chosen, *item) for item in sorted(read_bytes(chosen))]

@@ -1,4 +1,4 @@
-"""Data sets and models that are given without a study file, as `embed` and `score` take them."""
+"""Data sets and models that are given without a study file, as `init`, `embed` and `score` take them."""
 
 import itertools
 import logging
@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from farfield.errors import InputError, abbreviate
-from farfield.features.data.accounting import Account
-from farfield.features.data.contents import content_notes
-from farfield.features.data.formats import EmptyDatasetError, has_dataset_suffix, read_dataset
-from farfield.features.data.listing import Listing, is_image, objects
-from farfield.features.data.options import Dataset, Decoding
+from farfield.features.data.checks import content_notes
+from farfield.features.data.labels import objects
+from farfield.features.data.listing import Listing
+from farfield.features.data.names import is_image
+from farfield.features.data.options import LABEL_OPTIONS, Dataset, Decoding, refuse_options
+from farfield.features.data.reader import EmptyDatasetError, has_dataset_suffix, read_dataset
 from farfield.study import yaml_text
-from farfield.study.image_sets import ImageSet
 from farfield.study.loading import validate
 from farfield.study.models import Model
-from farfield.study.summary import DatasetInfo
+from farfield.study.sets import ImageSet, require_labels
+from farfield.study.summary import DatasetInfo, Reading
 
 EntryLike = str | os.PathLike[str] | Mapping[str, Any]
 """A data set or a model as a study gives it: in short, as a mapping, or as that mapping's YAML."""
@@ -35,6 +36,7 @@ def parse_dataset(data: EntryLike, on_error: str | None = None) -> Dataset:
     options = validate(Dataset, {**fields, "on_error": on_error} if on_error else fields, "The data set")
     if not options.path or options.hold_out:
         raise InputError("The data set needs a `path`, and no `hold_out`, which splits a study's train set.")
+    refuse_options(options, ["group_column", "group_pattern"], "without `hold_out`")
     return options
 
 
@@ -52,6 +54,20 @@ def parse_model(model: EntryLike) -> Model:
     return entry
 
 
+def describe_dataset(name: str, path: str, *, needs_labels: bool) -> tuple[Reading, list[str], Sequence[str]]:
+    """Read a set as a study would, and return its description, its warnings and its class names."""
+    options = Dataset.model_validate(path)
+    listing = read_dataset(options, needs_labels=needs_labels)
+    if needs_labels:
+        require_labels(name, ImageSet.of(DatasetInfo("train"), listing, options))
+    notes = [*listing.notes, *content_notes(listing, labels_are_used=needs_labels)]
+    return (
+        Reading.of(name, len(listing), listing.classes.names, listing.account),
+        notes,
+        listing.classes.names,
+    )
+
+
 def read_single_set(options: Dataset, *, for_training: bool) -> tuple[ImageSet, list[str]]:
     """Read a set for `embed`, and return it with its warnings. Only training needs its labels."""
     listing = read_dataset(options, download=True) if for_training else _read_with_optional_labels(options)
@@ -59,9 +75,8 @@ def read_single_set(options: Dataset, *, for_training: bool) -> tuple[ImageSet, 
         raise InputError(
             f"To train on {options.path}, each image needs a class, and there must be at least two."
         )
-    info = DatasetInfo("train", listing.decoding.exif_rotation, pixel_range=listing.decoding.pixel_range)
-    notes = [*listing.account.notes, *content_notes(listing, labels_are_used=True)]
-    return ImageSet(info, listing, options.on_error == "skip"), notes
+    notes = [*listing.notes, *content_notes(listing, labels_are_used=True)]
+    return ImageSet.of(DatasetInfo("train"), listing, options), notes
 
 
 def datasets_among(entries: Sequence[str]) -> list[Dataset]:
@@ -78,9 +93,7 @@ def read_entries(entries: Sequence[str], decoding: Decoding) -> list[Listing]:
     for are_loose, group in itertools.groupby(entries, _is_loose_image):
         if are_loose:
             files = [str(Path(entry)) for entry in group]
-            listings.append(
-                Listing.of_files(files, [None] * len(files), files, Account()).replace(decoding=decoding)
-            )
+            listings.append(Listing.of_files(files, [None] * len(files), files).replace(decoding=decoding))
             continue
         for entry in group:
             try:
@@ -95,12 +108,13 @@ def read_entries(entries: Sequence[str], decoding: Decoding) -> list[Listing]:
 
 
 def _read_with_optional_labels(options: Dataset) -> Listing:
+    """Read a set with its labels, or without them and with a warning if they are ambiguous."""
     try:
-        return read_dataset(options, download=True)
+        return read_dataset(options, download=True, allow_missing_labels=True)
     except InputError as refusal:
-        listing = read_dataset(options, download=True, needs_labels=False)  # raises any other fault again
-        account = listing.account.assuming(f"Its labels are left out. {refusal}")
-        return listing.replace(labels=np.full(len(listing), None), account=account)
+        listing = read_dataset(options, download=True, needs_labels=False)  # raises any other error again
+        report = listing.account.with_warning(f"Its labels are left out. {refusal}")
+        return listing.replace(labels=np.full(len(listing), None), account=report)
 
 
 def _is_loose_image(entry: str) -> bool:
@@ -110,18 +124,19 @@ def _is_loose_image(entry: str) -> bool:
 
 
 def _read_to_score(entry: str, decoding: Decoding) -> Listing:
+    """List one of `score`'s data sets, under paths that say where each image lies."""
     options = parse_dataset(entry)
     if options.on_error:
         raise InputError("A data set to score takes no `on_error`. Use --on-error to skip.")
-    if not (options.classes or options.limit_per_class):
+    if not (options.limit_per_class or any(getattr(options, name) for name in LABEL_OPTIONS)):
         options = options.model_copy(update={"labelled": False})
     listing = read_dataset(options, download=True, needs_labels=False, digests=False)
     for note in listing.notes:
         log.warning("%s: %s", entry, note)
     if listing.storage != "files":
-        paths = objects(f"{file}/{path}" for file, path in zip(listing.files, listing.paths, strict=True))
-    elif os.path.isdir(entry):  # noqa: PTH112
+        paths = objects(f"{file}/{path}" for file, path in zip(listing.files, listing.own_paths, strict=True))
+    elif os.path.isdir(entry) and listing.account.format == "folder":  # noqa: PTH112
         paths = objects(str(Path(entry, path)) for path in listing.paths)
     else:
         paths = listing.files
-    return listing.replace(paths=paths, decoding=options.decoding(decoding))
+    return listing.replace(paths=paths, inner_paths=listing.own_paths, decoding=options.decoding(decoding))

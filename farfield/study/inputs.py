@@ -1,33 +1,33 @@
 """Reading and checking everything that a study names, before any long work."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from farfield._utils.hashing import JsonObject
-from farfield._utils.names import TRAIN
+from farfield._utils.names import CALIBRATION, TRAIN, VAL
 from farfield._utils.plugins import source_digest
 from farfield.errors import InputError
+from farfield.features.data.class_names import read_class_names
+from farfield.features.data.files import local_files
 from farfield.features.data.fingerprints import forget_digests
-from farfield.features.data.naming import read_class_names
-from farfield.features.networks.sources import (
-    Source,
-)
+from farfield.features.data.labels import imagenet_synsets, name_integers
+from farfield.features.data.options import refuse_options
+from farfield.features.data.precomputed import inspect
+from farfield.features.networks.sources import Source
 from farfield.storage.catalog import ReadTime, begin_reading
 from farfield.storage.store import Store
-from farfield.study.embedding_sets import (
-    EmbeddingSet,
-    NoDataError,
-    embedding_notes,
-    embedding_readings,
-    read_embedding_sets,
-)
-from farfield.study.image_sets import ImageSet, image_notes, image_readings, read_image_sets
-from farfield.study.models import Model
-from farfield.study.readings import Reading
+from farfield.study.image_sets import image_notes, image_readings, read_image_sets
+from farfield.study.models import Embeddings, Model
 from farfield.study.schema import Study
+from farfield.study.sets import EmbeddingSet, ImageSet, StudySet, check_labels, notes_across, set_roles
+from farfield.study.summary import Reading
 
-AnySet = TypeVar("AnySet", ImageSet, EmbeddingSet)
+AnySet = TypeVar("AnySet", bound=StudySet)
+
+
+class NoDataError(InputError):
+    """A set is missing or empty, as when a disk is not mounted. Nothing may be published then."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,10 @@ class StudyInputs:
 
     @property
     def readings(self) -> list[Reading]:
-        """What was understood of each data set."""
+        """Describe how each data set was read."""
         readings = list(image_readings(self.images))
         for model, sets in self.embeddings.items():
-            readings += embedding_readings(model, sets)
+            readings += _embedding_readings(model, sets)
         return readings
 
 
@@ -86,7 +86,7 @@ def scan_inputs(study: Study, *, download: bool = False, reread: bool = False) -
     for model in study.models:
         if model.embeddings:
             try:
-                sets = read_embedding_sets(
+                sets = _read_embedding_sets(
                     model.name, model.embeddings, imagenet_labels=bool(study.label_space)
                 )
             except NoDataError:
@@ -95,7 +95,7 @@ def scan_inputs(study: Study, *, download: bool = False, reread: bool = False) -
                 faults[model.name] = str(error)
             else:
                 embeddings[model.name] = sets
-                notes += embedding_notes(model.name, sets)
+                notes += _embedding_notes(model.name, sets)
     images = _with_tuning_roles(images, study)
     embeddings = {model: _with_tuning_roles(sets, study) for model, sets in embeddings.items()}
     head_classes = {
@@ -108,17 +108,79 @@ def scan_inputs(study: Study, *, download: bool = False, reread: bool = False) -
     )
 
 
+def identify(model: Model, study: Study) -> tuple[Source, JsonObject]:
+    """Return a model's source, and what identifies its network without loading it."""
+    source = model.source(study.folder)
+    try:
+        return source, source.identity()
+    except InputError as error:
+        raise InputError(f"The model {model.name}: {error}") from None
+
+
 def _with_tuning_roles(sets: Mapping[str, AnySet], study: Study) -> dict[str, AnySet]:
-    """The sets, with the role `tune` on the tuning sets, which are read and checked as OOD sets."""
+    """Give the tuning sets the role `tune`, once they have been read and checked as OOD sets."""
     return {
         name: replace(item, info=replace(item.info, role="tune")) if name in study.tuning_sets else item
         for name, item in sets.items()
     }
 
 
-def identify(model: Model, study: Study) -> tuple[Source, JsonObject]:
-    source = model.source(study.folder)
-    try:
-        return source, source.identity()
-    except InputError as error:
-        raise InputError(f"The model {model.name}: {error}") from None
+def _read_embedding_sets(
+    model: str, entries: Embeddings, *, imagenet_labels: bool
+) -> dict[str, EmbeddingSet]:
+    """Read every set of one model by name, and check it against train."""
+    files = {TRAIN: entries.train, VAL: entries.val, **entries.ood, **entries.shifted}
+    if entries.calibration:
+        files[CALIBRATION] = entries.calibration
+    for name, file in files.items():
+        for path in filter(None, (file.path, file.labels)):
+            try:
+                local_files(path)
+            except InputError as error:
+                raise NoDataError(f"{name} of {model}: {error}") from None
+    sets: dict[str, EmbeddingSet] = {}
+    for name, info in set_roles(entries).items():
+        file, is_ood = files[name], info.role == "ood"
+        try:
+            if not is_ood:
+                refuse_options(file, ["group", "role"], "outside `ood`")
+            given = inspect(file, _open_zarr, needs_labels=not is_ood)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+        if not given.rows:
+            raise NoDataError(f"{name} of {model} is empty: {file.path} has 0 rows.")
+        if imagenet_labels and not is_ood:
+            given = replace(given, labels=name_integers(given.labels, imagenet_synsets(), file.path))
+        train = sets[TRAIN].file if sets else given
+        for matrix in given.widths.keys() & train.widths.keys():
+            if given.widths[matrix] != train.widths[matrix]:
+                raise InputError(
+                    f"{name}: '{matrix}' in {file.path} has width {given.widths[matrix]} from row 0, but in "
+                    f"train it has width {train.widths[matrix]}. All sets of a model must come from "
+                    "one network."
+                )
+        sets[name] = EmbeddingSet(info, given)
+    check_labels(sets)
+    return sets
+
+
+def _embedding_readings(model: str, sets: Mapping[str, EmbeddingSet]) -> Iterator[Reading]:
+    for name, given in sets.items():
+        file = given.file
+        logits = f", with {file.widths['logits']:,} logits" if "logits" in file.widths else ""
+        report = file.report.replace(
+            format=f"{file.report.format}, width {file.widths['embedding']:,}{logits}"
+        )
+        yield Reading.of(name, file.rows, file.labels.names, report, model)
+
+
+def _embedding_notes(model: str, sets: Mapping[str, EmbeddingSet]) -> Iterator[str]:
+    for name, given in sets.items():
+        yield from (f"{name} of {model}: {note}" for note in given.file.report.notes)
+    yield from (f"{model}: {note}" for note in notes_across(sets))
+
+
+def _open_zarr(path: str) -> Any:
+    from farfield.storage.zarrs import open_foreign
+
+    return open_foreign(path)

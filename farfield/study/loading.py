@@ -16,6 +16,8 @@ from farfield.study import yaml_text
 from farfield.study.schema import Study
 
 NOT_RESULTS = ("name", "store", "keep_runs")
+"""The keys of a study that change no result."""
+_ARRAY_OPTIONS = ("group", "role", "labels_from")
 
 Validated = TypeVar("Validated", bound=BaseModel)
 StudyLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -28,7 +30,7 @@ def load_study(study: StudyLike, spool: Path | None = None) -> Study:
     file = Path(study)
     if file.is_dir():
         raise InputError(f"{file} is a folder, not a study file. `farfield init` writes one.")
-    fields, lines = yaml_text.parse(read_text(file, max_bytes=yaml_text.MOST_BYTES), str(file))
+    fields, lines = yaml_text.parse(read_text(file, max_bytes=yaml_text.MAX_BYTES), str(file))
     if not isinstance(fields, dict):
         raise InputError(
             f"{file} must hold keys such as `models:` and `train:`. `farfield init` writes an example."
@@ -45,7 +47,7 @@ def validate(
     lines: Mapping[yaml_text.Place, int] | None = None,
     context: Mapping[str, object] | None = None,
 ) -> Validated:
-    """Check fields against a schema. Each fault is named with its `source`, and its line if known."""
+    """Check fields against a schema. Each error is named with its `source`, and its line if known."""
     try:
         return kind.model_validate(fields, context=context)
     except ValidationError as error:
@@ -54,6 +56,7 @@ def validate(
 
 
 def _message(detail: ErrorDetails, lines: Mapping[yaml_text.Place, int], source: str) -> str:
+    """Reword a pydantic error, and prefix it with the file, line and key."""
     place = tuple(part for part in detail["loc"] if "[" not in str(part))  # less the names of union members
     text = detail["msg"].removeprefix("Value error, ").rstrip(".")
     if detail["type"] == "missing":
@@ -71,6 +74,8 @@ def _message(detail: ErrorDetails, lines: Mapping[yaml_text.Place, int], source:
 
 
 def _with_files(study: Mapping[str, Any], spool: Path | None) -> dict[str, Any]:
+    """Replace the arrays under `embeddings` by files in `spool`, or by a placeholder if that is None."""
+
     def as_file(value: Any) -> Any:
         if isinstance(value, tuple):
             value = dict(zip(("embedding", "label", "logits"), value, strict=False))
@@ -85,7 +90,7 @@ def _with_files(study: Mapping[str, Any], spool: Path | None) -> dict[str, Any]:
         arrays = {
             name: np.asarray(inner)
             for name, inner in value.items()
-            if name not in ("group", "role") and inner is not None
+            if name not in _ARRAY_OPTIONS and inner is not None
         }
         file = spool / f"arrays-{len(list(spool.iterdir()))}.npz"
         np.savez(
@@ -93,7 +98,7 @@ def _with_files(study: Mapping[str, Any], spool: Path | None) -> dict[str, Any]:
             allow_pickle=False,
             **{n: a.astype(str) if a.dtype.hasobject else a for n, a in arrays.items()},
         )
-        return {"path": str(file), "group": value.get("group"), "role": value.get("role", "test")}
+        return {"path": str(file)} | {name: value[name] for name in _ARRAY_OPTIONS if name in value}
 
     fields = dict(study)
     if isinstance(fields.get("models"), list):

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator, mod
 from farfield._utils.names import CALIBRATION, TRAIN, VAL
 from farfield._utils.options import Location, Options, base_folder
 from farfield.anchoring.options import Training
-from farfield.features.data.precomputed import EmbeddingFile
+from farfield.features.data.options import EmbeddingFile
 from farfield.features.networks.options import INNER, Feature, Preprocessing
 from farfield.features.networks.sources import NAMED_SOURCES, Source, TimmSource
 from farfield.study.yaml_text import as_scalar, typed
@@ -31,7 +31,7 @@ Name = Annotated[str, Field(max_length=200), AfterValidator(_printable)]
 
 
 def require_distinct(*groups: Any) -> None:
-    """Data sets share one namespace."""
+    """Raise `ValueError` if a data set's name is reserved, or occurs in two of these groups."""
     seen = {TRAIN, VAL, CALIBRATION}
     for name in (name for group in groups for name in group):
         if name in seen:
@@ -121,14 +121,14 @@ class Model(Preprocessing):
                 f"a model needs exactly one of {', '.join(_OPTIONS_OF_KIND)}, but has "
                 f"{' and '.join(kinds) or 'none'}"
             )
-        if idle := self.model_fields_set - {
+        if unused := self.model_fields_set - {
             "name",
             "head_classes",
             "fuse",
             *kinds,
             *_OPTIONS_OF_KIND[kinds[0]],
         }:
-            raise ValueError(f"`{min(idle)}` has no meaning for a model with `{kinds[0]}`")
+            raise ValueError(f"`{min(unused)}` has no meaning for a model with `{kinds[0]}`")
         if self.weights is not None and not self.checkpoint:
             raise ValueError("`weights` chooses an entry of a `checkpoint`. Give a file as `checkpoint`")
         return self
@@ -136,7 +136,7 @@ class Model(Preprocessing):
     @field_validator("fuse", mode="before")
     @classmethod
     def _flag_or_layer(cls, value: Any) -> Any:
-        """A study's scalars arrive as text, and a layer may be named `1`."""
+        """Tell a boolean from a layer's name, which may be `1`. Both arrive from YAML as text."""
         flag = as_scalar(value) if isinstance(value, str) else value
         return flag if isinstance(flag, bool) else str(value) if isinstance(value, int) else value
 
@@ -154,14 +154,16 @@ class Model(Preprocessing):
 
     @property
     def inner_feature(self) -> Feature:
+        """Return the inner layer that the fused detector uses."""
         return Feature(self.fuse, "avg") if isinstance(self.fuse, str) else INNER
 
     @property
     def feature(self) -> Feature:
+        """Return the layer and pooling that give the embedding."""
         return Feature(self.layer, self.pool or ("avg" if self.layer else None))
 
     def source(self, folder: str) -> Source:
-        """How to load this network. For one that is to be trained, the network that training starts from."""
+        """Describe how to load this network, or the one that its training starts from."""
         changes = self.model_dump(mode="json", include=set(Preprocessing.model_fields), exclude_none=True)
         kind = next((kind for kind in NAMED_SOURCES if getattr(self, kind)), TimmSource.kind)
         name = self.training.arch if self.training else getattr(self, kind)

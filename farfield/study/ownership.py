@@ -1,4 +1,4 @@
-"""Finding the study file that owns a study's name in a store.
+"""Finding the study file that owns a study's name in a store, and telling whether it has changed.
 
 The first file to run under a name owns it, for as long as that file exists and names that study and store.
 An edited copy of that file keeps its runs apart, under `NAME (copy 1)`, which it then owns in the same way.
@@ -16,8 +16,7 @@ from farfield.errors import DamagedArtifactError, InputError, NotComputedError
 from farfield.storage.catalog import Catalog, find_catalog
 from farfield.storage.owners import read_owner, write_owner
 from farfield.storage.store import Store
-from farfield.study.changes import changed_keys
-from farfield.study.loading import load_study
+from farfield.study.loading import NOT_RESULTS, load_study
 from farfield.study.schema import Study
 from farfield.study.summary import StudySummary
 
@@ -29,6 +28,32 @@ class Owner:
     file: Path
     study: Study | None
     recorded: bool
+
+
+def differing_keys(study: Study, other: Study) -> list[str]:
+    """Return the keys in which two studies ask for different results, with their paths made absolute."""
+    ours, theirs = (item.model_dump(exclude=set(NOT_RESULTS)) for item in (study, other))
+    return [key for key in ours if ours[key] != theirs[key]]
+
+
+def changed_keys(study: Study, summary: StudySummary) -> list[str]:
+    """Return the keys of a study that differ from what a run read. Comments and layout do not count."""
+    if study.definition and summary.definition:
+        keys = {**summary.definition, **study.definition}
+        return [key for key in keys if study.definition.get(key) != summary.definition.get(key)]
+    # A study given as a mapping, or run by release 0.1.0, can be compared only by what its summary holds.
+    ood = {*study.ood, *(name for model in study.models if model.embeddings for name in model.embeddings.ood)}
+    pairs = {
+        "models": ([model.name for model in study.models], list(summary.models)),
+        "ood": (ood, set(summary.datasets_with_role("ood", "tune"))),
+        "detectors": ({entry.name for entry in study.rivals}, set(summary.detectors) - {"fused"}),
+        "betas": (study.betas, list(summary.betas)),
+        "metric": (study.metric, summary.metric),
+        "shrinkage": (study.shrinkage, summary.shrinkage),
+        "cut": (study.cut, summary.cut),
+        "whiten_first": (study.whiten_first, summary.whiten_first),
+    }
+    return [key for key, (now, then) in pairs.items() if now != then]
 
 
 def possible_names(study: Study) -> list[Study]:
@@ -110,7 +135,7 @@ def recorded_owner(store: Store, name: str, running: Study | None = None) -> Own
             if file == places[0]:  # the other place may hold the project that this one was copied from
                 return Owner(file, None, recorded=True)
         else:
-            if _names(study, store, name):
+            if _could_own(study, store, name):
                 return Owner(file, study, recorded=True)
     return None
 
@@ -148,7 +173,7 @@ def _nearby(study: Study) -> Iterator[tuple[Path, Study]]:
         folders |= {Path(store.location).parent, Path(store.location)}
     for file in sorted(file for folder in folders for file in folder.glob("*.y*ml")):
         with contextlib.suppress(InputError):
-            if not is_file_of(study, file) and _names(other := load_study(file), store, study.name):
+            if not is_file_of(study, file) and _could_own(other := load_study(file), store, study.name):
                 yield file, other
 
 
@@ -158,7 +183,7 @@ def _modified(file: Path) -> float:
     return float("inf")
 
 
-def _names(study: Study, store: Store, name: str) -> bool:
+def _could_own(study: Study, store: Store, name: str) -> bool:
     """Return whether a study could own this name in this store."""
     is_its_name = re.fullmatch(rf"{re.escape(study.name)}( \(copy \d+\))?", name)
     return bool(is_its_name) and Store(study.store).real_location == store.real_location

@@ -16,8 +16,8 @@ from farfield.features.data.options import Dataset, ReadingOptions
 from farfield.study.models import Model, Name, require_distinct
 from farfield.study.yaml_text import as_scalar, typed
 
-MOST_BETAS = 1001
-MOST_CANDIDATES = 100
+MAX_BETAS = 1001
+MAX_CANDIDATES = 100
 Beta = Annotated[float, Field(ge=-20, le=20)]
 
 
@@ -69,10 +69,8 @@ class BetaRange(Options):
 
     def values(self) -> list[float]:
         count = math.floor((self.stop - self.start) / self.step + 1e-6) + 1
-        if not 1 <= count <= MOST_BETAS:
-            raise ValueError(
-                f"this range has {max(count, 0):,} betas, and must have from 1 to {MOST_BETAS:,}"
-            )
+        if not 1 <= count <= MAX_BETAS:
+            raise ValueError(f"this range has {max(count, 0):,} betas, and must have from 1 to {MAX_BETAS:,}")
         return [self.start + index * self.step for index in range(count)]
 
 
@@ -117,7 +115,7 @@ class DetectorEntry(Options):
         return dict(typed(arguments))
 
     @model_validator(mode="after")
-    def _only_plugins_ask(self) -> Self:
+    def _check_plugin_options(self) -> Self:
         if self.timeout and not self.is_plugin:
             raise ValueError(f"`timeout` is for your own classes, and {self.detector} is built in")
         if self.needs and not self.is_plugin:
@@ -127,15 +125,15 @@ class DetectorEntry(Options):
         return self
 
     @model_validator(mode="after")
-    def _usable_grid(self) -> Self:
+    def _check_grid(self) -> Self:
         if both := self.grid.keys() & self.arguments.keys():
             raise ValueError(f"`{min(both)}` is in both `arguments` and `grid`. Keep one")
-        if (size := math.prod(map(len, self.grid.values()))) > MOST_CANDIDATES:
-            raise ValueError(f"this grid has {size:,} combinations, and the limit is {MOST_CANDIDATES}")
+        if (size := math.prod(map(len, self.grid.values()))) > MAX_CANDIDATES:
+            raise ValueError(f"this grid has {size:,} combinations, and the limit is {MAX_CANDIDATES}")
         return self
 
     def candidates(self) -> list["DetectorEntry"]:
-        """An entry for each distinct point of the grid, with a name such as `knn [k=10]`."""
+        """Make an entry for each distinct point of the grid, with a name such as `knn [k=10]`."""
         entries = {}
         for values in itertools.product(*self.grid.values()):
             point = dict(zip(self.grid, values, strict=True))
@@ -167,7 +165,7 @@ class Study(ReadingOptions):
     ood: dict[Name, OodSet] = Field(default_factory=dict)
     shifted: dict[Name, ShiftedSet] = Field(default_factory=dict)
     probes: dict[Name, Probe] = Field(default_factory=dict)
-    betas: Annotated[list[Beta], Field(max_length=MOST_BETAS)] = Field(
+    betas: Annotated[list[Beta], Field(max_length=MAX_BETAS)] = Field(
         default_factory=BetaRange, validate_default=True
     )
     """A list, or `start`, `stop` and `step`. 0 and 1 are always computed."""
@@ -190,12 +188,12 @@ class Study(ReadingOptions):
 
     @property
     def file(self) -> str | None:
-        """The study file as it was named, or None for a mapping."""
+        """Return the study file as it was named, or None for a mapping."""
         return self._file
 
     @property
     def definition(self) -> dict[str, str] | None:
-        """A digest of each key of the study file, as it was written."""
+        """Return a digest of each key of the study file, as it was written."""
         return self._definition
 
     @property
@@ -210,6 +208,7 @@ class Study(ReadingOptions):
 
     @property
     def rivals(self) -> list[DetectorEntry]:
+        """Return the rival detectors that always run, and those that the study lists."""
         listed = {rival.name: rival for rival in self.detectors}
         return list(
             ({name: DetectorEntry(name=name, detector=name) for name in DEFAULT_RIVALS} | listed).values()
@@ -217,7 +216,7 @@ class Study(ReadingOptions):
 
     @property
     def fused(self) -> dict[str, str]:
-        """The name and the kind of the fused detector, if any model has `fuse`."""
+        """Return the name and the kind of the fused detector, if any model has `fuse`."""
         return {FUSED: FUSED} if any(model.fuse for model in self.models) else {}
 
     @field_validator("betas", mode="before", json_schema_input_type=list[float] | BetaRange)
@@ -232,16 +231,16 @@ class Study(ReadingOptions):
 
     @field_validator("shrinkage", "cut", mode="before")
     @classmethod
-    def _word_or_share(cls, value: Any, info: ValidationInfo) -> Any:
+    def _keyword_or_fraction(cls, value: Any, info: ValidationInfo) -> Any:
         words = ("auto", "none") if info.field_name == "shrinkage" else ("sklearn",)
         value = as_scalar(value.lower()) if isinstance(value, str) else "none" if value is None else value
-        is_share = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 1
-        if value not in words and not (is_share and (info.field_name == "shrinkage" or 0 < value < 1)):
+        is_fraction = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 1
+        if value not in words and not (is_fraction and (info.field_name == "shrinkage" or 0 < value < 1)):
             raise ValueError(f"give {' or '.join(words)}, or a number between 0 and 1, not {value!r}")
         return "none" if value == 0 else value
 
     @model_validator(mode="after")
-    def _coherent(self, info: ValidationInfo) -> Self:
+    def _check_consistency(self, info: ValidationInfo) -> Self:
         self._folder = str(base_folder(info))
         self._file, self._definition = ((info.context or {}).get(name) for name in ("file", "definition"))
         for model in self.models if any(entry.grid for entry in self.detectors) else ():
@@ -276,8 +275,22 @@ class Study(ReadingOptions):
                 _check_source(name, dataset, may_hold_out=name in splittable)
         return self
 
+    @model_validator(mode="after")
+    def _unify_groups(self) -> Self:
+        """Give groups that differ only in letter case or spacing the first of their spellings."""
+        spellings: dict[str, str] = {}
+        of_models = [model.embeddings.ood for model in self.models if model.embeddings]
+        ood_sets: list[dict[str, Any]] = [self.ood, *of_models]
+        for sets in ood_sets:
+            for name, entry in sets.items():
+                if entry.group:
+                    group = spellings.setdefault(" ".join(entry.group.casefold().split()), entry.group)
+                    sets[name] = entry.model_copy(update={"group": group})
+        return self
+
 
 def _check_source(name: str, dataset: Dataset, *, may_hold_out: bool) -> None:
+    """Raise `ValueError` unless a set's images come from exactly one of a path, train and val."""
     if dataset.hold_out and (dataset.path or not may_hold_out):
         raise ValueError(
             f"{name} cannot have this `hold_out`. It goes on val, in place of a path, and splits train: "

@@ -6,9 +6,57 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from farfield._utils.hashing import Json, JsonObject
-from farfield.study.readings import Reading
+from farfield.errors import pluralise
+from farfield.features.data.listing import ReadReport
 
 Role = Literal["train", "val", "calibration", "ood", "tune", "shifted", "probe_train", "probe_test"]
+_NAMES_SHOWN = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How one data set was read, as `init` and `plan` print it. The field names are stored.
+
+    `model` is given for precomputed embeddings.
+    """
+
+    dataset: str
+    model: str | None = None
+    format: str
+    samples: int
+    classes: int
+    class_names: Sequence[str]
+    """The first few."""
+    labels_from: str | None
+    left_out: Sequence[str]
+
+    @classmethod
+    def of(
+        cls, dataset: str, samples: int, names: Sequence[str], report: ReadReport, model: str | None = None
+    ) -> "Reading":
+        return cls(
+            dataset=dataset,
+            model=model,
+            format=report.format,
+            samples=samples,
+            classes=len(names),
+            class_names=list(names[:_NAMES_SHOWN]),
+            labels_from=report.labels_from if names else None,
+            left_out=[str(item) for item in report.left_out],
+        )
+
+    def text(self) -> str:
+        """Describe the set in a few lines."""
+        title = f"{self.dataset} of {self.model}" if self.model else self.dataset
+        count = pluralise(self.samples, "row" if self.model else "image")
+        lines = [f"{title}: {count} without labels", f"format: {self.format}"]
+        if self.classes:
+            names = ", ".join(self.class_names)
+            if self.classes > len(self.class_names):
+                names += ", ..."
+            lines[0] = f"{title}: {count} in {pluralise(self.classes, 'class')} ({names})"
+            lines[1] += f"; labels: {self.labels_from}"
+        return "\n  ".join([*lines, *(f"left out: {item}" for item in self.left_out)])
 
 
 @dataclass(frozen=True)
@@ -33,7 +81,7 @@ class DatasetInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class StudySummary:
-    """The field names are stored. One that is added needs a default, for the catalogs that lack it."""
+    """A study as one run saw it. The field names are stored, so a new field needs a default."""
 
     models: Sequence[str]
     training: Mapping[str, JsonObject]
@@ -54,7 +102,7 @@ class StudySummary:
     readings: Sequence[Reading] = ()
 
     def to_json(self) -> dict[str, Json]:
-        """A field that has its default is left out, so that an unchanged study publishes nothing new."""
+        """Serialise the fields that differ from their defaults, so that a new field republishes nothing."""
         fields = {
             field.name: getattr(self, field.name)
             for field in dataclasses.fields(self)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def scalar(text: str) -> str:
-    """Text as YAML, quoted unless it plainly needs no quotes."""
+    """Write text as a YAML scalar, in quotes unless it plainly needs none."""
     return (
         text
         if re.fullmatch(r"[A-Za-z][\w./-]*", text) and text != "null"

@@ -12,7 +12,7 @@ import yaml
 
 from farfield.errors import InputError
 
-MOST_BYTES, MOST_DEPTH, MOST_VALUES = 2 << 20, 32, 200_000
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2 << 20, 32, 200_000
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 Place = tuple[str | int, ...]
@@ -25,7 +25,7 @@ class Unquoted(str):
 
 
 def as_scalar(text: str) -> Any:
-    """The number or truth value that unquoted text stands for, or else the text."""
+    """Convert unquoted text to the number or boolean that it spells. Other text stays text."""
     for kind in (int, float):
         with contextlib.suppress(ValueError):
             if re.search(r"\d", text):
@@ -34,7 +34,7 @@ def as_scalar(text: str) -> Any:
 
 
 def typed(value: Any) -> Any:
-    """`value` with its unquoted scalars given their types, for arguments that no schema describes."""
+    """Apply `as_scalar` to the unquoted text in a value, for arguments that no schema describes."""
     if isinstance(value, dict):
         return {name: typed(inner) for name, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -43,7 +43,7 @@ def typed(value: Any) -> Any:
 
 
 def parse(text: str, file: str) -> tuple[Any, dict[Place, int]]:
-    """The document, and the line on which each of its values starts. Keys without a value are left out."""
+    """Parse YAML, and return it with the line where each value starts. Keys without a value are dropped."""
     text = re.sub(
         r"(?m)(^[ -]*\xa0[ \xa0-]*|(?<=[:,])\xa0+|\xa0+$)",
         lambda spaces: spaces[0].replace("\xa0", " "),
@@ -53,13 +53,12 @@ def parse(text: str, file: str) -> tuple[Any, dict[Place, int]]:
         depth = 0
         for event in yaml.parse(text, _LOADER):  # flat, so that depth is known before anything recurses
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MOST_DEPTH:
+            if depth > MAX_DEPTH:
                 raise _too_deep(file)
         root = yaml.compose(text, _LOADER)
     except yaml.MarkedYAMLError as error:
-        if "nesting depth" in str(
-            error.problem
-        ):  # the parser's own limit, which it may meet while reading ahead
+        # The parser has a limit of its own, which it may reach while reading ahead.
+        if "nesting depth" in str(error.problem):
             raise _too_deep(file) from None
         line = error.problem_mark.line if error.problem_mark else 0
         hint = (
@@ -74,10 +73,10 @@ def parse(text: str, file: str) -> tuple[Any, dict[Place, int]]:
     def build(node: yaml.Node, place: Place, depth: int) -> Any:
         nonlocal visited
         visited += 1
-        if depth > MOST_DEPTH:
+        if depth > MAX_DEPTH:
             raise _too_deep(file)
-        if visited > MOST_VALUES:
-            raise InputError(f"{file} has more than {MOST_VALUES:,} values once its aliases are expanded.")
+        if visited > MAX_VALUES:
+            raise InputError(f"{file} has more than {MAX_VALUES:,} values once its aliases are expanded.")
         lines.setdefault(place, node.start_mark.line + 1)
         if isinstance(node, yaml.ScalarNode):
             if node.style:
@@ -109,7 +108,7 @@ def parse(text: str, file: str) -> tuple[Any, dict[Place, int]]:
                 if not isinstance(base, dict):
                     raise InputError(f"{file}, line {line}: `<<` merges mappings only.")
                 merged = base | merged
-        # A data set's name with nothing after it is a slip, and must not vanish.
+        # A data set's name with nothing after it is a mistake, and must not vanish.
         is_name = place[-1:] in (("ood",), ("shifted",), ("probes",), ("test",), ("arguments",))
         return {key: value for key, value in (merged | own).items() if value is not None or is_name}
 
@@ -118,5 +117,5 @@ def parse(text: str, file: str) -> tuple[Any, dict[Place, int]]:
 
 def _too_deep(file: str) -> InputError:
     return InputError(
-        f"{file} is nested more than {MOST_DEPTH} levels deep, or has an alias that contains itself."
+        f"{file} is nested more than {MAX_DEPTH} levels deep, or has an alias that contains itself."
     )

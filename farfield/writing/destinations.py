@@ -13,9 +13,9 @@ from pydantic import BaseModel
 
 from farfield._utils.files import read_text
 from farfield.errors import InputError, OutputError, abbreviate
-from farfield.features.data.formats import LABEL_FILE_NAMES
-from farfield.features.data.listing import is_image
-from farfield.features.data.parts import local_files
+from farfield.features.data.files import local_files
+from farfield.features.data.names import is_image
+from farfield.features.data.reader import LABEL_FILE_NAMES
 from farfield.storage.backend import SCRATCH
 from farfield.storage.store import FOLDERS, MARKER
 from farfield.study import Study, yaml_text
@@ -187,7 +187,7 @@ def _is_standard_stream(path: Path) -> bool:
 
 def _is_study(path: Path) -> bool:
     with contextlib.suppress(InputError):
-        text = read_text(path, max_bytes=yaml_text.MOST_BYTES)
+        text = read_text(path, max_bytes=yaml_text.MAX_BYTES)
         fields = yaml_text.parse(text, str(path))[0] if "models" in text else None
         return isinstance(fields, dict) and "models" in fields
     return False

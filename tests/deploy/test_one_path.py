@@ -8,7 +8,7 @@ import pytest
 
 import farfield
 from farfield.features.data import decoding
-from farfield.features.data.streams import MOST_IMAGE_BYTES
+from farfield.features.data.files import MAX_IMAGE_BYTES
 from farfield.features.extraction import extractor_group, loader
 from support import TINY, cli, draw, write_images
 
@@ -76,7 +76,7 @@ def test_scoring_many_images_starts_each_decoder_once(exported, monkeypatch):
 def test_a_loose_file_has_the_size_limit_of_an_archives_member(exported, tmp_path):
     batch = write_images(tmp_path / "new", 1, classes=["day"]) / "day"
     (huge := batch / "video.jpg").write_bytes((batch / "0000.png").read_bytes())
-    os.truncate(huge, MOST_IMAGE_BYTES + 1)  # sparse, and a valid image if it were read
+    os.truncate(huge, MAX_IMAGE_BYTES + 1)  # sparse, and a valid image if it were read
     status, _, err = cli("score", exported, batch)
     assert status == 2 and "video.jpg: it is over the limit" in err
     rows = json.loads(cli("score", exported, batch, "--on-error", "skip", "--json")[1])

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 from farfield.errors import InputError
 from farfield.evaluation import smooth_ece
-from farfield.features.data.naming import imagenet_synsets
+from farfield.features.data.labels import imagenet_synsets
 from farfield.storage import blocks
 from farfield.study import load_study
 from farfield.study.inputs import scan_inputs

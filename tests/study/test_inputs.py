@@ -3,10 +3,13 @@
 import json
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import farfield
+from farfield.errors import InputError
 from farfield.features.data import fingerprints
+from farfield.study import load_study
 from support import cli
 
 
@@ -92,3 +95,38 @@ def test_reread_finds_a_change_that_left_no_trace(arrays, monkeypatch):
     np.load(file, mmap_mode="r+")[0] += 1
     assert "Nothing to do" in cli("plan", arrays.file)[1]
     assert "the file of odd changed" in cli("plan", arrays.file, "--reread")[1]
+
+
+def test_options_on_a_held_out_set_are_applied(images):
+    sets = images.edit(val={"hold_out": 0.5, "exclude": "cat/*", "on_error": "skip"}).scan().images
+    assert sets["val"].labels.names == ("dog", "owl") and len(sets["val"].listing) == 8
+    assert sets["val"].skips_undecodable and not sets["train"].skips_undecodable
+    assert len(sets["train"].listing) == 12
+
+
+@pytest.mark.parametrize(
+    ("fields", "option"),
+    [
+        ({"val": {"hold_out": 0.5, "where": {"no": "such"}}}, "where"),
+        ({"val": {"hold_out": 0.5, "exif_rotation": False}}, "exif_rotation"),
+        ({"val": {"hold_out": 0.5, "labelled": False}}, "labelled"),
+        ({"shifted": {"fog": {"corrupt": ["fog"], "pixel_range": [0, 9]}}}, "pixel_range"),
+        ({"shifted": {"same": {"path": "data/val", "severities": [2]}}}, "severities"),
+    ],
+)
+def test_options_that_cannot_apply_to_a_set_are_refused(images, fields, option):
+    with pytest.raises(InputError, match=f"`{option}:` has no meaning"):
+        images.edit(**fields).scan()
+
+
+def test_a_group_on_precomputed_id_rows_is_refused(arrays):
+    errors = with_sets(arrays, val={"path": "m0-val.npz", "group": "near"}).scan().faults
+    assert "`group:` has no meaning" in errors["m0"]
+
+
+def test_groups_that_differ_in_case_are_one(arrays):
+    ood = {"a": {"path": "m0-near.npz", "group": "far"}, "b": {"path": "m0-far.npz", "group": "Far"}}
+    with_sets(arrays, ood=ood).run()
+    assert set(arrays.results().leaderboard()["group"]) == {"far"}
+    study = load_study(arrays.edit(ood={"c": {"path": "images", "group": "FAR"}}).file)
+    assert {entry.group for entry in (study.ood | study.models[0].embeddings.ood).values()} == {"FAR"}

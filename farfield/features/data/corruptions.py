@@ -17,7 +17,7 @@ from farfield._utils.arrays import Array
 
 
 def corrupt(image: Image.Image, kind: str, severity: int, seed: bytes) -> Image.Image:
-    """An RGB image under one corruption, at a severity from 1 to 5. The same `seed` gives the same result."""
+    """Corrupt an RGB image at a severity from 1 to 5. The same `seed` gives the same result."""
     apply, strengths = _KINDS[kind]
     generator = np.random.default_rng([*seed, *kind.encode(), severity])
     return _to_image(apply(_to_pixels(image), strengths[severity - 1], generator))
@@ -52,6 +52,7 @@ def _gaussian_blur(pixels: Array, radius: float, _: Generator) -> Array:
 
 
 def _streaked(pixels: Array, length: float, angle: float) -> Array:
+    """Blur pixels (H, W, C) along a line of this length and angle."""
     steps = np.linspace(-length / 2, length / 2, 9)
     moves = [(step * np.sin(angle), step * np.cos(angle), 0) for step in steps]
     return np.asarray(np.mean([ndimage.shift(pixels, move, order=1, mode="nearest") for move in moves], 0))

@@ -1,25 +1,33 @@
-"""From an image file's bytes to the RGB picture that a viewer would show."""
+"""From a listing's row to its bytes, and from those to the RGB image that networks see."""
 
 import contextlib
 import functools
 import io
 import logging
 import math
+import os
 import threading
 import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import digest_bytes
 from farfield.errors import InputError
+from farfield.features.data.files import MAX_IMAGE_BYTES, explaining, open_raw, opened
+from farfield.features.data.listing import Listing
 from farfield.features.data.options import DEFAULT_DECODING, Decoding
-from farfield.features.data.streams import MOST_IMAGE_BYTES
+from farfield.features.data.pixel_arrays import as_image_file
 
-MOST_PIXELS = 150_000_000
-MOST_ELONGATION = 1000  # resizing by the shorter side would make a longer image enormous
+MAX_PIXELS = 150_000_000
+MAX_ELONGATION = 1000  # resizing by the shorter side would make a longer image enormous
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "PPM", "AVIF", "JPEG2000", "HEIF")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_MOST_DIM_BITS = 14
+_MAX_DIM_BITS = 14
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -47,6 +55,83 @@ class OversizeFile(bytes):
     """Stands in for the content of a file that is too large to read. `decode` refuses it."""
 
 
+def read_bytes(listing: Listing) -> Iterator[tuple[int, bytes]]:
+    """Yield each row's number and image bytes, in whatever order its container gives them fastest.
+
+    Bytes that no longer match their digest raise `InputError`, so that no embedding is stored under a stale
+    one.
+    """
+    for row, data in _read_unchecked(listing):
+        if not isinstance(data, OversizeFile) and digest_bytes(data) != listing.digests[row].tobytes():
+            _open_zip.cache_clear()
+            raise InputError(
+                f"{listing.describe(row)} changed after it was indexed. Run again to take it in."
+            )
+        yield row, data
+
+
+def read_image_file(file: str) -> bytes:
+    """Read a loose image file, unless it is over the limit that an archive's members have too."""
+    with explaining(file), Path(file).open("rb") as stream:
+        return OversizeFile() if os.fstat(stream.fileno()).st_size > MAX_IMAGE_BYTES else stream.read()
+
+
+def _read_unchecked(listing: Listing) -> Iterator[tuple[int, bytes]]:
+    if listing.storage == "files":
+        yield from enumerate(map(read_image_file, listing.files))
+        return
+    for file in dict.fromkeys(listing.files):
+        rows = np.flatnonzero(listing.files == file)
+        rows = rows[np.argsort(listing.places[rows, 0], kind="stable")]
+        yield from zip(rows.tolist(), _from_container(listing, file, listing.places[rows]), strict=True)
+
+
+def _from_container(listing: Listing, file: str, places: Array) -> Iterator[bytes]:
+    if listing.storage == "parquet":
+        from farfield.features.data.parquet import read_rows
+
+        yield from read_rows(file, listing.detail, places[:, 0].tolist())
+    elif listing.storage == "zip":
+        with explaining(file):
+            archive = _open_zip(file, os.getpid(), None if "://" in file else Path(file).stat().st_ctime_ns)
+            members = archive.infolist()
+            yield from (archive.read(members[n]) if n < len(members) else b"" for n in places[:, 0])
+    else:
+        with opened(file, listing.member) as stream:
+            for offset, size in places.tolist():
+                stream.seek(offset)
+                yield (
+                    as_image_file(stream.read(size), listing.detail) if listing.detail else stream.read(size)
+                )
+
+
+@functools.lru_cache(maxsize=2)
+def _open_zip(file: str, _process: int, _changed: int | None) -> zipfile.ZipFile:
+    """Open a zip and keep it open, since a large one's directory takes longer to read than a block.
+
+    The process id and the file's change time are only part of the cache's key.
+    """
+    return zipfile.ZipFile(open_raw(file))
+
+
+def picture(listing: Listing, row: int, data: bytes, *, least_side: int | None = None) -> Image.Image:
+    """Decode a row's bytes, and apply the listing's corruption if it has one.
+
+    `least_side` is as in `decode`, but a corruption always starts from the full size.
+    """
+    image = decode(
+        data,
+        listing.describe(row),
+        listing.decoding,
+        least_side=None if listing.corruption else least_side,
+    )
+    if listing.corruption:
+        from farfield.features.data.corruptions import corrupt
+
+        return corrupt(image, *listing.corruption, seed=listing.digests[row].tobytes())
+    return image
+
+
 def decode(
     data: bytes,
     name: str,
@@ -54,12 +139,12 @@ def decode(
     *,
     least_side: int | None = None,
 ) -> Image.Image:
-    """The first frame, in 8-bit RGB, on white where it is transparent. `name` is for errors.
+    """Decode the first frame into 8-bit RGB, on white where it is transparent. `name` is for errors.
 
-    With `least_side`, a JPEG may be decoded at a reduced scale that keeps both sides at least so long.
+    With `least_side`, a JPEG may be decoded at a reduced scale that keeps both sides at least that long.
     """
     if isinstance(data, OversizeFile):
-        raise UndecodableError(f"Cannot decode {name}: it is over the limit of {MOST_IMAGE_BYTES:,} bytes.")
+        raise UndecodableError(f"Cannot decode {name}: it is over the limit of {MAX_IMAGE_BYTES:,} bytes.")
     try:
         image = _open(data)
         if least_side:
@@ -78,7 +163,7 @@ def decode(
 
 
 def load_rgb(image: Image.Image, name: str, decoding: Decoding = DEFAULT_DECODING) -> Image.Image:
-    """`decode` for an image that the caller has opened, and Pillow may not have read yet."""
+    """Do what `decode` does, for an image that the caller has opened and Pillow may not have read yet."""
     try:
         _check_size(image)
         with _LOADING:
@@ -89,7 +174,7 @@ def load_rgb(image: Image.Image, name: str, decoding: Decoding = DEFAULT_DECODIN
 
 
 def highest_value(data: bytes) -> int | None:
-    """The brightest pixel of a 16-bit image. None for any other file."""
+    """Return the brightest pixel of a 16-bit image, or None for any other file."""
     with contextlib.suppress(Exception):  # `decode` says what is wrong with it
         if (image := _open(data)).mode.startswith("I"):
             return int(np.asarray(image).max())
@@ -97,8 +182,8 @@ def highest_value(data: bytes) -> int | None:
 
 
 def dimness_warning(highest: int) -> str | None:
-    """What to say of 16-bit images whose values end at `highest`, if they use little of their range."""
-    if not 0 < highest < 2**_MOST_DIM_BITS:
+    """Return a warning if 16-bit values that end at `highest` use little of their range."""
+    if not 0 < highest < 2**_MAX_DIM_BITS:
         return None
     bits = max(8, 2 * math.ceil(highest.bit_length() / 2))
     return (
@@ -122,10 +207,10 @@ def _check_size(image: Image.Image) -> None:
     width, height = image.size
     if not width * height:
         raise ValueError("it has no pixels")
-    if width * height > MOST_PIXELS:
-        raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_PIXELS:,}")
-    if max(width, height) > MOST_ELONGATION * min(width, height):
-        raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_ELONGATION} to 1")
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"it has {width} x {height} pixels, and the limit is {MAX_PIXELS:,}")
+    if max(width, height) > MAX_ELONGATION * min(width, height):
+        raise ValueError(f"it has {width} x {height} pixels, and the limit is {MAX_ELONGATION} to 1")
 
 
 @functools.cache
@@ -141,13 +226,13 @@ def _warn_once(message: str) -> None:
 
 
 def to_rgb(image: Image.Image, decoding: Decoding = DEFAULT_DECODING) -> Image.Image:
-    """An image of any mode in 8-bit RGB, upright, and on white where it is transparent."""
-    turn = _turn(image) if decoding.exif_rotation else None
+    """Convert an image of any mode to 8-bit RGB, upright, and on white where it is transparent."""
+    transpose = _upright_transpose(image) if decoding.exif_rotation else None
     image = _in_8_bits_on_white(image, decoding.pixel_range)
-    return image if turn is None else image.transpose(turn)
+    return image if transpose is None else image.transpose(transpose)
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def _upright_transpose(image: Image.Image) -> Image.Transpose | None:
     with contextlib.suppress(Exception):  # broken metadata does not spoil the pixels
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None

@@ -1,4 +1,4 @@
-"""Content digests, remembered by each file's size, times and inode so that files are read only once."""
+"""Digests of files, and a disk cache that keeps a file from being read again until it changes."""
 
 import contextlib
 import io
@@ -17,19 +17,24 @@ import numpy as np
 
 from farfield._utils.arrays import Array, spans
 from farfield._utils.files import cache_folder
-from farfield._utils.hashing import DIGEST_BYTES, digest_file, digest_json
+from farfield._utils.hashing import DIGEST_BYTES, digest_bytes, digest_file, digest_json
 from farfield._utils.progress import tracking
 from farfield.errors import InputError
+from farfield.features.data.files import remote_version
+from farfield.features.data.trees import scan_folder
 
-Answer = Callable[[], tuple[Any, Array]]
-"""A function that reads something, and gives a JSON value and an array."""
+FileScan = Callable[[], tuple[Any, Array]]
+"""A function that reads files, and returns a JSON value and an array."""
 
 
 def file_digests(files: Sequence[str], scope: str) -> Array:
-    """The digests (N, 16) of local files. `scope` names the group that they are remembered in."""
+    """Return the digests (N, 16) of local files, reading only those that are new or changed.
+
+    `scope` names the cache entry that these files share.
+    """
     began = time.time_ns()
     stamps = file_stamps(files)
-    known = _recall(["files", scope])
+    known = _load_cached(["files", scope])
     if known and np.array_equal(known["stamps"], stamps):
         return known["digests"]
     digests = np.zeros((len(files), DIGEST_BYTES), np.uint8)
@@ -49,13 +54,13 @@ def file_digests(files: Sequence[str], scope: str) -> Array:
                 advance(count)
     finally:
         pool.shutdown(cancel_futures=True)
-    settled = _settled(stamps, began)
-    _remember(["files", scope], {"stamps": stamps[settled], "digests": digests[settled]})
+    cacheable = _is_old_enough(stamps, began)
+    _save_cached(["files", scope], {"stamps": stamps[cacheable], "digests": digests[cacheable]})
     return digests
 
 
 def file_stamps(files: Sequence[str]) -> Array:
-    """A row for each file, which changes whenever the file does."""
+    """Return each file's times, size, inode and name checksum (N, 5), which change when it does."""
     return np.fromiter(map(_stamp, files), (np.int64, 5), len(files))
 
 
@@ -63,29 +68,51 @@ def file_digest(file: str) -> str:
     return bytes(file_digests([file], file)[0]).hex()
 
 
-def remembered(file: str, question: Any, answer: Answer) -> tuple[Any, Array]:
-    """What `answer` says of a file or S3 object, asked again only if the file changes.
+def content_digest(path: str) -> str:
+    """Hash a file, or the names and contents of a folder's files."""
+    if not Path(path).is_dir():
+        return file_digest(path)
+    files = files_of(path)
+    names = "\0".join(file.removeprefix(path) for file in files)
+    return digest_bytes(names.encode(errors="surrogateescape") + file_digests(files, path).tobytes()).hex()
 
-    Change `question` whenever `answer` changes, or else an earlier release's answer is served.
+
+def files_of(path: str) -> list[str]:
+    """Return the file itself, or those in a folder, including zarr 2's hidden metadata."""
+    if not Path(path).is_dir():
+        return [path]
+    tree = scan_folder(path)
+    return sorted(
+        [*(f"{path}/{name}" for name in tree.images + tree.others), *map(str, Path(path).rglob(".z*"))]
+    )
+
+
+def cached_by_file(file: str, key: Any, compute: FileScan) -> tuple[Any, Array]:
+    """Return `compute()`, cached on disk until a file or S3 object changes.
+
+    Change `key` when `compute` changes, or else an earlier release's result is served.
     """
-    began = time.time_ns()
     if file.startswith("s3://"):
-        from farfield.features.data.remote import version_of
-
-        return remembered_for([file, question], version_of(file), answer)
-    stamp = _stamp(file)
-    if not _settled(np.array([stamp]), began)[0]:
-        return answer()
-    return remembered_for([file, question], str(stamp), answer)
+        return cached([file, key], remote_version(file), compute)
+    return cached_by_files([file], [file, key], compute)
 
 
-def remembered_for(question: Any, version: str, answer: Answer) -> tuple[Any, Array]:
-    """What `answer` says, asked again only if the `version` of what it reads changes."""
-    if (known := _recall(question)) and known["stamp"] == version:
+def cached_by_files(files: Sequence[str], key: Any, compute: FileScan) -> tuple[Any, Array]:
+    """Return `compute()`, cached on disk under `key` until one of these local files changes."""
+    began = time.time_ns()
+    stamps = file_stamps(files)
+    if not _is_old_enough(stamps, began).all():
+        return compute()
+    return cached(key, digest_bytes(stamps.tobytes()).hex(), compute)
+
+
+def cached(key: Any, version: str, compute: FileScan) -> tuple[Any, Array]:
+    """Return `compute()`, cached on disk under `key` until `version` changes."""
+    if (known := _load_cached(key)) and known["stamp"] == version:
         return json.loads(known["value"].tobytes()), known["array"]
-    value, array = answer()
+    value, array = compute()
     encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    _remember(question, {"stamp": np.array(version), "value": encoded, "array": array})
+    _save_cached(key, {"stamp": np.array(version), "value": encoded, "array": array})
     return value, array
 
 
@@ -100,16 +127,17 @@ def forget_digests() -> None:
 
 
 def as_digests(digests: Sequence[bytes]) -> Array:
+    """Stack digests into a uint8 array (N, 16)."""
     return np.frombuffer(b"".join(digests), np.uint8).reshape(len(digests), DIGEST_BYTES)
 
 
 def as_items(rows: Array) -> Array:
-    """Each row of a 2-D array as one item, so that rows can be sorted and compared."""
+    """View each row of an array (N, k) as one item, so that rows can be sorted and compared."""
     return np.ascontiguousarray(rows).view(f"S{rows.shape[1] * rows.itemsize}").ravel()
 
 
 def find_rows(wanted: Array, among: Array) -> Array:
-    """The index in `among` of each row of `wanted`, or -1."""
+    """Return the index (N,) in `among` (M, k) of each row of `wanted` (N, k), or -1 if it is absent."""
     if not len(among):
         return np.full(len(wanted), -1)
     needles, haystack = as_items(wanted), as_items(among)
@@ -128,11 +156,11 @@ def _stamp(file: str) -> tuple[int, int, int, int, int]:
     return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino & (2**63 - 1), name
 
 
-def _settled(stamps: Array, now: int) -> Array:
-    """Whether each file is old enough that writing to it again would change its time."""
+def _is_old_enough(stamps: Array, now: int) -> Array:
+    """Tell for each file whether another write would change its time, given the clock's resolution."""
     changed = stamps[:, 0]
-    settled: Array = now - changed > np.where(changed % 10**9, 20 * 10**6, 2 * 10**9)
-    return settled
+    is_old: Array = now - changed > np.where(changed % 10**9, 20 * 10**6, 2 * 10**9)
+    return is_old
 
 
 def _digest(file: str) -> bytes:
@@ -142,14 +170,14 @@ def _digest(file: str) -> bytes:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None
 
 
-def _recall(name: Any) -> dict[str, Array] | None:
+def _load_cached(name: Any) -> dict[str, Array] | None:
     try:
         return dict(np.load(io.BytesIO((cache_folder("digests") / digest_json(name)).read_bytes())))
     except (OSError, ValueError, EOFError, zipfile.BadZipFile):
         return None
 
 
-def _remember(name: Any, arrays: Mapping[str, Array]) -> None:
+def _save_cached(name: Any, arrays: Mapping[str, Array]) -> None:
     folder = cache_folder("digests")
     staged = folder / f".{uuid.uuid4().hex}"
     with contextlib.suppress(OSError):  # without a cache, files are merely read again

@@ -1,140 +1,215 @@
-"""Labels that lie among the images: a metadata file for a folder, or a small file beside each image."""
+"""Labels that lie among a tree's images: in a metadata file, or in a sidecar file beside each image."""
 
 import json
 import posixpath
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from farfield._utils.arrays import Array
+from farfield._utils.files import decode_text
 from farfield.errors import InputError, abbreviate
-from farfield.features.data.accounting import Account
-from farfield.features.data.columns import LABEL_COLUMNS, choose_column
-from farfield.features.data.layouts import FOLDER_SOURCES, folder_labels, look_like_batches
-from farfield.features.data.listing import class_name, label_text
-from farfield.features.data.lists import parse_list
+from farfield.features.data.labels import FOLDER_SOURCES, to_label
+from farfield.features.data.listing import ReadReport
+from farfield.features.data.lists import parse_list, posix_path
+from farfield.features.data.names import LABEL_COLUMNS, choose_column, normalise_name
 from farfield.features.data.options import Dataset
+from farfield.features.data.tables import SEVERAL, cell_text
+from farfield.features.data.text_tables import MAX_LIST_BYTES
+from farfield.features.data.trees import ArchiveTree, FileTree
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl")
 SIDECAR_SUFFIXES = (".cls", ".json")
-MOST_SIDECAR_BYTES = 1 << 20
+_MAX_SIDECAR_BYTES = 1 << 20
+
+Sidecars = Mapping[str, Sequence[str]]
+"""The raw label in each sidecar, once for each time that the tree holds that name. It may be empty."""
+Metadata = Mapping[str, Mapping[str, str] | str]
+"""For each metadata file, the raw labels by image path, or else the reason why it cannot be read."""
 
 
 @dataclass(frozen=True)
 class FileLabels:
-    """The label of each image, by the label `files`, which messages call `source`."""
+    """The raw `labels` that label `files` give some images. `source` describes those files in messages."""
 
-    labels: Sequence[str | None]
+    labels: Sequence[str]
     source: str
     files: Sequence[str]
+    are_sidecars: bool = False
 
 
-def is_metadata(path: str) -> bool:
+def split_sample_name(path: str) -> tuple[str, str]:
+    """Split a path into its WebDataset key and field: `a/s1.input.jpg` gives `a/s1` and `input.jpg`."""
+    folder, slash, name = path.rpartition("/")
+    stem, _, field = name.partition(".")
+    return folder + slash + stem, field
+
+
+def find_label_files(tree: FileTree, options: Dataset) -> list[str]:
+    """Name the metadata files, and the sidecars that share their key with an image."""
+    if options.labels_from in FOLDER_SOURCES:
+        return []
+    suffixes = (".json",) if options.label_column else SIDECAR_SUFFIXES
+    sidecars = {name for name in tree.others if name.endswith(suffixes)}
+    keys = {split_sample_name(image)[0] for image in tree.images} if sidecars else set()
+    beside = {name for name in sidecars if split_sample_name(name)[0] in keys}
+    return sorted(beside.union(filter(_is_metadata, tree.others)))
+
+
+def parse_label_files(tree: FileTree, names: Sequence[str], options: Dataset) -> tuple[Metadata, Sidecars]:
+    """Read and parse the files that `find_label_files` named."""
+    metadata = {
+        name: _parse_metadata(name, data, options)
+        for name, data in tree.read(list(filter(_is_metadata, names)), MAX_LIST_BYTES)
+    }
+    sidecars = defaultdict(list)
+    for name, data in tree.read([name for name in names if not _is_metadata(name)], _MAX_SIDECAR_BYTES):
+        sidecars[name].append(_parse_sidecar(f"{tree.location}/{name}", data, options.label_column))
+    return metadata, dict(sidecars)
+
+
+def match_label_files(
+    tree: FileTree, images: Sequence[str], metadata: Metadata, sidecars: Sidecars
+) -> tuple[list[int], FileLabels | None, ReadReport]:
+    """Give the images of one tree their labels.
+
+    Return the positions of the images that are samples, their labels if the files give any, and a report.
+    Sidecars outrank metadata in an archive, as in WebDataset. In a folder, metadata comes first.
+    """
+    matched = _match_sidecars(images, sidecars)
+    by_row, report = _labels_by_occurrence(tree.location, images, matched, sidecars)
+    rows, labels = list(by_row), None
+    used = sorted(set(filter(None, matched)))
+    if not (used and isinstance(tree, ArchiveTree)):
+        labels, report = _match_metadata([images[row] for row in rows], metadata, report)
+    if used and labels is None:
+        suffixes = " or ".join(sorted({posixpath.splitext(name)[1] for name in used}))
+        files = [name for name in used for _ in sidecars[name]]
+        labels = FileLabels(list(by_row.values()), f"the {suffixes} file beside each image", files, True)
+    return rows, labels, report
+
+
+def _is_metadata(path: str) -> bool:
     return path.rpartition("/")[2].lower() in METADATA_NAMES
 
 
-def sidecar_label(name: str, data: bytes, label_column: str | None) -> str | None:
-    """The label in a `.cls` file, or in a field of a `.json` file."""
-    text = data.decode("utf-8-sig", errors="replace").strip()
-    if not name.endswith(".json"):
-        return class_name(text) or None
+def _parse_metadata(name: str, data: bytes, options: Dataset) -> dict[str, str] | str:
+    """Return the raw labels by image path, or else the reason why this file cannot be read."""
     try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(fields, dict):
-        return None
-    column = choose_column(name, list(fields), label_column, LABEL_COLUMNS, "label_column")
-    value = None if column is None else list(fields.values())[column]
-    if isinstance(value, float):
-        return label_text(value) if value.is_integer() else None
-    return (
-        class_name(str(value).encode(errors="replace").decode()) or None
-        if isinstance(value, str | int)
-        else None
-    )
-
-
-def parse_metadata(path: str, text: str, options: Dataset) -> dict[str, str | None] | str:
-    """The labels in a metadata file by image path, or else why it gives none."""
-    folder = posixpath.dirname(path)
-    try:
-        manifest = parse_list(path, text, Dataset(label_column=options.label_column))
+        entries = parse_list(name, decode_text(data, name), Dataset(label_column=options.label_column))
+        entries.report.check_labels(labels_are_used=True)
     except InputError as error:
         if options.label_column or options.labels_from == "label_files":
             raise
         return str(error)
-    labels: dict[str, str | None] = {}
-    for row in manifest.rows:
-        image = class_name(posixpath.normpath(posixpath.join(folder, row.path)))
-        if labels.setdefault(image, row.label) != row.label:
-            return f"{path} gives {row.path} two labels."
-    return labels if any(labels.values()) else f"{path} has no labels."
+    folder = posixpath.dirname(name)
+    labels: dict[str, str] = {}
+    for path, label in zip(entries.paths, entries.labels, strict=True):
+        image = normalise_name(posixpath.normpath(posixpath.join(folder, posix_path(path))))
+        if image in labels and to_label(labels[image]) != to_label(label):
+            label = SEVERAL
+        labels[image] = label
+    return labels if any(map(to_label, set(labels.values()))) else {}
 
 
-def metadata_labels(
-    images: Sequence[str] | Array, parsed: Mapping[str, dict[str, str | None] | str], account: Account
-) -> tuple[FileLabels | None, Account]:
-    """Match the rows of parsed metadata files with the images."""
-    usable = {path: labels for path, labels in parsed.items() if isinstance(labels, dict)}
-    for fault in parsed.values():
-        if isinstance(fault, str):
-            account = account.doubting(f"A metadata file is not used. {fault}")
-    by_image = {image: label for labels in usable.values() for image, label in labels.items()}
-    names = [class_name(image) for image in images] if by_image else []
-    labels = [by_image.get(name) for name in names]
+def _match_metadata(
+    images: Sequence[str], metadata: Metadata, report: ReadReport
+) -> tuple[FileLabels | None, ReadReport]:
+    by_image: dict[str, str] = {}
+    used = []
+    for name, content in metadata.items():
+        if isinstance(content, str):
+            report = report.with_label_warning(f"A metadata file is not used. {content}")
+        elif clash := next((image for image, label in content.items() if label == SEVERAL), None):
+            text = f"{name} gives {clash} two labels. Keep one of its rows, or set `labelled: false`."
+            report = report.with_label_warning(text, fatal=True)
+        elif content:
+            by_image |= content
+            used.append(name)
+    names = [normalise_name(image) for image in images] if by_image else []
+    labels = [by_image.get(name, "") for name in names]
     if not any(labels):
-        return None, account
+        return None, report
     absent = sorted(by_image.keys() - set(names))
-    account = account.leaving_out("row", absent, "in the metadata but without an image", warn=True)
-    return FileLabels(labels, abbreviate(list(usable), 3), list(usable)), account
+    report = report.with_left_out("row", absent, "in the metadata but without an image", warn=True)
+    return FileLabels(labels, abbreviate(used, 3), used), report
 
 
-def choose_labels(
-    images: Sequence[str] | Array, from_files: FileLabels | None, options: Dataset, account: Account
-) -> tuple[Sequence[str | None], Sequence[str], Account]:
-    """Decide between the folders and the label files. Returns the labels and the files that were used."""
-    source = options.labels_from if options.labels_from in FOLDER_SOURCES else "top_folder"
-    by_folder = folder_labels(images, source or "top_folder")
-    folders = sorted(filter(None, set(by_folder)))
-    files_are_asked = options.labels_from == "label_files" or bool(options.label_column)
-    if from_files is None and files_are_asked and options.labelled:
-        option = "label_column" if options.label_column else "labels_from"
-        raise InputError(
-            f"`{option}:` has no meaning for {options.path}, which has no labels in a "
-            f"{' or '.join(METADATA_NAMES)}, "
-            "or in a .json or .cls file beside each image. Remove it, or give a manifest as the path."
+def _parse_sidecar(name: str, data: bytes, label_column: str | None) -> str:
+    """Return the raw label in a `.cls` file or in a field of a `.json` file, or an empty string."""
+    text = data.decode("utf-8-sig", errors="replace").strip()
+    if not name.endswith(".json"):
+        return text
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError):
+        return ""
+    if not isinstance(record, dict):
+        return ""
+    at = choose_column(name, list(record), label_column, LABEL_COLUMNS, "label_column")
+    cell = "" if at is None else cell_text(list(record.values())[at])
+    return "" if cell == SEVERAL else cell
+
+
+def _match_sidecars(images: Sequence[str], sidecars: Sidecars) -> list[str | None]:
+    """Find each image's sidecar: the one with its name, or else the only one with its key."""
+    labelled = {name for name, labels in sidecars.items() if any(labels)}
+    if not labelled:
+        return [None] * len(images)
+    stems = {posixpath.splitext(image)[0] for image in images}
+    by_key = defaultdict(list)
+    for name in labelled:
+        stem, suffix = posixpath.splitext(name)
+        key = split_sample_name(name)[0]
+        if stem == key or stem not in stems:  # not the file of another image, as `cat.1.cls` is
+            by_key[key, suffix].append(name)
+
+    def sidecar_of(image: str) -> str | None:
+        for suffix in SIDECAR_SUFFIXES:
+            for name in (posixpath.splitext(image)[0] + suffix, image + suffix):
+                if name in labelled:
+                    return name
+        for suffix in SIDECAR_SUFFIXES:
+            if len(names := by_key.get((split_sample_name(image)[0], suffix), [])) == 1:
+                return names[0]
+        return None
+
+    return [sidecar_of(image) for image in images]
+
+
+def _labels_by_occurrence(
+    file: str,
+    images: Sequence[str],
+    label_files: Sequence[str | None],
+    sidecars: Sidecars,
+) -> tuple[dict[int, str], ReadReport]:
+    """Return the sidecar label of each image that is a sample, by its position.
+
+    A name may recur in an archive. If its sidecar recurs as often, each is a sample. Otherwise the last
+    replaces the others, as it does when the archive is unpacked.
+    """
+    totals, seen, report = Counter(images), Counter[str](), ReadReport()
+    labels: dict[int, str] = {}
+    replaced, repeated = [], []
+    for index, (image, label_file) in enumerate(zip(images, label_files, strict=True)):
+        given = sidecars[label_file] if label_file else [""]
+        seen[image] += 1
+        if len(given) == totals[image]:
+            labels[index] = given[seen[image] - 1]
+            repeated += [image] if seen[image] > 1 else []
+        elif seen[image] == totals[image]:
+            labels[index] = given[-1]
+            if len(set(given)) > 1:
+                report = report.with_label_warning(
+                    f"{file} holds {label_file} several times, with different labels. Give each "
+                    "sample its own key.",
+                    fatal=True,
+                )
+        else:
+            replaced.append(image)
+    if repeated:
+        report = report.with_warning(
+            "Some samples have the same key as another. Each is read, with its own label."
         )
-    if from_files and options.labels_from not in FOLDER_SOURCES:
-        agree = bool(folders) and same_classes(by_folder, from_files.labels)
-        if (
-            files_are_asked
-            or not folders
-            or (not agree and (len(folders) == 1 or look_like_batches(folders)))
-        ):
-            account = account.replace(labels_from=from_files.source, label_files=len(from_files.files))
-            return from_files.labels, from_files.files, account
-        if agree:
-            account = account.replace(
-                labels_from=f"{FOLDER_SOURCES['top_folder']}, as in {from_files.source}",
-                label_files=len(from_files.files),
-            )
-            return by_folder, from_files.files, account
-        account = account.doubting(
-            f"The folders of {options.path} ({abbreviate(folders, 4)}) divide its images otherwise "
-            "than the labels in "
-            f"{from_files.source} ({abbreviate(sorted(filter(None, set(from_files.labels))), 4)}). "
-            "Choose with "
-            "`labels_from: label_files` or `labels_from: top_folder`.",
-            fatal=True,
-        )
-    return (
-        by_folder,
-        (),
-        account.replace(labels_from=FOLDER_SOURCES[source or "top_folder"] if folders else None),
+    return labels, report.with_left_out(
+        "file", replaced, "replaced by a later one of the same name", warn=True
     )
-
-
-def same_classes(first: Sequence[str | None], second: Sequence[str | None]) -> bool:
-    """Whether two labellings group the images alike, where the second gives a label."""
-    pairs = {pair for pair in zip(first, second, strict=True) if pair[1] is not None}
-    return len(pairs) == len({name for name, _ in pairs}) == len({name for _, name in pairs})

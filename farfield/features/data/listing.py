@@ -1,100 +1,144 @@
-"""The one form that every data set is read into."""
+"""The form that every image set is read into, and the report of how it was read."""
 
 import dataclasses
 import functools
-import math
-import re
-import unicodedata
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from farfield._utils.arrays import Array
-from farfield._utils.hashing import DIGEST_BYTES, digest_bytes, digest_json
-from farfield.features.data.accounting import Account
+from farfield._utils.hashing import DIGEST_BYTES, digest_bytes
+from farfield.errors import InputError, abbreviate, pluralise
+from farfield.features.data.labels import Labels, objects
+from farfield.features.data.names import valid_text
 from farfield.features.data.options import DEFAULT_DECODING, Decoding
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif", ".hif"),
-)
-_PER_ROW = ("paths", "labels", "files", "places", "digests", "groups")
-_WITH_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE][+-]\d\d")
-_WHOLE_NUMBER = re.compile(r"^(-?\d+)[.,]0+$")
-
-
-def is_clutter(name: str) -> bool:
-    """Whether a file or folder is one that systems and tools leave among images."""
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
-
-
-def objects(values: Iterable[Any]) -> Array:
-    return np.fromiter(values, object)
-
-
-def class_name(text: str) -> str:
-    """A name in one spelling. macOS decomposes accents, and older systems wrote Windows-1252."""
-    if text.isascii():
-        return text
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        text = text.encode(errors="surrogateescape").decode("cp1252", "backslashreplace")
-    return unicodedata.normalize("NFC", text)
-
-
-def label_text(value: object) -> str | None:
-    """A label of any type as a class name: 3, 3.0 and "3.0" are all "3". None, NaN and -1 are no label."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return None
-    text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
-    text = class_name(_WHOLE_NUMBER.sub(r"\1", text.replace("\u2212", "-")))
-    if _WITH_EXPONENT.fullmatch(text) and float(text).is_integer():  # as `np.savetxt` writes
-        text = str(int(float(text)))
-    return None if text == "-1" else text
-
-
-def natural_order(name: str) -> tuple[list[str | int], str]:
-    """A sort key under which 2 comes before 10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
+_EXAMPLES = 3
+_PER_ROW = ("paths", "labels", "files", "places", "digests", "groups", "inner_paths")
 
 
 @dataclass(frozen=True)
-class Labels:
-    """Class names, and each row's index among them. A row without a label has -1."""
+class LeftOut:
+    """Files, lines, rows, columns, arrays or folders that are not used, all for one reason.
 
-    names: tuple[str, ...]
-    codes: Array
+    `warn` means that the user probably wanted them used, so they also become a warning.
+    """
+
+    unit: str
+    count: int
+    reason: str
+    examples: tuple[str, ...]
+    warn: bool = False
+
+    def __str__(self) -> str:
+        examples = [*self.examples, "..."] if self.count > len(self.examples) else self.examples
+        return f"{pluralise(self.count, self.unit)}, {self.reason}: {', '.join(examples)}"
+
+
+@dataclass(frozen=True)
+class LabelWarning:
+    """A reason to distrust the labels. If it is `fatal`, a set whose labels are used is refused."""
+
+    text: str
+    fatal: bool = False
+
+
+@dataclass(frozen=True)
+class ReadReport:
+    """How a set was read: its format, the source of its labels, what was left out, and warnings.
+
+    `label_files` counts the files that gave labels. `label_warnings` matter only if the labels are used.
+    """
+
+    format: str = ""
+    labels_from: str | None = None
+    label_files: int = 0
+    left_out: tuple[LeftOut, ...] = ()
+    label_warnings: tuple[LabelWarning, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, labels: Sequence[str | None] | Array) -> "Labels":
-        names = sorted({label for label in labels if label is not None}, key=natural_order)
-        index = {None: -1} | {name: code for code, name in enumerate(names)}
-        return cls(tuple(names), np.fromiter(map(index.__getitem__, labels), np.int32, len(labels)))
+    def joined(cls, parts: Sequence["ReadReport"]) -> "ReadReport":
+        """Combine the reports of the files of one set."""
+        sources = list(dict.fromkeys(part.labels_from for part in parts if part.labels_from))
+        whole = cls(
+            parts[0].format,
+            abbreviate(sources, _EXAMPLES) or None,
+            sum(part.label_files for part in parts),
+            label_warnings=tuple(dict.fromkeys(warning for part in parts for warning in part.label_warnings)),
+            warnings=tuple(dict.fromkeys(text for part in parts for text in part.warnings)),
+        )
+        return whole._merge_left_out(item for part in parts for item in part.left_out)
 
-    @functools.cached_property
-    def digest(self) -> str:
-        return digest_json([self.names, digest_bytes(self.codes.astype("<i4").tobytes()).hex()])
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "ReadReport":
+        """Rebuild a report from `dataclasses.asdict`, as the cache holds it."""
+        return cls(
+            fields["format"],
+            fields["labels_from"],
+            fields["label_files"],
+            tuple(LeftOut(**item | {"examples": tuple(item["examples"])}) for item in fields["left_out"]),
+            tuple(LabelWarning(**warning) for warning in fields["label_warnings"]),
+            tuple(fields["warnings"]),
+        )
 
-    def per_row(self) -> Array:
-        labels: Array = objects([*self.names, None])[self.codes]
-        return labels
+    def replace(self, **changes: Any) -> "ReadReport":
+        return dataclasses.replace(self, **changes)
+
+    def with_left_out(
+        self, unit: str, names: Sequence[str] | Array, reason: str, *, warn: bool = False
+    ) -> "ReadReport":
+        if not len(names):
+            return self
+        examples = tuple(valid_text(name)[:100] for name in names[:_EXAMPLES])
+        return self._merge_left_out([LeftOut(unit, len(names), reason, examples, warn)])
+
+    def with_label_warning(self, text: str, *, fatal: bool = False) -> "ReadReport":
+        return self.replace(label_warnings=(*self.label_warnings, LabelWarning(valid_text(text), fatal)))
+
+    def with_warning(self, text: str) -> "ReadReport":
+        return self.replace(warnings=(*self.warnings, valid_text(text)))
+
+    def check_labels(self, *, labels_are_used: bool) -> "ReadReport":
+        """Raise `InputError` if the labels are ambiguous. If they are not used, drop the label warnings."""
+        if not labels_are_used:
+            return self.replace(label_warnings=())
+        for warning in self.label_warnings:
+            if warning.fatal:
+                raise InputError(warning.text)
+        return self
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Return the text of every warning."""
+        dropped = [f"Left out {item}." for item in self.left_out if item.warn]
+        return (*dropped, *self.warnings, *(warning.text for warning in self.label_warnings))
+
+    def _merge_left_out(self, items: Iterable[LeftOut]) -> "ReadReport":
+        """Add left-out items, merging those that have the same unit and reason."""
+        merged: dict[tuple[str, str], LeftOut] = {}
+        for item in (*self.left_out, *items):
+            if earlier := merged.get((item.unit, item.reason)):
+                examples = tuple(dict.fromkeys(earlier.examples + item.examples))[:_EXAMPLES]
+                # Every part of a set has the same columns and arrays, which count once.
+                repeats = item.unit in ("column", "array")
+                count = max(earlier.count, item.count) if repeats else earlier.count + item.count
+                item = dataclasses.replace(earlier, count=count, examples=examples)
+            merged[item.unit, item.reason] = item
+        return self.replace(left_out=tuple(merged.values()))
 
 
 @dataclass(frozen=True)
 class Listing:
-    """An ordered set of images: what they are called, where their bytes lie, and what they hash to.
+    """An ordered set of N images: their names and labels, where their bytes lie, and their digests.
 
-    Row i lies in `files[i]`: as the whole file, as the byte range `places[i]` (offset and size), or as the
-    zip member or Parquet row numbered `places[i, 0]`. `detail` is the Parquet column, or the shape and
-    channel order of raw pixels, and `member` the array of an `.npz` that holds them. `digests` is all zeros
-    for whole files until `read_dataset` fills it.
+    Row i lies in `files[i]`. By `storage`, it is the whole file, the byte range `places[i]` (offset and
+    size), or the zip member or Parquet row numbered `places[i, 0]`.
+
+    A format fills `labels` with raw text. `read_dataset` replaces that by class names, and fills in the
+    `digests` (N, 16) of whole files, which are zero until then.
     """
 
     storage: Literal["files", "ranges", "zip", "parquet"]
@@ -104,27 +148,44 @@ class Listing:
     places: Array
     digests: Array
     groups: Array | None = None
+    """Each row's value in `group_column`."""
     detail: Any = None
+    """The Parquet column of the images, or the shape and channel order of raw pixels."""
     decoding: Decoding = DEFAULT_DECODING
     corruption: tuple[str, int] | None = None
+    """The kind and severity of a corruption to apply after decoding."""
     member: str | None = None
-    account: Account = dataclasses.field(default_factory=Account)
+    """The array of an `.npz` file that holds raw pixels."""
+    account: ReadReport = field(default_factory=ReadReport)
+    inner_paths: Array | None = None
+    """The paths as their containers give them, if `paths` had to be lengthened to tell rows apart."""
+    label_lines: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """The file and the line in which each raw label of a table first occurs, for error messages."""
 
     @classmethod
     def of_files(
-        cls, paths: Sequence[str], labels: Sequence[str | None], files: Sequence[str], account: Account
+        cls,
+        paths: Sequence[str],
+        labels: Sequence[str | None],
+        files: Sequence[str],
+        report: ReadReport | None = None,
     ) -> "Listing":
+        """List images that are whole files, without opening them."""
         places, digests = np.zeros((len(paths), 0), np.int64), np.zeros((len(paths), DIGEST_BYTES), np.uint8)
-        return cls("files", objects(paths), objects(labels), objects(files), places, digests, account=account)
+        columns = objects(paths), objects(labels), objects(files)
+        return cls("files", *columns, places, digests, account=report or ReadReport())
 
     @classmethod
     def joined(cls, parts: Sequence["Listing"]) -> "Listing":
+        """Concatenate the listings of the files of one set."""
         rows: dict[str, Any] = {
             name: np.concatenate([getattr(part, name) for part in parts])
             for name in _PER_ROW
             if getattr(parts[0], name) is not None
         }
-        return parts[0].replace(**rows, account=Account.joined([part.account for part in parts]))
+        lines = {label: line for part in reversed(parts) for label, line in part.label_lines.items()}
+        report = ReadReport.joined([part.account for part in parts])
+        return parts[0].replace(**rows, account=report, label_lines=lines)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -132,30 +193,45 @@ class Listing:
     def replace(self, **changes: Any) -> "Listing":
         changed = dataclasses.replace(self, **changes)
         if "labels" not in changes and "classes" in vars(self):
-            vars(changed)["classes"] = self.classes  # computed once, since it visits every row
+            vars(changed)["classes"] = self.classes  # keep the cached value, which costs a pass over all rows
         return changed
 
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return self.account.notes
-
-    def keeping(self, kept: Array, reason: str) -> "Listing":
-        """The rows where `kept` is true. The others are accounted for, with the reason."""
-        account = self.account.leaving_out("image", self.paths[~kept], reason)
-        return self.take(kept).replace(account=account)
+    def with_classes(self, classes: Labels) -> "Listing":
+        """Replace the labels by ones that are encoded already."""
+        changed = self.replace(labels=classes.per_row(), label_lines={})
+        vars(changed)["classes"] = classes
+        return changed
 
     def take(self, rows: Array | slice) -> "Listing":
+        """Select rows by their numbers, a mask or a slice."""
         return self.replace(
             **{name: value[rows] for name in _PER_ROW if (value := getattr(self, name)) is not None}
         )
 
+    def keep(self, mask: Array, reason: str) -> "Listing":
+        """Select the rows of a mask, and report the others as left out for this reason."""
+        report = self.account.with_left_out("image", self.paths[~mask], reason)
+        return self.take(mask).replace(account=report)
+
     def describe(self, row: int) -> str:
-        """An image's name in a message."""
-        return str(self.files[row]) if self.storage == "files" else f"{self.paths[row]} in {self.files[row]}"
+        """Name an image for a message."""
+        if self.storage == "files":
+            return str(self.files[row])
+        return f"{self.own_paths[row]} in {self.files[row]}"
+
+    @property
+    def own_paths(self) -> Array:
+        """Return the paths as their containers give them. Seeded samples and splits go by these."""
+        return self.paths if self.inner_paths is None else self.inner_paths
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Return the warnings about this set."""
+        return self.account.notes
 
     @property
     def hashes(self) -> Array:
-        """The first 64 bits of each digest, which sort ten times as fast as all 128."""
+        """Return the first 64 bits (N,) of the digests, which sort ten times as fast as all 128."""
         return self.digests.view(np.uint64)[:, 0]
 
     @functools.cached_property
@@ -164,9 +240,10 @@ class Listing:
 
     @functools.cached_property
     def content(self) -> str:
-        """The digest of the images in their order. Names and labels stay out."""
+        """Hash the images' bytes in their order, without their paths and labels."""
         return digest_bytes(self.digests.tobytes()).hex()
 
     @functools.cached_property
     def naming(self) -> str:
+        """Hash the paths in their order."""
         return digest_bytes("\0".join(self.paths).encode(errors="surrogateescape")).hex()

@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from farfield._utils.options import Location, Options
+from farfield.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Decoding:
 
 
 DEFAULT_DECODING = Decoding()
+
+LABEL_OPTIONS = ("labels", "labels_from", "label_column", "class_names", "label_space", "classes")
 
 
 class ReadingOptions(Options):
@@ -35,7 +39,7 @@ class ReadingOptions(Options):
 
     @field_validator("pixel_range")
     @classmethod
-    def _rises(cls, bounds: tuple[float, float] | None) -> tuple[float, float] | None:
+    def _check_range(cls, bounds: tuple[float, float] | None) -> tuple[float, float] | None:
         if bounds and bounds[0] >= bounds[1]:
             raise ValueError("give the lowest value and then the highest, as in [0, 4095]")
         return bounds
@@ -62,8 +66,9 @@ class Dataset(ReadingOptions):
     exclude: list[str] = Field(default_factory=list)
     """Leave out the images whose paths match these patterns, such as `*_mask.png`."""
     labels_from: Literal["top_folder", "parent_folder", "folder_path", "label_files"] | None = None
-    """Where the labels are, if that is in doubt: in each image's top folder, the folder that holds it, or
-    its whole folder path; or in a metadata file or a file beside each image."""
+    """Where the labels are, if that is ambiguous: in each image's top folder, the folder that holds it, or
+    its whole folder path; or in a metadata file or a file beside each image. `label_files`
+    also confirms the labels of a list, table or array as they are written."""
     labelled: bool = True
     """False ignores whatever labels the set has."""
     path_column: str | None = None
@@ -92,21 +97,65 @@ class Dataset(ReadingOptions):
 
     @field_validator("where", mode="before")
     @classmethod
-    def _truth_as_text(cls, where: Any) -> Any:
+    def _booleans_as_text(cls, where: Any) -> Any:
         if not isinstance(where, dict):
             return where
         return {name: str(value) if isinstance(value, bool) else value for name, value in where.items()}
 
     @field_validator("exclude", mode="before")
     @classmethod
-    def _one_or_several(cls, patterns: Any) -> Any:
+    def _as_list(cls, patterns: Any) -> Any:
         return [patterns] if isinstance(patterns, str) else patterns
 
     @field_validator("group_pattern")
     @classmethod
-    def _compiles(cls, pattern: str | None) -> str | None:
+    def _check_pattern(cls, pattern: str | None) -> str | None:
         try:
             re.compile(pattern or "")
         except re.error as error:
             raise ValueError(f"this is not a regular expression: {error}") from None
         return pattern
+
+    def refuse_conflicts(self) -> None:
+        """Raise `InputError` for an option that the other options leave without effect."""
+        if not self.labelled:
+            refuse_options(self, LABEL_OPTIONS, "with `labelled: false`")
+        if self.labels_from not in (None, "label_files"):
+            refuse_options(self, ["label_column"], f"with `labels_from: {self.labels_from}`")
+        if not (self.limit_per_class or self.hold_out):
+            refuse_options(self, ["seed"], "without `limit_per_class` or `hold_out`")
+        if self.group_column:
+            refuse_options(self, ["group_pattern"], "with `group_column`")
+
+
+class EmbeddingFile(Options):
+    """A file with `embedding` (N, d), and optionally `label` (N) and `logits` (N, K)."""
+
+    path: Location
+    """A file, a zarr folder, or parts that are named by their folder or by a pattern."""
+    labels: Location | None = None
+    """A file of labels, for embeddings in a bare array: an array, or text with one on each line."""
+    array: str | None = None
+    """The array or column that holds the embeddings, if several could."""
+    label_column: str | None = None
+    """The array or column that holds the labels, if it has no usual name."""
+    labels_from: Literal["label_files"] | None = None
+    """Confirms the labels as they are written, even those that differ only in letter case."""
+    labelled: bool = True
+    """False ignores whatever labels the file has."""
+    group: str | None = None
+    """For an OOD set: a name such as `near` or `far` to report it under."""
+    role: Literal["test", "tune"] = "test"
+    """For an OOD set: `tune` makes it choose settings, and keeps it out of every average."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+
+def refuse_options(options: Options, names: Iterable[str], context: str) -> None:
+    """Raise `InputError` if one of these options differs from its default. `context` says why it must not."""
+    fields = type(options).model_fields
+    for name in names:
+        if name in fields and getattr(options, name) != fields[name].get_default(call_default_factory=True):
+            raise InputError(f"`{name}:` has no meaning {context}. Remove it.")

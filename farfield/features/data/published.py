@@ -39,7 +39,7 @@ SETS = {
 
 
 def local_copy(path: str, *, download: bool) -> str:
-    """The Parquet file of a named set."""
+    """Return the cached Parquet file of a named set. With `download`, fetch it if it is missing."""
     name, _, split = path.removeprefix(PREFIX).lower().partition("/")
     require_known("torchvision set", name, SETS)
     if not split:
@@ -56,6 +56,7 @@ def local_copy(path: str, *, download: bool) -> str:
 
 
 def _convert(name: str, split: str, file: Path) -> None:
+    """Download a set with torchvision, and write it as Parquet."""
     import pyarrow as pa
     import pyarrow.parquet as pq
     import torchvision

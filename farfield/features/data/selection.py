@@ -1,4 +1,4 @@
-"""Seeded subsets and splits.
+"""Choosing a set's rows: `exclude`, `classes`, seeded samples and splits.
 
 Rows are ranked by a hash of the seed and their path, never by position, so adding images to a set leaves
 nearly all earlier choices as they were.
@@ -7,51 +7,55 @@ nearly all earlier choices as they were.
 import fnmatch
 import re
 from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_bytes
 from farfield.errors import InputError, require_known
-from farfield.features.data.accounting import Account
-from farfield.features.data.listing import Listing, class_name, objects
+from farfield.features.data.labels import objects, to_label
+from farfield.features.data.listing import Listing, ReadReport
 from farfield.features.data.options import Dataset
 
 
-def exclude(listing: Listing, patterns: Sequence[str]) -> Listing:
-    """The images whose paths match none of the patterns. A pattern that matches nothing is a slip."""
-    for pattern in patterns:
+def exclude(listing: Listing, options: Dataset) -> Listing:
+    """Apply `exclude`. Raise `InputError` if a pattern matches no image, or if none is left."""
+    for pattern in options.exclude:
         matches = re.compile(fnmatch.translate(pattern)).match
         kept = np.array([not matches(path) for path in listing.paths], bool)
+        if listing.inner_paths is not None:
+            kept &= np.array([not matches(path) for path in listing.inner_paths], bool)
         if len(listing) and kept.all():
             raise InputError(f"`exclude: {pattern}` matches no image. Paths look like {listing.paths[0]}.")
-        listing = listing.keeping(kept, "matched by `exclude`")
+        listing = listing.keep(kept, "matched by `exclude`")
+        if not len(listing):
+            raise InputError(f"`exclude` leaves no image of {options.path or 'this set'}.")
     return listing
 
 
 def select(listing: Listing, options: Dataset) -> Listing:
     """Apply `classes` and `limit_per_class`."""
     if options.classes:
-        wanted = [class_name(name) for name in options.classes]
+        wanted = [to_label(name) or name for name in options.classes]
         for name in wanted:
             require_known("class", name, listing.classes.names)
         kept = np.isin(listing.classes.codes, [listing.classes.names.index(name) for name in wanted])
-        listing = listing.keeping(kept, "not in `classes`")
+        listing = listing.keep(kept, "not in `classes`")
     if options.limit_per_class:
         codes = listing.classes.codes
-        order = np.lexsort((_lots(listing.paths, f"limit {options.seed}"), codes))
+        order = np.lexsort((_hash_ranks(listing.own_paths, f"limit {options.seed}"), codes))
         rank = np.arange(len(order)) - np.searchsorted(codes[order], codes[order])
         kept = np.zeros(len(listing), bool)
         kept[order[rank < options.limit_per_class]] = True
-        listing = listing.keeping(kept, "beyond `limit_per_class`")
+        listing = listing.keep(kept, "beyond `limit_per_class`")
     return listing
 
 
 def hold_out(listing: Listing, options: Dataset, of: int) -> tuple[Listing, Listing]:
-    """The rows that stay, and about `options.hold_out` times `of` others, in the same share of each class.
+    """Split a listing into the rows that stay and about `options.hold_out * of` held-out rows.
 
-    A group is never divided, copies of one image count as a group, and every class keeps a row.
+    Each class gives the same share. A group is never divided, copies of one image count as a group, and every
+    class keeps a row.
     """
     assert options.hold_out
     share = options.hold_out * of / len(listing)
@@ -63,7 +67,7 @@ def hold_out(listing: Listing, options: Dataset, of: int) -> tuple[Listing, List
     totals, taken = Counter(codes), Counter[int]()
     held = np.zeros(len(listing), bool)
     names = objects(members)
-    for name in names[np.argsort(_lots(names, f"split {options.seed}"))]:
+    for name in names[np.argsort(_hash_ranks(names, f"split {options.seed}"))]:
         adds = Counter(codes[row] for row in members[name])
         # Take the group if that brings its classes nearer to their share, or gives them their first row.
         nearer = (
@@ -76,11 +80,12 @@ def hold_out(listing: Listing, options: Dataset, of: int) -> tuple[Listing, List
             held[members[name]] = True
     if not held.any():
         raise InputError("Nothing can be held out of train, since every class is one image or one group.")
-    account = Account("held out of train", listing.account.labels_from)
-    return listing.take(~held), listing.take(held).replace(account=account)
+    report = ReadReport("held out of train", listing.account.labels_from)
+    return listing.take(~held), listing.take(held).replace(account=report)
 
 
 def _groups(listing: Listing, options: Dataset) -> list[str]:
+    """Name each row's group: its `group_column`, its match of `group_pattern`, or else its digest."""
     if options.group_column:
         if listing.groups is None:
             raise InputError(
@@ -90,13 +95,14 @@ def _groups(listing: Listing, options: Dataset) -> list[str]:
     if not options.group_pattern:
         return [digest.tobytes().hex() for digest in listing.digests]
     groups = []
-    for path in listing.paths:
+    for path in listing.own_paths:
         if (match := re.search(options.group_pattern, path)) is None:
             raise InputError(f"`group_pattern` {options.group_pattern!r} matches nothing in the path {path}.")
         groups.append(str(match.groups() or match[0]))
     return groups
 
 
-def _lots(names: Array, seed: str) -> Array:
+def _hash_ranks(names: Array, seed: str) -> Array:
+    """Give each name a pseudo-random uint64 that depends only on the name and the seed."""
     digests = (digest_bytes(f"{seed} {name}".encode(errors="surrogateescape"))[:8] for name in names)
     return np.frombuffer(b"".join(digests), ">u8").astype(np.uint64)

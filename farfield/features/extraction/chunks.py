@@ -13,10 +13,9 @@ from PIL import Image
 
 from farfield._utils.arrays import Array, spans
 from farfield.errors import InputError, explain
-from farfield.features.data.decoding import decode, load_rgb
+from farfield.features.data.decoding import decode, load_rgb, picture, read_bytes, read_image_file
 from farfield.features.data.listing import Listing
 from farfield.features.data.options import DEFAULT_DECODING, Decoding
-from farfield.features.data.reading import picture, read_bytes, read_image_file
 
 _MAX_CHUNK_BYTES = 4 << 20
 

@@ -11,7 +11,7 @@ from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
 
 from farfield.errors import InputError, abbreviate, suggestion
-from farfield.features.data.naming import imagenet_synsets
+from farfield.features.data.labels import imagenet_synsets
 from farfield.features.networks.checkpoints import pin_commit, refuse_placeholder, unused_note
 from farfield.features.networks.network import Network, ProcessorTransform
 from farfield.features.networks.sources import Source

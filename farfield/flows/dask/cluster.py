@@ -17,7 +17,7 @@ from typing import Any
 from distributed import Client, Event, Future, KilledWorker
 
 from farfield.errors import ClusterLostError, FarfieldError, InputError, TransientError, abbreviate, explain
-from farfield.features.data.streams import open_raw
+from farfield.features.data.files import open_raw
 from farfield.flows.dask.accelerators import find_gpus
 from farfield.flows.dask.local_cluster import local_cluster
 from farfield.flows.resources import has_large_sweep, usable_workers, with_sweep_device

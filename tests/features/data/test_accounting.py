@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from farfield.errors import InputError
-from farfield.features.data.formats import read_dataset
+from farfield.features.data.decoding import picture, read_bytes
 from farfield.features.data.options import Dataset
-from farfield.features.data.reading import picture, read_bytes
+from farfield.features.data.reader import read_dataset
 
 NAMES = ["ash", "Red Oak", "été", "n01440764", "7", "12", "st. john's", "猫"]
 STRAYS = ["README.md", ".DS_Store", "ash/scan.dcm", "ash/IMG_1", "notes.txt", "__MACOSX/a.png", "x/y.xml"]
@@ -28,7 +28,7 @@ strays = st.lists(st.sampled_from(STRAYS), unique=True, max_size=3)
 
 
 def pixels(row):
-    """Each row's picture shows its number."""
+    """Draw a picture whose pixels all hold the row's number."""
     return np.full((32, 32, 3), row, np.uint8)
 
 
@@ -111,7 +111,7 @@ LINES = {
     "ids.txt": (None, lambda row, label: f"{row}\t{label}"),
     "a.csv": ("path,label,note", lambda row, label: f"{row}.png,{label},x"),
     "b.csv": ("class;id", lambda row, label: f"{label};{row}"),
-    "c.tsv": ("label\tphoto", lambda row, label: f"{label}\t./{row}.png"),
+    "c.tsv": ("label\tfname", lambda row, label: f"{label}\t./{row}.png"),
     "d.jsonl": (None, lambda row, label: json.dumps({"image": f"{row}.png", "label": label})),
 }
 
@@ -134,7 +134,7 @@ def test_every_line_of_a_list_is_used_or_reported(name, labels, comments, titled
 
 
 def write_container(folder, kind, labels):
-    """A set in one file, the options that it needs, and its number of unused columns or arrays."""
+    """Write a set as one file. Return it, its options, and its number of unused columns or arrays."""
     names = sorted(set(labels), reverse=True)
     codes = np.array([names.index(label) for label in labels], np.uint8)
     images, rows = np.array([pixels(row) for row in range(len(labels))]), range(len(labels))

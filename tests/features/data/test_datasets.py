@@ -13,9 +13,9 @@ import pytest
 
 from farfield.errors import InputError
 from farfield.features.data import lists, published
-from farfield.features.data.formats import read_dataset
+from farfield.features.data.decoding import picture, read_bytes
 from farfield.features.data.options import Dataset
-from farfield.features.data.reading import picture, read_bytes
+from farfield.features.data.reader import read_dataset
 from farfield.features.data.selection import hold_out
 from packing import FORMATS, pack
 from support import CLASSES, draw, write_images
@@ -117,10 +117,10 @@ def test_lists_as_people_save_them(listed, text, encoding):
         (LIST + "dog/x.png\n", "line 4: this line has no label, unlike line 1"),
         (LIST + "Total: 3\n", "line 4: expected an image's path"),
         ("cat/a b.1.png 3 7\n", "line 1: '3 7' is more than one label"),
-        (CSV + "dog/x.png,\n", "line 5: the column 'label' is empty"),
+        (CSV.replace("-1", ""), "line 4: the label is missing"),
         (CSV + "dog/x.png,1,2\n", "line 5: the cells do not match"),
-        (CSV + "dog/x.png,03\n", "line 5: the label '03' is spelled '3' on line 2"),
-        ("path,label\ndog/x.png,Dog.\ndog/x.png,dog\n", "line 3: the label 'dog' is spelled 'Dog.'"),
+        (CSV.replace("-1", "03"), "line 4: the label '03' is spelled '3' on line 2"),
+        ("path,label\ndog/x.png,Dog.\ndog/été.png,dog\n", "line 3: the label 'dog' is spelled 'Dog.'"),
         ("path,label,class\ndog/x.png,1,2\n", "'label', 'class', and any could be meant"),
         ("path,noisy_0,noisy_5\ndog/x.png,1,2\n", "cannot tell which of noisy_0, noisy_5"),
         (LIST + "gone.png 1\nlost.png 1\n", r"2 missing files.*\n  line 4: gone.png\n  line 5: lost.png"),
@@ -136,7 +136,7 @@ def test_ambiguous_lists_name_the_line(listed, text, message):
 def test_columns_and_rows_can_be_chosen(listed, monkeypatch):
     file = listed("path,noisy_0,noisy_5,is_valid\ndog/x.png,a,b,False\ncat/a b.1.png,c,d,True\n")
     assert rows(read(file, label_column="noisy_5", where={"is_valid": "true"})) == [("cat/a b.1.png", "d")]
-    monkeypatch.setattr(lists, "MOST_LIST_BYTES", 10)
+    monkeypatch.setattr(lists, "MAX_LIST_BYTES", 10)
     with pytest.raises(InputError, match="the limit"):
         read(file)
 

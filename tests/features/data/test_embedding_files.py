@@ -16,7 +16,8 @@ from safetensors.torch import save_file
 
 from farfield.errors import InputError
 from farfield.features.data.fingerprints import file_digest
-from farfield.features.data.precomputed import EmbeddingFile, inspect, read_blocks
+from farfield.features.data.options import EmbeddingFile
+from farfield.features.data.precomputed import inspect, read_blocks
 from farfield.storage.zarrs import open_foreign
 
 ROWS = np.random.default_rng(0).normal(size=(60, 4)).astype(np.float32)
@@ -66,7 +67,7 @@ def test_every_array_is_used_or_reported_and_formats_agree(kind, embedding, labe
         file = read(f"{folder}/part_*")
         np.testing.assert_array_equal(rows_of(file), ROWS)
     assert list(file.labels.per_row()) == [str(code + 1) for code in LABELS]
-    assert sum(item.count for item in file.account.left_out) == len(extra)
+    assert sum(item.count for item in file.report.left_out) == len(extra)
 
 
 def test_one_file_keeps_its_digest_as_its_identity_and_another_array_does_not(tmp_path):
@@ -78,7 +79,7 @@ def test_parts_in_a_folder_with_their_labels(tmp_path):
     for number, rows in enumerate(np.split(np.arange(60), 2)):
         np.save(tmp_path / f"img_emb_{number}.npy", ROWS[rows].astype(np.float16))
         np.save(tmp_path / f"labels_{number}.npy", LABELS[rows])
-    assert "labels_0.npy, labels_1.npy beside them" in read(tmp_path).account.notes[0]
+    assert "labels_0.npy, labels_1.npy beside them" in read(tmp_path).report.notes[0]
     file = read(tmp_path, labels=f"{tmp_path}/labels_*.npy")
     np.testing.assert_array_equal(rows_of(file), ROWS.astype(np.float16))
     np.testing.assert_array_equal(file.labels.codes, LABELS)
@@ -94,7 +95,7 @@ def test_labels_in_text_one_hot_or_under_an_unknown_name(tmp_path):
     one_hot = save(tmp_path / "b.npz", embedding=ROWS, label=np.eye(3)[LABELS])
     np.testing.assert_array_equal(read(one_hot).labels.codes, LABELS)
     file = save(tmp_path / "c.parquet", embedding=ROWS, species=LABELS)
-    assert "one of species holds them" in read(file).account.notes[0]
+    assert "one of species holds them" in read(file).report.notes[0]
     np.testing.assert_array_equal(read(file, label_column="species").labels.codes, LABELS)
 
 
@@ -123,7 +124,7 @@ def test_a_missing_chunk_of_labels(tmp_path):
         read(tmp_path / "a.zarr")
     zarr_group(tmp_path / "sorted.zarr", np.sort(LABELS))[:] = ROWS  # zarr stores no chunk that is all 0
     file = read(tmp_path / "sorted.zarr")
-    assert list(file.labels.codes) == sorted(LABELS) and "rows 0 to 9" in file.account.notes[0]
+    assert list(file.labels.codes) == sorted(LABELS) and "rows 0 to 9" in file.report.notes[0]
 
 
 def test_rows_that_were_never_written(tmp_path):
@@ -131,7 +132,7 @@ def test_rows_that_were_never_written(tmp_path):
     with pytest.raises(InputError, match=r"20 rows .* from row 40.* never written"):
         read(tmp_path / "a.zarr")
     np.save(tmp_path / "a.npy", np.vstack([ROWS, np.zeros((5, 4))]))
-    assert "5 rows" in read(tmp_path / "a.npy", labelled=False).account.notes[0]
+    assert "5 rows" in read(tmp_path / "a.npy", labelled=False).report.notes[0]
 
 
 @pytest.mark.parametrize("kind", KINDS)

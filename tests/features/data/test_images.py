@@ -88,7 +88,7 @@ def test_what_cannot_be_used_is_named(monkeypatch):
     for message, data in cases.items():
         with pytest.raises(UndecodableError, match=f"Cannot decode x: .*{message}"):
             decode(data, "x")
-    monkeypatch.setattr(decoding, "MOST_PIXELS", 100)
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 100)
     with pytest.raises(UndecodableError, match="32 x 20 pixels"):
         decode(saved(COLOUR, "PNG")[:60], "x")  # from the header alone
 

@@ -16,11 +16,10 @@ from PIL import Image
 
 from farfield.errors import InputError
 from farfield.features.data import fingerprints
-from farfield.features.data.contents import content_notes
-from farfield.features.data.corrupted import read_corrupted
-from farfield.features.data.formats import read_dataset
+from farfield.features.data.checks import content_notes
+from farfield.features.data.decoding import picture, read_bytes
 from farfield.features.data.options import Dataset
-from farfield.features.data.reading import picture, read_bytes
+from farfield.features.data.reader import read_corrupted, read_dataset
 
 _SEEDS = itertools.count()
 HEIC = Path(__file__).parents[2] / "fixtures/red-left-blue-right-turned.heic"
@@ -117,6 +116,7 @@ def test_class_names_that_would_shift_or_merge():
     assert "calls both 0 and 1 'crane'" in refusal("set", class_names=put("twice.txt", "crane\ncrane"))
     assert "one class" in notes("set", class_names=["bird", "bird"])
     assert "not in the line 'Trees'" in refusal("set", class_names=put("mixed.txt", "Trees\n0 ash\n1 elm"))
+    assert "on one line" in refusal("set", class_names=put("row.txt", "ash, elm"))
     assert "start at 1" in refusal("one", class_names=["ash", "elm"])
     assert labels("one", class_names=put("numbered.txt", "1 ash\n2 elm")) == ["ash", "elm"]
 
@@ -183,6 +183,14 @@ def test_class_folders_that_agree_with_their_metadata_keep_their_names():
     images("set/ash/a.png", "set/elm/a.png")
     put("set/metadata.csv", "file_name,label\nash/a.png,1\nelm/a.png,0\n")
     assert labels("set") == ["ash", "elm"] and not notes("set")
+
+
+def test_metadata_that_cannot_be_read_never_leaves_a_set_unlabelled():
+    images("flat/a.png", "nested/ash/a.png")
+    for folder in ("flat", "nested"):
+        put(f"{folder}/metadata.csv", "label,photo\nelm,a.png\n")
+    assert "metadata.csv" in refusal("flat") and labels("flat", labelled=False) == [None]
+    assert labels("nested") == ["ash"] and "metadata file is not used" in notes("nested")
 
 
 def test_unlabelled_images_beside_something_like_labels():
@@ -288,7 +296,8 @@ def test_webdataset_fields_with_dots():
 
 def test_dots_that_are_not_fields():
     numbered = tar("a.tar", "cat.1.jpg", ("cat.1.cls", "0"), "cat.2.jpg", ("cat.2.cls", "1"), "cat.3.jpg")
-    assert labels(numbered) == ["0", "1", None] and not notes(numbered)
+    assert "cat.3.jpg in" in refusal(numbered)
+    assert labels(numbered, exclude="*3.jpg") == ["0", "1"] and not notes(numbered, exclude="*3.jpg")
 
 
 def test_a_repeated_key():
@@ -298,10 +307,12 @@ def test_a_repeated_key():
 
 
 def test_answers_that_the_release_cached_are_not_served(monkeypatch):
-    monkeypatch.setattr(fingerprints, "_settled", lambda stamps, _: np.ones(len(stamps), bool))
+    monkeypatch.setattr(fingerprints, "_is_old_enough", lambda stamps, _: np.ones(len(stamps), bool))
     file = Path(tar("a.tar", "s1.input.jpg", ("s1.cls", "3"))).absolute()
     stale = {"paths": ["s1.input.jpg"], "labels": [None], "places": [[512, 9]], "others": []}
-    fingerprints.remembered(str(file), ["archive", None], lambda: (stale, np.zeros((1, 16), np.uint8)))
+    fingerprints.cached_by_file(
+        str(file), ["archive", 2, None, None, None], lambda: (stale, np.zeros((1, 16), np.uint8))
+    )
     assert labels(file) == ["3"]
     assert read(file).account == read(file).account
 
@@ -353,7 +364,7 @@ def test_parquet_with_paths_and_no_bytes():
 
 def test_parquet_columns_that_are_not_read():
     file = parquet("a.parquet", image=[png(), png()], species=["ash", "elm"], split=["train", "test"])
-    assert "several splits" in notes(file) and "label_column" in notes(file)
+    assert "several splits" in notes(file, labelled=False) and "label_column" in refusal(file)
     listing = read(file, label_column="species", where={"split": "test"})
     assert list(listing.labels) == ["elm"] and not listing.notes and len(list(read_bytes(listing))) == 1
 
@@ -404,7 +415,7 @@ MANIFESTS = {
     "food.json": ('{"1": ["x/k1"], "2": ["x/k2"]}', {"root": "im"}),
     "coop.json": (
         '{"train": [["x/k1.jpg", 0, "1"], ["x/k2.jpg", 1, "2"]], "test": [["no.jpg", 0, "1"]]}',
-        {"root": "im", "where": {"split": "train"}},
+        {"root": "im", "where": {"split": "train"}, "label_column": 3},
     ),
     "mapping.json": ('{"x/k1.jpg": 1, "x/k2.jpg": 2.0}', {"root": "im"}),
     "metadata.jsonl": (
@@ -465,7 +476,7 @@ def test_one_hot_columns_of_which_one_is_named_like_a_label():
             "line 3: im/a.jpg has the label 'elm', but 'ash' on line 2",
         ),
         ("a.csv", "path,ash,elm\nim/a.jpg,1,0\nim/b.jpg,1,1\n", "one-hot labels, but line 3 marks 2"),
-        ("a.csv", "id,species\na,ash\n", "which of species holds the labels"),
+        ("a.csv", "id,species\nim/a,ash\n", "which of species holds the labels"),
         ("a.csv", "serial,label\na,ash\n", "holds the images' paths. Name it with `path_column:`"),
         ("a.csv", "id,label\na,ash\n", "which seems to be"),
         ("a.csv", "id,label\nim/b,ash\n", "could be any of"),

@@ -18,8 +18,8 @@ from PIL import Image
 from timm.data import create_transform
 from torchvision import transforms
 
-from farfield.features.data.formats import read_dataset
 from farfield.features.data.options import Dataset
+from farfield.features.data.reader import read_dataset
 from farfield.features.extraction import chunks
 from farfield.features.extraction import loader as loader_module
 from farfield.features.extraction.chunks import CentreCrop, GivenPicture, InputView, Resize
