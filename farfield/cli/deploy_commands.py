@@ -23,8 +23,7 @@ from farfield.cli.printing import print_json, print_rows, say
 from farfield.errors import FarfieldError, InputError, pluralise, require_known
 
 if TYPE_CHECKING:
-    from farfield.deploy.row_files import Cell, Record
-    from farfield.deploy.scoring import Tally
+    from farfield.deploy.scoring import Cell, Record, Tally
     from farfield.monitoring.history import Monitoring
 
 log = logging.getLogger(__name__)
@@ -103,10 +102,10 @@ def score(
 ) -> None:
     """Say of each image whether it is out of distribution."""
     from farfield.deploy import load_detector
-    from farfield.deploy.row_files import for_json, verdict_destination
-    from farfield.deploy.scoring import ScoringJob
+    from farfield.deploy.scoring import ScoringJob, verdict_destination
     from farfield.study.entries import datasets_among
     from farfield.writing import input_paths
+    from farfield.writing.tables import for_json
 
     require_known("--on-error mode", on_error, ["fail", "skip"])
     destination = None

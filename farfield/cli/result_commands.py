@@ -52,7 +52,7 @@ def results(
 
     table = "leaderboard" if full_spectrum and table == "summary" else table.replace("-", "_")
     require_known("table", table, TABLES)
-    kind = kind or (_FORMATS.get(output.suffix.lower(), "csv") if output else "text")
+    kind = kind or (_format_of(output) if output else "text")
     require_known("format", kind, _FORMATS.values())
     if (full_spectrum and table != "leaderboard") or (against and table != "summary"):
         raise InputError("--full-spectrum is for the leaderboard alone, and --against is a table of its own.")
@@ -74,6 +74,15 @@ def results(
         _write_table(opened, "by_dataset" if table == "summary" and dataset else table, filters, kind, text)
     if destination and text:
         destination.write_bytes(text.getvalue().encode())
+
+
+def _format_of(file: Path) -> str:
+    suffix = file.suffix.lower() or ".csv"
+    if suffix not in _FORMATS:
+        raise InputError(
+            f"Cannot tell the format of {file}. Give --format, or end its name in {', '.join(_FORMATS)}."
+        )
+    return _FORMATS[suffix]
 
 
 def _write_table(opened: "Results", name: str, filters: Filters, kind: str, file: IO[str] | None) -> None:

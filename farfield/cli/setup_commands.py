@@ -77,16 +77,13 @@ def init(
 
 def _show_dataset(name: str, path: str, *, is_ood: bool) -> Sequence[str]:
     """Print how a set is read, and return its classes."""
-    from farfield.features.data.checks import content_notes
-    from farfield.features.data.options import Dataset
-    from farfield.features.data.reader import read_dataset
-    from farfield.study.summary import Reading
+    from farfield.study.entries import describe_dataset
 
-    listing = read_dataset(Dataset.model_validate(path), needs_labels=not is_ood)
-    say(Reading.of(name, len(listing), listing.classes.names, listing.account).text())
-    for note in (*listing.notes, *content_notes(listing, labels_are_used=not is_ood)):
+    reading, notes, classes = describe_dataset(name, path, needs_labels=not is_ood)
+    say(reading.text())
+    for note in notes:
         log.warning("%s: %s", name, note)
-    return listing.classes.names
+    return classes
 
 
 def _show_model(name: str, train_classes: Sequence[str]) -> None:

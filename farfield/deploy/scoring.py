@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -14,15 +15,22 @@ from farfield._utils.hashing import digest_bytes
 from farfield._utils.progress import Advance, tracking
 from farfield.deploy.detector import Detector, Verdict
 from farfield.deploy.journal import Journal, open_journal
-from farfield.deploy.row_files import Record, write_records
 from farfield.errors import InputError, pluralise
 from farfield.features.data.fingerprints import file_stamps
 from farfield.features.data.listing import Listing
+from farfield.features.data.names import valid_text
 from farfield.features.extraction.chunks import undigested_images
 from farfield.study.entries import read_entries
-from farfield.writing import Destination
+from farfield.writing import Destination, writing
+from farfield.writing.kinds import VERDICTS
+from farfield.writing.tables import TABLE_FORMATS, write_table
 
 log = logging.getLogger(__name__)
+
+Cell = str | float | bool | None
+Record = Mapping[str, Cell]
+
+_ROW_GROUP = 8192
 
 
 @dataclass(frozen=True)
@@ -112,7 +120,32 @@ class ScoringJob:
             if kept := len(journal):
                 log.info("Resuming %s, with %s kept.", file, pluralise(kept, "verdict"))
             with contextlib.closing(self.records(journal)) as records:
-                write_records(destination, self.columns, records)
+                _write_records(destination, self.columns, records)
+
+
+def verdict_destination(file: Path, inputs: Sequence[str]) -> Destination:
+    """Check the file that verdicts are to be written to."""
+    if file.suffix.lower() not in TABLE_FORMATS:
+        raise InputError(f"Cannot tell the format of {file}. End its name in .parquet, .csv or .jsonl.")
+    return Destination(file, VERDICTS, inputs)
+
+
+def _write_records(destination: Destination, columns: Sequence[str], records: Iterator[Record]) -> None:
+    import pyarrow as pa
+
+    types = {"score": pa.float64(), "p_value": pa.float64(), "is_ood": pa.bool_()}
+    schema = pa.schema([(name, types.get(name.removeprefix("other_"), pa.string())) for name in columns])
+
+    def blocks() -> Iterator[pa.Table]:
+        while group := list(itertools.islice(records, _ROW_GROUP)):
+            yield pa.Table.from_pylist([_with_valid_text(record) for record in group], schema)
+
+    with writing(destination) as (staged,):
+        write_table(staged, TABLE_FORMATS[destination.path.suffix.lower()], schema, blocks())
+
+
+def _with_valid_text(record: Record) -> Record:
+    return {name: valid_text(cell) if isinstance(cell, str) else cell for name, cell in record.items()}
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import TypedDict
 
 import pandas as pd
@@ -25,6 +26,12 @@ class History:
     store: Store
     name: str
     detector: str
+
+    @property
+    def short_name(self) -> str:
+        """Return the name for a page that may be passed on. Of an absolute path, that is its last part."""
+        path = PurePosixPath(self.name)
+        return path.name if path.is_absolute() else self.name
 
     @property
     def pinned_as(self) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from farfield.query.detection import on_shared_sets
 from farfield.query.view import View, stacked
 from farfield.steps.geometry import Geometry
 from farfield.steps.metrics import IdOnly
-from farfield.steps.safety import Accuracy, Probe
+from farfield.steps.safety import Accuracy, MeasureProbe
 from farfield.study.summary import DatasetInfo
 
 _RATIOS = (("Sb", "Sw"), ("Sb", "C"), ("Sw", "C"))
@@ -96,7 +96,7 @@ def safety(view: View, metrics: pd.DataFrame) -> pd.DataFrame:
             rows.append((entry.model, entry.dataset, "smooth_ece", predictions.smooth_ece))
     rows += [
         (entry.model, entry.dataset, "probe_accuracy", probe.probe_accuracy)
-        for entry, probe in view.each(Probe)
+        for entry, probe in view.each(MeasureProbe)
     ]
     energy = metrics[metrics["detector"] == "energy"]
     rows += [(row.model, row.dataset, "energy_auroc", row.auroc) for row in energy.itertuples()]

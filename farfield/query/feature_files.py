@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import xarray as xr
 
 from farfield._utils.arrays import Array, spans
 from farfield.errors import InputError
 from farfield.writing import Destination, kinds, writing
+from farfield.writing.tables import write_table
 
 _BLOCK_BYTES = 64 << 20
 _KINDS = {".parquet": kinds.FEATURE_PARQUET, ".npy": kinds.FEATURE_NPY, ".zarr": kinds.FEATURE_ZARR}
@@ -49,11 +49,14 @@ def _blocks(features: xr.Dataset) -> Iterator[tuple[slice, Array]]:
 def _write_parquet(features: xr.Dataset, file: Path) -> None:
     texts, width = _text_columns(features), features.sizes["feature"]
     schema = pa.schema({**dict.fromkeys(texts, pa.string()), "embedding": pa.list_(pa.float32(), width)})
-    with pq.ParquetWriter(file, schema, use_dictionary=texts) as writer:
+
+    def tables() -> Iterator[pa.Table]:
         for span, rows in _blocks(features):
             columns = {name: features[name].values[span] for name in texts}
             embedding = pa.FixedSizeListArray.from_arrays(rows.ravel(), width)
-            writer.write_table(pa.table({**columns, "embedding": embedding}, schema))
+            yield pa.table({**columns, "embedding": embedding}, schema)
+
+    write_table(file, "parquet", schema, tables())
 
 
 def _write_npy(features: xr.Dataset, file: Path, paths_file: Path) -> None:

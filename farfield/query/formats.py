@@ -1,11 +1,14 @@
 """Tables as CSV, Markdown and LaTeX. Names and paths stay text in each."""
 
+import io
 import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from farfield.writing.tables import write_csv
 
 _LATEX = {
     "\\": r"\textbackslash{}",
@@ -33,20 +36,10 @@ def cells(table: pd.DataFrame) -> list[list[str]]:
     ]
 
 
-def inert(value: Any) -> Any:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    risky = (
-        isinstance(value, str)
-        and re.match(r"\s*[=+\-@]|[\t\r]", value)
-        and not re.fullmatch(r"-?[\d.]+", value)
-    )
-    return f"'{value}" if risky else value
-
-
 def as_csv(table: pd.DataFrame) -> str:
-    """Format a table as CSV, in which no text can run as a spreadsheet's formula."""
-    safe = table.apply(lambda column: column if pd.api.types.is_numeric_dtype(column) else column.map(inert))
-    return str((safe if len(table) else table).rename(columns=inert).to_csv(index=False, lineterminator="\n"))
+    text = io.StringIO()
+    write_csv(text, list(table.columns), table.astype(object).where(table.notna(), None).to_numpy())
+    return text.getvalue()
 
 
 def markdown_text(text: str) -> str:

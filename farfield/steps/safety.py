@@ -115,7 +115,7 @@ class ProbeResult(Output):
     probe_accuracy: float
 
 
-class Probe(Step[ProbeResult], name="probe"):
+class MeasureProbe(Step[ProbeResult], name="probe"):
     """Measure a linear probe's accuracy on a test set of its task."""
 
     labels: str
@@ -138,7 +138,9 @@ def add_probes(model: ModelGraph) -> None:
         head = model.add(ProbeHead.on(train), train_name)
         for name, test in model.with_role("probe_test").items():
             if test.info.family == train.info.family:
-                model.add(Probe(labels=test.labels.digest, rows=test.rows, head=head, index=test.index), name)
+                model.add(
+                    MeasureProbe(labels=test.labels.digest, rows=test.rows, head=head, index=test.index), name
+                )
 
 
 class SensitivityCurves(Output):

@@ -9,7 +9,7 @@ from farfield._utils.names import CALIBRATION, TRAIN, VAL
 from farfield._utils.options import Location, Options, base_folder
 from farfield.anchoring.options import Training
 from farfield.features.data.options import EmbeddingFile
-from farfield.features.networks.options import INNER, Feature, Preprocessing
+from farfield.features.networks.options import INNER, Feature, PreprocessingOptions
 from farfield.features.networks.sources import NAMED_SOURCES, Source, TimmSource
 from farfield.study.yaml_text import as_scalar, typed
 
@@ -17,7 +17,7 @@ _EXTRACTION = {"layer", "pool", "precision"}
 _OPTIONS_OF_KIND = {
     **{kind: {*source.options, *_EXTRACTION} for kind, source in NAMED_SOURCES.items()},
     "embeddings": set(),
-    "training": {"revision", "decoding", *_EXTRACTION, *Preprocessing.model_fields},
+    "training": {"revision", "decoding", *_EXTRACTION, *PreprocessingOptions.model_fields},
 }
 
 
@@ -55,7 +55,7 @@ class Embeddings(Options):
         return self
 
 
-class Model(Preprocessing):
+class Model(PreprocessingOptions):
     """A backbone: a timm name, or a mapping with one of timm, hf, factory, embeddings and training."""
 
     name: Name
@@ -164,7 +164,9 @@ class Model(Preprocessing):
 
     def source(self, folder: str) -> Source:
         """Describe how to load this network, or the one that its training starts from."""
-        changes = self.model_dump(mode="json", include=set(Preprocessing.model_fields), exclude_none=True)
+        changes = self.model_dump(
+            mode="json", include=set(PreprocessingOptions.model_fields), exclude_none=True
+        )
         kind = next((kind for kind in NAMED_SOURCES if getattr(self, kind)), TimmSource.kind)
         name = self.training.arch if self.training else getattr(self, kind)
         pretrained = self.training.pretrained if self.training else self.pretrained

@@ -153,3 +153,8 @@ def test_notebook_views_keep_names_as_text(arrays, tmp_path):
     ]
     for view in views:
         assert "&lt;b&gt;m&lt;/b&gt;" in view._repr_html_() and "<b>" not in view._repr_html_()
+
+
+def test_a_table_is_not_written_under_the_name_of_another_format(compared, tmp_path):
+    status, _, err = cli("results", compared.file, "-o", tmp_path / "x.parquet")
+    assert status == 2 and "Give --format" in err and not list(tmp_path.iterdir())

@@ -240,6 +240,8 @@ def test_names_stay_text_in_every_format():
         ["a_b|<i>&%", "0.5"],
         ["'-1+2", ""],
     ]
+    returned = formats.as_csv(pd.DataFrame({"path": ["a\rb"], "score": [1]}))
+    assert list(csv.reader(io.StringIO(returned, newline=""))) == [["path", "score"], ["a\rb", "1"]]
     assert r"a_b\|\<i\>\&%" in formats.as_markdown(table)
     assert r"a\_b\textbar{}\textless{}i\textgreater{}\&\% & 0.5 \\" in formats.as_latex(table)
 

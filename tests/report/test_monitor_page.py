@@ -90,3 +90,9 @@ def test_the_page_shows_what_is_at_hand(folder, tmp_path):
     assert "1 alarm in 4 batches" in file.read_text() and "image/jpeg" not in file.read_text()
     farfield.monitor(*arguments, page=file)
     assert "no subfolders yet" in file.read_text()
+
+
+def test_the_page_names_the_folder_without_its_place_on_this_machine(folder, tmp_path):
+    monitor(folder, page=tmp_path / "monitor.html")
+    page = (tmp_path / "monitor.html").read_text()
+    assert "watching new<" in page and str(folder) not in page

@@ -24,7 +24,7 @@ _USUAL_SIDES = (32, 28, 64, 96, 128, 224, 256)
 
 
 @dataclass(frozen=True)
-class CheckedFeature:
+class FeatureChoice:
     """A feature with its measured layout, and in words. `correction` says which default was wrong."""
 
     feature: Feature
@@ -77,27 +77,27 @@ def _noise(network: Network, height: int, width: int) -> Tensor:
 
 def check_feature(
     network: Network, feature: Feature, images: Tensor, *, returns_logits: bool
-) -> CheckedFeature:
+) -> FeatureChoice:
     """Measure what `feature` reads, and correct it where the network's defaults would read something else."""
     if feature != Feature():
         return _check_pooling(network, feature, images)
     if returns_logits and (head := find_head(network, images)) is not None:
-        return CheckedFeature(
+        return FeatureChoice(
             Feature(input_of=head),
             f"the input of its head `{head}`",
             "its embedding should be the input of its head, not its logits",
         )
     if network.has_pooled_output(images):
-        return CheckedFeature(feature, network.default_embedding)
+        return FeatureChoice(feature, network.default_embedding)
     if measure_layout(network, None, images).prefix_tokens:
-        return CheckedFeature(feature, "the class token")
+        return FeatureChoice(feature, "the class token")
     mean = _check_pooling(network, Feature(pool="avg"), images)
     return dataclasses.replace(
         mean, correction="it has no class token, so its embedding should be the mean of its last map"
     )
 
 
-def _check_pooling(network: Network, feature: Feature, images: Tensor) -> CheckedFeature:
+def _check_pooling(network: Network, feature: Feature, images: Tensor) -> FeatureChoice:
     """Measure the layout of the layer that `feature` pools, and record where it is not the default."""
     layout = measure_layout(network, feature.layer, images)
     place = f"`{feature.layer}`" if feature.layer else "the last map"
@@ -105,13 +105,13 @@ def _check_pooling(network: Network, feature: Feature, images: Tensor) -> Checke
         [f"{place} runs {layout.calls} times in a pass, and the last is used."] if layout.calls > 1 else []
     )
     if len(layout.shape) == 1:
-        return CheckedFeature(feature, f"the output of {place}", notes=tuple(notes))
+        return FeatureChoice(feature, f"the output of {place}", notes=tuple(notes))
     if feature.pool == "token":
         if not layout.prefix_tokens or network.first_token_is_register:
             raise no_class_token(network)
         if not network.prefix_tokens:
             feature = dataclasses.replace(feature, prefix_tokens=layout.prefix_tokens)
-        return CheckedFeature(feature, f"the class token of {place}", notes=tuple(notes))
+        return FeatureChoice(feature, f"the class token of {place}", notes=tuple(notes))
 
     correction = None
     axis = network.default_channel_axis(len(layout.shape) + 1)
@@ -134,7 +134,7 @@ def _check_pooling(network: Network, feature: Feature, images: Tensor) -> Checke
     description += pluralise(positions, "position")
     if extra_tokens:
         description += f", leaving out {pluralise(extra_tokens, 'other token')}"
-    return CheckedFeature(feature, description, correction, tuple(notes))
+    return FeatureChoice(feature, description, correction, tuple(notes))
 
 
 def repeatable_embedding(network: Network, feature: Feature, images: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from farfield._utils.hashing import JsonObject, keyed_fields
 from farfield._utils.options import Options
 
 
-class Preprocessing(Options):
+class PreprocessingOptions(Options):
     """Changes to a checkpoint's own preprocessing."""
 
     input_size: Annotated[int, Field(ge=8, le=4096)] | None = None

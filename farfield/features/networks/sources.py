@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from farfield._utils.hashing import Json, JsonObject, digest_json, keyed_fields
 from farfield._utils.plugins import source_digest, source_file
 from farfield.features.data.fingerprints import content_digest, file_digest
-from farfield.features.networks.options import Preprocessing
+from farfield.features.networks.options import PreprocessingOptions
 
 _RELEASED_FIELDS = ("name", "checkpoint", "revision", "pretrained", "arguments", "preprocessing", "precision")
 
@@ -101,7 +101,7 @@ class TimmSource(Source):
             "pretrained",
             "arguments",
             "decoding",
-            *Preprocessing.model_fields,
+            *PreprocessingOptions.model_fields,
         }
     )
 
