@@ -122,7 +122,7 @@ def with_prefix(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Any]:
 
 
 def for_card(source: Source, staged: Path, export: Path, project: Path | None) -> Source:
-    """Return the source with paths relative to the `export`, which is being written in `staged`.
+    """Rewrite a network's file paths for the export's card, so that none is absolute.
 
     Unless the export and a file both lie in the study's folder, `project`, only the file's name is left.
     """
@@ -187,7 +187,7 @@ def refuse_code(source: Source, export: Path, checksum: str) -> None:
 
 
 def _found_paths(source: Source, export: Path, checksum: str) -> dict[str, str]:
-    """Return each path as it was when exported, if that still exists, or else as the card has it."""
+    """Locate the network's files: where they were at export if they still exist, or else as the card says."""
     remembered = {}
     with contextlib.suppress(OSError, ValueError):
         remembered = json.loads(_cache_file(checksum).read_bytes())

@@ -256,7 +256,7 @@ def checked_preprocessing(transform: Transform, architecture: str) -> Preprocess
 
 
 def resize_and_crop(preprocessing: Preprocessing, image: Image.Image) -> Array:
-    """Make the file's input (H, W, 3) from an image, as its metadata tells a user to."""
+    """Resize and crop an image into the ONNX model's input, a uint8 array (H, W, 3)."""
     image, crop = preprocessing.resize(image), preprocessing.crop
     halve = round if preprocessing.crop_rounding == "even" else int
     left, top = halve((image.width - crop.width) / 2), halve((image.height - crop.height) / 2)

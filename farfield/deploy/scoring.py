@@ -150,7 +150,7 @@ def _with_valid_text(record: Record) -> Record:
 
 @dataclass(frozen=True)
 class _JournalledBlock:
-    """A block of images, with each one's key in the journal, and the verdicts `kept` there, by row."""
+    """A block of images, with the verdicts that an interrupted `score -o` has saved (`kept`), by row."""
 
     listing: Listing
     keys: list[bytes]

@@ -61,7 +61,7 @@ class Backbone:
 
     @property
     def digest(self) -> str:
-        """Return the network's part in the keys of its embeddings."""
+        """Return the digest that identifies this network in the keys of embeddings."""
         return self.stored_digest or self.identity.digest
 
     def extractor_digest(self, corruption: tuple[str, int] | None = None) -> str:

@@ -101,7 +101,7 @@ class EmbedRequest(Options):
 
     @property
     def name(self) -> str:
-        """Name the set. A model that is to be trained learns from it, as from a study's train set."""
+        """Return the set's name: `train` if the model trains on it, and otherwise its path's last part."""
         return TRAIN if self.model.training else PurePosixPath(self.path).name or self.path
 
     @property

@@ -52,7 +52,7 @@ def in_threads(ctx: RunContext) -> Iterator[StartGroup]:
 
 
 def in_this_thread(ctx: RunContext) -> StartGroup:
-    """Make a function that finishes each group before it returns."""
+    """Return a `StartGroup` that runs each group synchronously."""
 
     def start(group: JobGroup) -> Future[None]:
         future: Future[None] = Future()

@@ -207,7 +207,7 @@ class _Causes:
         return _CHANGES.get(names[0], f"{abbreviate(names)} changed")
 
     def _new_reading(self, job: AnyJob, model: str | None) -> str:
-        """Say how a set is now read, unless the last run is known to have read it in the same way."""
+        """Describe a set's format and the source of its labels, if they changed since the last run."""
         wanted = (job.dataset or TRAIN, model)
         old, new = (
             next((reading for reading in readings if (reading.dataset, reading.model) == wanted), None)

@@ -56,7 +56,7 @@ def distinct(jobs: Iterable[AnyJob]) -> list[AnyJob]:
 
 @dataclass
 class Run:
-    """Some work on a store, and how it has gone so far. `engines.execute` does it.
+    """Jobs to compute in a store, with those done and failed so far. `engines.execute` runs them.
 
     `build` lays out the jobs from what is stored, given the keys that have failed. It is called again after
     each stage, since some outputs enter later keys. `publish` is called last, under the run's lease. It gives

@@ -138,6 +138,7 @@ def train_alone(study: StudyLike, model: str, device: str) -> None:
     """Train one model in this process, as torchrun needs. No other step runs, except a `screen` before it."""
     from farfield.steps.training import train_here
 
+    require_posix("Training")
     trainable = [entry.name for entry in load_study(study).models if entry.training]
     require_known("model with `training:`", model, trainable)
     with open_study(study, Compute(device=device), [model]) as opened, job_lease(opened.run.store) as lease:

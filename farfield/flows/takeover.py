@@ -55,7 +55,7 @@ def refuse_takeover(inputs: StudyInputs, owner: Owner) -> None:
 
 
 def _conflict(study: Study, owner: Owner, scan: Callable[[], StudyInputs]) -> str | None:
-    """Return why a study may not use a name, or None.
+    """Explain why this study may not publish under a name, or return None if it may.
 
     It may if it is the owner, or if it says the same as the owner or the latest run, of mostly the same data.
     """

@@ -59,7 +59,7 @@ def lay_grid(norms: Array, codes: Array, betas: Array) -> Grid | None:
 
 @dataclass(frozen=True)
 class Origin:
-    """What the sums are relative to: the `pivot` c, and the typical log-norm."""
+    """The centre and the log-norm from which the sums are measured."""
 
     pivot: DeviceArray
     log_norm: float

@@ -35,7 +35,7 @@ class History:
 
     @property
     def pinned_as(self) -> tuple[str, str]:
-        """Return the `data` and `model` of its pins."""
+        """Return the `data` and `model` under which this history's batches are pinned."""
         return self.name, f"{MONITOR}{self.detector}"
 
     def read(self) -> tuple[dict[str, BatchVerdicts], int]:

@@ -114,7 +114,7 @@ class WatchOptions:
     pictures: bool
 
     def absolute(self) -> "WatchOptions":
-        """Make every path absolute, and text, so that a schedule can hold it."""
+        """Convert all paths to absolute strings, as a Prefect deployment needs them."""
         if not all(os.fspath(path).strip() for path in (self.detector, self.folder, self.store)):
             raise InputError("The paths of the detector, the folder and the store must not be empty.")
         return dataclasses.replace(

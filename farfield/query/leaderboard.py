@@ -66,7 +66,7 @@ def leaderboard(view: View, metrics: pd.DataFrame, *, full_spectrum: bool) -> pd
 def _settings(
     view: View, metrics: pd.DataFrame
 ) -> Iterator[tuple[str | Mapping[tuple[str, str], str], pd.DataFrame]]:
-    """Yield each kind of setting with its rows. Its name is one text, or one for each model and detector."""
+    """Yield each way of choosing beta, with its label and its rows of metrics."""
     for beta in (0, 1):
         yield f"beta={beta}", metrics[metrics["beta"] == beta]
     tuned = tuned_settings(view)

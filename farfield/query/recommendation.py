@@ -122,7 +122,7 @@ def _measured(view: View, advice: Advice, basis: str) -> Recommendation:
 
 
 def _named(view: View, advice: Advice) -> tuple[str, str, float | None]:
-    """Return the model, the detector and the beta, with the study's names in place of keys."""
+    """Look up the model, the detector and the beta that a stored recommendation refers to."""
     model = next(entry.model for entry in IdOnly.entries(view.catalog) if entry.key == advice["model"])
     rivals = (entry.part for entry in Metrics.entries(view.catalog) if entry.key in advice["sources"])
     return str(model), advice["detector"] or str(next(rivals)), advice["beta"]

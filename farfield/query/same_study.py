@@ -26,7 +26,7 @@ _MIN_SHARED = 0.75  # of each set, so that a checkout may have gained or lost so
 
 @dataclass(frozen=True)
 class InputDigests:
-    """What a study's paths led to."""
+    """The digests of the data and weights that a study read."""
 
     sets: Mapping[tuple[str | None, str | None], tuple[Array, Labels]]
     """Each set's digests (N, 16) and labels, by its model (None for images) and its name."""

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-_SCREENINGS_SEARCHED = 64  # the newest ones, so that a long history does not slow a run down
+# Only the newest screenings are searched, so that a long history costs neither time nor memory.
+_MAX_SCREENINGS, _MAX_SCREENED_IMAGES = 64, 8_000_000
 
 
 class Screening(Output):
@@ -95,11 +96,13 @@ class Screen(Step[Screening], name="screen"):
 def _earlier_findings(store: Store, registry: str) -> tuple[Array, dict[str, str]]:
     """Return the digests of the images that recent screenings decoded or tried to, and why any failed."""
     digests, undecodable = [], dict[str, str]()
-    for key in registered_keys(store, registry)[:_SCREENINGS_SEARCHED]:
+    for key in registered_keys(store, registry)[:_MAX_SCREENINGS]:
         with contextlib.suppress(NotComputedError, DamagedArtifactError):  # its images are decoded again
             screening = Screening.load(store.open(key))
             digests.append(screening.digests)
             undecodable |= screening.undecodable
+        if sum(map(len, digests)) > _MAX_SCREENED_IMAGES * DIGEST_BYTES:
+            break
     return np.unique(
         as_items(np.frombuffer(b"".join(digests), np.uint8).reshape(-1, DIGEST_BYTES))
     ), undecodable

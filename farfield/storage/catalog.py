@@ -157,7 +157,7 @@ def runs_to_finish(store: Store, study: str) -> list[PublishedRun]:
 
 
 def current(runs: Sequence[PublishedRun]) -> PublishedRun | None:
-    """Pick a study's current run: the last one published of the version that was read last.
+    """Pick the run that queries show: the newest one of the version of the study that was read last.
 
     So a slow run of an old version cannot hide the run of a newer one.
     """
@@ -233,7 +233,7 @@ def begin_reading(store: Store, study: str) -> ReadTime:
 
 
 def date_run(store: Store, study: str, read: ReadTime, version: str) -> PublishedRun:
-    """Name a run that is about to be published, with its times by the storage's clock."""
+    """Timestamp a run by the storage's clock, later than every earlier run."""
     offset = clock_offset(store)
     read_at = _after(parse_time(read.time) + offset, read.earlier)
     published = [run.published_at for run in list_runs(store, study)]

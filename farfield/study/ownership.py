@@ -141,7 +141,7 @@ def recorded_owner(store: Store, name: str, running: Study | None = None) -> Own
 
 
 def _presumed_owner(study: Study) -> Owner | None:
-    """Choose the likeliest original among the study's file and those nearby.
+    """Work out which study file owns this name, when the store has no record of it.
 
     A copy keeps the `name:` that `init` took from the original's stem, so a file with that stem comes first.
     Then come the files that say what the latest run did, the oldest first.

@@ -19,9 +19,13 @@ QUIET = {"workers": 1, "quiet": True}
 def screened(monkeypatch):
     """The size of each file that `screen` has decoded."""
     sizes, decode = [], decoding.decode
-    monkeypatch.setattr(
-        decoding, "decode", lambda data, *rest: sizes.append(len(data)) or decode(data, *rest)
-    )
+
+    def counted(data, *rest, **for_a_network):
+        if not for_a_network:
+            sizes.append(len(data))
+        return decode(data, *rest, **for_a_network)
+
+    monkeypatch.setattr(decoding, "decode", counted)
     return sizes
 
 

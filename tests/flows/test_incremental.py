@@ -171,7 +171,7 @@ def test_a_hub_model_stays_pinned_until_its_revision_changes(study, monkeypatch)
         from_timm.torch.manual_seed(int(pretrained_cfg_overlay["hf_hub_id"].partition("@")[2]))
         return real(name)
 
-    monkeypatch.setattr(from_timm, "pin", lambda repository, revision, files: revision or head["main"])
+    monkeypatch.setattr(from_timm, "pin_commit", lambda repository, revision, files: revision or head["main"])
     monkeypatch.setattr(from_timm.timm, "create_model", create_model)
     study.edit(models=[{"name": "hub", "timm": "test_resnet.r160_in1k", "input_size": 32}]).run()
     head["main"] = "2"

@@ -29,7 +29,7 @@ from farfield.features.data.listing import Listing, ReadReport
 from farfield.features.data.options import Dataset
 from farfield.features.data.trees import FileTree, is_zip, report_unused, scan_archive
 
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _NOT_IMAGES = ("others", "folders", "hidden", "broken")
 _MAX_FIELDS = 8
 _NOT_THE_PICTURE = re.compile(
@@ -42,22 +42,24 @@ def read_folder(tree: FileTree, options: Dataset) -> Listing:
     folder, paths = tree.location, sorted(tree.images)
     from_files, report = None, ReadReport()
     if options.labelled and (names := find_label_files(tree, options)):
-        (metadata, sidecars), _ = cached_by_files(
+        parsed, _ = cached_by_files(
             [f"{folder}/{name}" for name in names],
             ["label files", _CACHE_VERSION, folder, options.label_column, options.labels_from],
             lambda: (parse_label_files(tree, names, options), np.empty(0)),
         )
-        _, from_files, report = match_label_files(tree, paths, metadata, sidecars)
+        _, from_files, report = match_label_files(tree, paths, *parsed)
     labels, report = _label_tree(tree, paths, from_files, options, report.replace(format="folder"))
     return Listing.of_files(paths, labels, [f"{folder}/{path}" for path in paths], report)
 
 
 def read_archives(files: Sequence[str], options: Dataset) -> Listing:
     """List the images of one or more archives, sorted by path as a folder's are."""
-    key = ["archive", _CACHE_VERSION, options.label_column, options.path_column, options.labels_from]
+    asked = [options.label_column, options.path_column, options.labels_from, options.subfolder]
     parts, tree, label_files, has_sidecars = [], FileTree(files[0]), [], False
     for file in files:
-        scan, digests = cached_by_file(file, key, partial(_scan_archive, file, options))
+        scan, digests = cached_by_file(
+            file, ["archive", _CACHE_VERSION, *asked], partial(_scan_archive, file, options)
+        )
         stem = PurePosixPath(file).stem
         # ImageNet comes as one tar for each class.
         folder = f"{stem}/" if re.fullmatch(r"n\d{8}", stem) and len(files) > 1 else ""
@@ -78,8 +80,7 @@ def read_archives(files: Sequence[str], options: Dataset) -> Listing:
         )
     listing = Listing.joined(parts)
     listing = listing.take(np.argsort(listing.paths, kind="stable"))
-    if options.subfolder:
-        prefix = options.subfolder.replace("\\", "/").strip("/") + "/"
+    if prefix := options.subfolder_prefix:
         inside = np.array([path.startswith(prefix) for path in listing.paths], bool)
         listing = listing.keep(inside, "outside `subfolder`")
     else:
@@ -210,8 +211,10 @@ def _label_tree(
                 "Choose with `labels_from: label_files` or `labels_from: top_folder`.",
                 fatal=True,
             )
-    elif not folders and report.label_warnings:  # metadata that cannot be read is the only source of labels
-        remedy = "Give that file as the path, where options can choose its columns, or set `labelled: false`."
+    elif report.label_warnings and (len(folders) < 2 or look_like_batches(folders)):
+        # The folders are no classes, so metadata that cannot be read is the only source of labels.
+        otherwise = "labels_from: top_folder" if folders else "labelled: false"
+        remedy = f"Give that file as the path, where options can choose its columns, or set `{otherwise}`."
         report = report.with_label_warning(f"{report.label_warnings[0].text} {remedy}", fatal=True)
     report = report.replace(labels_from=source, label_files=report.label_files + len(used))
     settled = bool(from_files or options.labels_from or report.label_warnings)

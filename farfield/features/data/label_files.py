@@ -45,30 +45,39 @@ def split_sample_name(path: str) -> tuple[str, str]:
 
 
 def find_label_files(tree: FileTree, options: Dataset) -> list[str]:
-    """Name the metadata files, and the sidecars that share their key with an image."""
+    """Name the metadata files, and the sidecars that share their key with an image, within `subfolder`."""
     if options.labels_from in FOLDER_SOURCES:
         return []
     suffixes = (".json",) if options.label_column else SIDECAR_SUFFIXES
     sidecars = {name for name in tree.others if name.endswith(suffixes)}
     keys = {split_sample_name(image)[0] for image in tree.images} if sidecars else set()
     beside = {name for name in sidecars if split_sample_name(name)[0] in keys}
-    return sorted(beside.union(filter(_is_metadata, tree.others)))
+    names, prefix = sorted(beside.union(filter(_is_metadata, tree.others))), options.subfolder_prefix
+    above = {name for name in names if _is_metadata(name) and prefix.startswith(name[: name.rfind("/") + 1])}
+    return [name for name in names if name.startswith(prefix) or name in above]
 
 
-def parse_label_files(tree: FileTree, names: Sequence[str], options: Dataset) -> tuple[Metadata, Sidecars]:
-    """Read and parse the files that `find_label_files` named."""
+def parse_label_files(
+    tree: FileTree, names: Sequence[str], options: Dataset
+) -> tuple[Metadata, Sidecars, str | None]:
+    """Parse the files that `find_label_files` named. Also say why the sidecars are ambiguous, if they are."""
     metadata = {
         name: _parse_metadata(name, data, options)
         for name, data in tree.read(list(filter(_is_metadata, names)), MAX_LIST_BYTES)
     }
-    sidecars = defaultdict(list)
+    sidecars, ambiguity = defaultdict(list), None
     for name, data in tree.read([name for name in names if not _is_metadata(name)], _MAX_SIDECAR_BYTES):
-        sidecars[name].append(_parse_sidecar(f"{tree.location}/{name}", data, options.label_column))
-    return metadata, dict(sidecars)
+        try:
+            sidecars[name].append(_parse_sidecar(f"{tree.location}/{name}", data, options.label_column))
+        except InputError as error:
+            if options.label_column:
+                raise
+            ambiguity = ambiguity or str(error)
+    return metadata, dict(sidecars), ambiguity
 
 
 def match_label_files(
-    tree: FileTree, images: Sequence[str], metadata: Metadata, sidecars: Sidecars
+    tree: FileTree, images: Sequence[str], metadata: Metadata, sidecars: Sidecars, ambiguity: str | None
 ) -> tuple[list[int], FileLabels | None, ReadReport]:
     """Give the images of one tree their labels.
 
@@ -77,6 +86,8 @@ def match_label_files(
     """
     matched = _match_sidecars(images, sidecars)
     by_row, report = _labels_by_occurrence(tree.location, images, matched, sidecars)
+    if ambiguity:
+        report = report.with_label_warning(ambiguity, fatal=True)
     rows, labels = list(by_row), None
     used = sorted(set(filter(None, matched)))
     if not (used and isinstance(tree, ArchiveTree)):
@@ -95,18 +106,24 @@ def _is_metadata(path: str) -> bool:
 def _parse_metadata(name: str, data: bytes, options: Dataset) -> dict[str, str] | str:
     """Return the raw labels by image path, or else the reason why this file cannot be read."""
     try:
-        entries = parse_list(name, decode_text(data, name), Dataset(label_column=options.label_column))
-        entries.report.check_labels(labels_are_used=True)
+        return _metadata_labels(name, decode_text(data, name), options.label_column)
     except InputError as error:
         if options.label_column or options.labels_from == "label_files":
             raise
         return str(error)
+
+
+def _metadata_labels(name: str, text: str, label_column: str | None) -> dict[str, str]:
+    entries = parse_list(name, text, Dataset(label_column=label_column))
+    entries.report.check_labels(labels_are_used=True)
     folder = posixpath.dirname(name)
     labels: dict[str, str] = {}
     for path, label in zip(entries.paths, entries.labels, strict=True):
         image = normalise_name(posixpath.normpath(posixpath.join(folder, posix_path(path))))
-        if image in labels and to_label(labels[image]) != to_label(label):
-            label = SEVERAL
+        if label == SEVERAL or (image in labels and to_label(labels[image]) != to_label(label)):
+            raise InputError(
+                f"{name} gives {image} two labels. Keep one of its rows, or set `labelled: false`."
+            )
         labels[image] = label
     return labels if any(map(to_label, set(labels.values()))) else {}
 
@@ -119,9 +136,6 @@ def _match_metadata(
     for name, content in metadata.items():
         if isinstance(content, str):
             report = report.with_label_warning(f"A metadata file is not used. {content}")
-        elif clash := next((image for image, label in content.items() if label == SEVERAL), None):
-            text = f"{name} gives {clash} two labels. Keep one of its rows, or set `labelled: false`."
-            report = report.with_label_warning(text, fatal=True)
         elif content:
             by_image |= content
             used.append(name)

@@ -160,5 +160,5 @@ def name_integers(labels: Labels, names: Sequence[str] | Mapping[int, str], what
                 message += " If the labels start at 1, number the names in a file, as in `1 cat`."
             raise InputError(message)
     renamed = [by_number[int(label)] if is_integer(label) else label for label in labels.names]
-    merged = Labels.parse([*renamed, None])
+    merged = Labels.of([*(normalise_name(name).strip() or None for name in renamed), None])
     return Labels(merged.names, merged.codes[labels.codes])

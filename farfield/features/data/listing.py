@@ -221,7 +221,7 @@ class Listing:
 
     @property
     def own_paths(self) -> Array:
-        """Return the paths as their containers give them. Seeded samples and splits go by these."""
+        """Return the paths without a container's prefix or `#2`. Seeded samples and splits go by these."""
         return self.paths if self.inner_paths is None else self.inner_paths
 
     @property

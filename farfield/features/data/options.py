@@ -68,7 +68,7 @@ class Dataset(ReadingOptions):
     labels_from: Literal["top_folder", "parent_folder", "folder_path", "label_files"] | None = None
     """Where the labels are, if that is ambiguous: in each image's top folder, the folder that holds it, or
     its whole folder path; or in a metadata file or a file beside each image. `label_files`
-    also confirms the labels of a list, table or array as they are written."""
+    also confirms labels of a list, table or array that look alike."""
     labelled: bool = True
     """False ignores whatever labels the set has."""
     path_column: str | None = None
@@ -115,6 +115,11 @@ class Dataset(ReadingOptions):
         except re.error as error:
             raise ValueError(f"this is not a regular expression: {error}") from None
         return pattern
+
+    @property
+    def subfolder_prefix(self) -> str:
+        """Return what the paths within `subfolder` start with, or an empty string if none is set."""
+        return self.subfolder.replace("\\", "/").strip("/") + "/" if self.subfolder else ""
 
     def refuse_conflicts(self) -> None:
         """Raise `InputError` for an option that the other options leave without effect."""

@@ -47,7 +47,7 @@ class Feature:
         return Feature(**settings)
 
     def settings(self) -> JsonObject:
-        """Return its part of a key. A field that is added later stays out while it has its default."""
+        """Return the fields that enter an embedding's key."""
         return keyed_fields(self, always=("layer", "pool"))
 
 

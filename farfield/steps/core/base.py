@@ -183,7 +183,7 @@ class Job(Generic[SomeStep]):
 
     @property
     def slot(self) -> tuple[str, str | None, str | None, str | None]:
-        """Return its place in a catalog: step, model, data set and part."""
+        """Return the job's catalog entry: its step, model, data set and part."""
         return self.step.name, self.model, self.dataset, self.part
 
     @property

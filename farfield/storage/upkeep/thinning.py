@@ -142,7 +142,7 @@ def _save_rows_by_extractor(
 
 
 def _importer(blocks: Blocks, entry: Entry) -> str:
-    """Make an extractor id for imported rows, which have none, from their model's name and their widths."""
+    """Identify precomputed embeddings by the model's name and the widths of its arrays."""
     return digest_json([entry.model, {name: layout.shape[1:] for name, layout in blocks.layouts.items()}])
 
 

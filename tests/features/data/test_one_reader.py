@@ -327,3 +327,41 @@ def test_what_the_manual_does_not_promise_needs_an_option(name, text, option):
         read(name)
     listing = read(name, **option)
     assert list(zip(listing.paths, listing.labels, strict=True)) == [("0.png", "7"), ("1.png", "7")]
+
+
+@pytest.mark.parametrize("path", ["a", "a.zip", "a.tar"])
+def test_ambiguous_sidecars_matter_only_where_labels_are_used(path):
+    write(path, {"0.png": png(0), "0.json": json.dumps({"label": "ash", "class": "elm"})})
+    with pytest.raises(InputError, match="label_column"):
+        read(path)
+    assert len(read(path, labelled=False)) == len(read_dataset(Dataset(path=path), needs_labels=False)) == 1
+
+
+@pytest.mark.parametrize(
+    "outside", [{"test/0.cls": "3"}, {"test/metadata.csv": "file_name,label\n0.png,a\n0.png,b\n"}]
+)
+def test_label_files_outside_the_subfolder_are_not_read(outside):
+    metadata = as_csv(("file_name", "label"), ("0.png", "cat"), ("1.png", "dog"))
+    files = {
+        "train/0.png": png(0),
+        "train/1.png": png(1),
+        "train/metadata.csv": metadata,
+        "test/0.png": png(2),
+    }
+    assert list(read(write("a.zip", files | outside), subfolder="train").labels) == ["cat", "dog"]
+
+
+def test_metadata_with_two_labels_for_an_image_yields_to_class_folders_but_not_to_batches():
+    def tagged(first, second):
+        rows = [("file_name", "label"), (f"{first}/0.png", "x"), (f"{first}/0.png", "y")]
+        files = {f"{first}/0.png": png(0), f"{second}/0.png": png(1), "metadata.csv": as_csv(*rows)}
+        return read(write(f"set-{first}", files))
+
+    assert list(tagged("cat", "dog").labels) == ["cat", "dog"]
+    with pytest.raises(InputError, match="two labels"):
+        tagged("batch1", "batch2")
+
+
+def test_class_names_are_taken_as_typed():
+    write("a", {"0/0.png": png(0), "1/0.png": png(1)})
+    assert list(read("a", class_names=["-1", "2.0"]).labels) == ["-1", "2.0"]

@@ -186,11 +186,11 @@ def test_class_folders_that_agree_with_their_metadata_keep_their_names():
 
 
 def test_metadata_that_cannot_be_read_never_leaves_a_set_unlabelled():
-    images("flat/a.png", "nested/ash/a.png")
+    images("flat/a.png", "nested/ash/a.png", "nested/oak/a.png")
     for folder in ("flat", "nested"):
         put(f"{folder}/metadata.csv", "label,photo\nelm,a.png\n")
     assert "metadata.csv" in refusal("flat") and labels("flat", labelled=False) == [None]
-    assert labels("nested") == ["ash"] and "metadata file is not used" in notes("nested")
+    assert labels("nested") == ["ash", "oak"] and "metadata file is not used" in notes("nested")
 
 
 def test_unlabelled_images_beside_something_like_labels():
