@@ -25,8 +25,13 @@ def decode_text(data: bytes, name: str) -> str:
     detected = json.detect_encoding(data)
     for encoding in ("utf-8", "cp1252") if detected == "utf-8" else (detected,):
         with contextlib.suppress(UnicodeDecodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                return re.sub("\r\r?\n?", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
+            text = re.sub("\r\r?\n?", "\n", data.decode(encoding))
+            if "\0" in text:
+                line = text.count("\n", 0, text.index("\0")) + 1
+                raise InputError(
+                    f"{name} is not text: line {line} has a NUL byte. Save it as UTF-8 without one."
+                )
+            return text.replace("\ufeff", "").removesuffix("\x1a")
     raise InputError(f"{name} is not text in an encoding that farfield reads. Save it as UTF-8.")
 
 

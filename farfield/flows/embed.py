@@ -27,7 +27,7 @@ from farfield.steps.rows import Embedding
 from farfield.storage.pins import MONITOR, Pin, list_pins, pin_paths, write_pin
 from farfield.storage.store import Store
 from farfield.study import Model
-from farfield.study.entries import EntryLike, parse_dataset, parse_model, read_single_set
+from farfield.study.entries import DataLike, EntryLike, parse_dataset, parse_model, read_single_set
 from farfield.study.loading import validate
 from farfield.study.summary import Reading
 
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 def embed(
-    data: EntryLike,
+    data: DataLike,
     model: EntryLike,
     store: str | os.PathLike[str] = "store",
     *,
@@ -54,7 +54,8 @@ def embed(
     Parameters
     ----------
     data
-        A path, or a mapping with `path` and a data set's options. It needs no labels.
+        A path or a pattern, a mapping with `path` and a data set's options, or a list of image files.
+        It needs no labels.
     model
         A timm name, `hf:NAME`, or a study's model entry.
     store
@@ -89,7 +90,7 @@ class EmbedRequest(Options):
 
     @classmethod
     def parse(
-        cls, data: EntryLike, model: EntryLike, store: str | os.PathLike[str], on_error: str | None = None
+        cls, data: DataLike, model: EntryLike, store: str | os.PathLike[str], on_error: str | None = None
     ) -> "EmbedRequest":
         """Validate the arguments of `embed`, without reading any data."""
         fields = {"data": parse_dataset(data, on_error), "model": parse_model(model), "store": store}

@@ -53,17 +53,9 @@ def listing_at_hand(results: Results, dataset: str) -> Listing | None:
         return None
     options = study.train if options.hold_out and study.train else options
     info = results.view.summary.datasets[dataset]
+    decoding = {"exif_rotation": info.exif_rotation, "pixel_range": info.pixel_range}
     try:
-        return read_dataset(
-            options.model_copy(
-                update={
-                    "labelled": options.labelled and bool(options.classes or options.limit_per_class),
-                    "exif_rotation": info.exif_rotation,
-                    "pixel_range": info.pixel_range,
-                }
-            ),
-            needs_labels=False,
-        )
+        return read_dataset(options.model_copy(update=decoding), needs_labels=False)
     except FarfieldError:
         return None
 

@@ -1,14 +1,18 @@
 """Data sets and models that are given without a study file, as `init`, `embed` and `score` take them."""
 
 import itertools
+import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from farfield._utils.files import cache_folder
+from farfield._utils.hashing import digest_json
 from farfield.errors import InputError, abbreviate
 from farfield.features.data.checks import content_notes
 from farfield.features.data.labels import objects
@@ -24,12 +28,15 @@ from farfield.study.summary import DatasetInfo, Reading
 
 EntryLike = str | os.PathLike[str] | Mapping[str, Any]
 """A data set or a model as a study gives it: in short, as a mapping, or as that mapping's YAML."""
+DataLike = EntryLike | Iterable[str | os.PathLike[str]]
 
 log = logging.getLogger(__name__)
 
 
-def parse_dataset(data: EntryLike, on_error: str | None = None) -> Dataset:
-    """Validate a data set's entry, without reading the data."""
+def parse_dataset(data: DataLike, on_error: str | None = None) -> Dataset:
+    """Validate a data set's entry or a list of image files, without reading the data."""
+    if isinstance(data, Iterable) and not isinstance(data, str | Mapping):
+        data = {"path": _write_list(data), "root": Path.cwd()}
     if isinstance(data, str) and data.startswith("{") and not os.path.lexists(data):
         data = yaml_text.parse(data, "The data set")[0]
     fields = dict(data) if isinstance(data, Mapping) else {"path": data}
@@ -38,6 +45,21 @@ def parse_dataset(data: EntryLike, on_error: str | None = None) -> Dataset:
         raise InputError("The data set needs a `path`, and no `hold_out`, which splits a study's train set.")
     refuse_options(options, ["group_column", "group_pattern"], "without `hold_out`")
     return options
+
+
+def _write_list(files: Iterable[str | os.PathLike[str]]) -> Path:
+    """Save a list of image files in the cache folder, under a path that the same list gets again."""
+    listed = list(files)
+    if not listed or not all(isinstance(file, str | os.PathLike) for file in listed):
+        raise InputError("A list of images must hold the paths of their files, and at least one.")
+    paths = [os.fspath(file) for file in listed]
+    manifest = cache_folder("lists") / digest_json([str(Path.cwd()), paths]) / "files.jsonl"
+    if not manifest.exists():
+        manifest.parent.mkdir(parents=True, exist_ok=True)
+        staged = manifest.with_name(uuid.uuid4().hex)
+        staged.write_text("".join(json.dumps({"path": path}) + "\n" for path in paths))
+        staged.replace(manifest)
+    return manifest
 
 
 def parse_model(model: EntryLike) -> Model:

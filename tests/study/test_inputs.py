@@ -9,6 +9,7 @@ from PIL import Image
 import farfield
 from farfield.errors import InputError
 from farfield.features.data import fingerprints
+from farfield.report.rendering import listing_at_hand
 from farfield.study import load_study
 from support import cli
 
@@ -48,13 +49,20 @@ def test_doubts_about_the_labels_of_an_ood_set_stop_nothing(images):
 def test_a_pixel_range_is_keyed_and_exported(images):
     for file in images.folder.glob("data/*/*/*.png"):
         Image.fromarray(np.asarray(Image.open(file).convert("L"), np.uint16) * 16).save(file)
-    assert any("pixel_range: [0, 4095]" in note for note in images.run()["notes"])
+    with pytest.raises(InputError, match=r"pixel_range: \[0, 4095\]"):
+        images.run()
+    images.edit(pixel_range=[0, 65535]).run()
     record = images.edit(pixel_range=[0, 4095]).run()
     assert record["images_embedded"] == 42 and not record["notes"]
     results = images.results()
     detector = farfield.export(results, images.folder / "detector", detector="md", beta=0, accept=0.5)
     scores = [verdict.score for verdict in detector.score(sorted(images.folder.glob("data/val/*/*.png")))]
     np.testing.assert_allclose(scores, results.scores("tiny", "val", "md").sel(beta=0), rtol=1e-3)
+
+
+def test_pages_find_the_images_of_a_set_with_label_options(images):
+    images.edit(train={"path": "data/train", "labels_from": "top_folder"}).run()
+    assert len(listing_at_hand(images.results(), "train")) == len(images.scan().images["train"].listing)
 
 
 def with_sets(study, **sets):
@@ -95,6 +103,16 @@ def test_reread_finds_a_change_that_left_no_trace(arrays, monkeypatch):
     np.load(file, mmap_mode="r+")[0] += 1
     assert "Nothing to do" in cli("plan", arrays.file)[1]
     assert "the file of odd changed" in cli("plan", arrays.file, "--reread")[1]
+
+
+def test_a_write_through_an_open_memory_map_is_noticed(arrays):
+    np.save(arrays.folder / "odd.npy", np.random.default_rng(0).normal(size=(9, 8)))
+    rows = np.load(arrays.folder / "odd.npy", mmap_mode="r+")
+    rows += 0  # its pages are now dirty, so that another write changes no time
+    with_sets(arrays, ood={"odd": "odd.npy"}).run()
+    assert "Nothing to do" in cli("plan", arrays.file)[1]
+    rows[4] += 1
+    assert "the file of odd changed" in cli("plan", arrays.file)[1]
 
 
 def test_options_on_a_held_out_set_are_applied(images):

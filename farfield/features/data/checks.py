@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from farfield._utils.arrays import Array
-from farfield.errors import abbreviate, pluralise
+from farfield.errors import InputError, abbreviate, pluralise
 from farfield.features.data.fingerprints import cached
 from farfield.features.data.labels import FOLDER_SOURCES, lookalikes, to_label
-from farfield.features.data.listing import LabelWarning, Listing, ReadReport
+from farfield.features.data.listing import Listing, ReadReport
 from farfield.features.data.names import normalise_name, split_in, valid_text
 from farfield.features.data.options import Dataset
 
@@ -87,37 +87,32 @@ def look_like_batches(names: Sequence[str]) -> bool:
 
 
 def check_layout(listing: Listing, options: Dataset) -> ReadReport:
-    """Return the listing's report, with warnings about masks, odd class names and odd folders."""
-    report, names = listing.account, listing.classes.names
-    if note := _mask_warning(listing.own_paths):
-        report = report.with_warning(note)
-    label_warnings = list(_class_warnings(names, options))
-    if options.labels_from is None and _is_by_top_folder(report):
-        folders = {path.rpartition("/")[0] for path in listing.own_paths} - {""}
-        tops = sorted({normalise_name(folder.partition("/")[0]) for folder in folders})
-        splits = [name for name in tops if split_in(name) or name.lower() in _NOT_PICTURES]
-        # One such name among many is a class, as `train` is among vehicles.
-        if len(splits) == len(tops) > 0 or (len(splits) > 1 and 2 * len(splits) >= len(tops)):
-            report = report.with_warning(
-                f"The top folders look like splits, and are read together: {abbreviate(tops)}. Point "
-                f"at one. {_CONFIRM}"
-            )
-        else:
-            label_warnings += _folder_warnings(tops, folders)
-    elif (
-        not names
-        and options.labelled
-        and len({path.rpartition("/")[0] for path in listing.own_paths}) > 1
-        and listing.storage == "files"
-    ):
-        label_warnings.append(
-            LabelWarning(
-                "The images have no labels, but lie in several folders. If those are the classes, "
-                "set `labels_from: parent_folder`."
-            )
+    """Return the listing's report, with a fatal warning for masks, and for odd folders or class names.
+
+    `labels_from` confirms them all, and `classes` confirms the folders and names.
+    """
+    report, names, problems = listing.account, listing.classes.names, list[str]()
+    if options.labelled and not (options.labels_from or options.classes):
+        if _is_by_top_folder(report):
+            problems += _folder_problems(listing.own_paths)
+        if len(names) > 1:
+            source = "top_folder" if _is_by_top_folder(report) else "label_files"
+            problems += [
+                f"{problem} If it is a class, set `labels_from: {source}`."
+                for problem in _name_problems(names)
+            ]
+    if (masks := _mask_warning(listing.own_paths)) and not options.labels_from:
+        report = report.with_warning(masks)
+        if _is_by_top_folder(report):
+            problems.append(f"{masks} If they are samples, set `labels_from: top_folder`.")
+    for problem in problems:
+        report = report.with_label_warning(problem, fatal=True)
+    in_folders = listing.storage == "files" and options.labelled and not names
+    if in_folders and len({path.rpartition("/")[0] for path in listing.own_paths}) > 1:
+        report = report.with_label_warning(
+            "The images have no labels, but lie in several folders. If those are the classes, "
+            "set `labels_from: parent_folder`."
         )
-    for warning in label_warnings:
-        report = report.with_label_warning(warning.text, fatal=warning.fatal)
     return report
 
 
@@ -134,68 +129,64 @@ def _mask_warning(paths: Array) -> str | None:
     return None
 
 
-def _folder_warnings(tops: Sequence[str], folders: set[str]) -> Iterator[LabelWarning]:
-    """Warn if the top folders look like one class, initials, domains or batches."""
-    listed = abbreviate(tops)
+def _folder_problems(paths: Array) -> Iterator[str]:
+    """Say if the top folders look like splits, one class, initials, domains or batches."""
+    folders = {path.rpartition("/")[0] for path in paths} - {""}
+    tops = sorted({normalise_name(folder.partition("/")[0]) for folder in folders})
     second_level = {tuple(folder.split("/")[:2]) for folder in folders if "/" in folder}
     shared = [name for name, count in Counter(name for _, name in second_level).items() if count > 1]
-    if len(tops) == 1 and len(folders) > 1:
-        yield LabelWarning(
-            f"Everything is one class, {tops[0]!r}. If the classes are inside it, point at it."
+    splits = [name for name in tops if split_in(name) or name.lower() in _NOT_PICTURES]
+    odd = [name for name in tops if name.lower() in _NOT_PICTURES - {"mask"} or name.startswith("_")]
+    listed = abbreviate(tops)
+    # One such name among many is a class, as `train` is among vehicles.
+    if len(splits) == len(tops) > 0 or (len(splits) > 1 and 2 * len(splits) >= len(tops)):
+        yield f"The top folders look like splits: {listed}. Point at one. {_CONFIRM}"
+    elif len(tops) == 1 and len(folders) > 1:
+        yield (
+            f"Everything is one class, {tops[0]!r}. If the classes are inside it, point at it. Otherwise "
+            "set `labels_from: top_folder`."
         )
     elif (
         second_level
         and all(len(top) == 1 and name.lower().startswith(top.lower()) for top, name in second_level)
         and tops[0].isalpha()
     ):
-        yield LabelWarning(
+        yield (
             f"The top folders look like initials: {listed}. If the classes are inside them, set "
             f"`labels_from: folder_path`. {_CONFIRM}"
         )
     elif len(shared) > 1:
-        yield LabelWarning(
-            f"The top folders ({listed}) are the classes, but they share the subfolders "
-            f"{abbreviate(sorted(shared), 4)}. If those are the "
-            f"classes, set `labels_from: parent_folder`. Otherwise set `labels_from: top_folder`."
+        yield (
+            f"The top folders ({listed}) share the subfolders {abbreviate(sorted(shared), 4)}. If those are "
+            "the classes, set `labels_from: parent_folder`. Otherwise set `labels_from: top_folder`."
         )
     elif len(tops) > 1 and look_like_batches(tops) and not tops[0].isdigit():
-        yield LabelWarning(f"The top folders look like batches: {listed}. {_CONFIRM}")
-    elif len(tops) > 1 and (
-        odd := [name for name in tops if name.lower() in _NOT_PICTURES - {"mask"} or name.startswith("_")]
-    ):
-        yield LabelWarning(
+        yield f"The top folders look like batches: {listed}. Set `labelled: false`. {_CONFIRM}"
+    elif len(tops) > 1 and odd:
+        yield (
             f"{abbreviate(odd)} may not be a class. Leave it out with `exclude: '{odd[0]}/*'`, or "
             "confirm it with `labels_from: top_folder`."
         )
 
 
-def _class_warnings(names: Sequence[str], options: Dataset) -> Iterator[LabelWarning]:
-    """Warn about class names that mean no label, or several labels."""
-    if options.classes or options.labels_from or len(names) < 2:
-        return
+def _name_problems(names: Sequence[str]) -> Iterator[str]:
+    """Say if a class name means no label, or several labels."""
     for name in names:
         if _UNLABELLED.fullmatch(name) or name.lower() in _MISSING:
-            yield LabelWarning(
+            yield (
                 f"{name!r} looks like the lack of a label, and not like a class. Name the classes to "
-                "keep with "
-                f"`classes:`, or leave its files out with `exclude:`.",
-                fatal=bool(_UNLABELLED.fullmatch(name)),
+                "keep with `classes:`, or leave its files out with `exclude:`."
             )
     known = set(names)
-    for name in names:
-        parts = re.split(r"\s*[|;,]\s*", name) if re.search("[|;,]", name) else name.split()
-        if len(parts) > 1 and ("|" in name or known.issuperset(parts)):
-            yield LabelWarning(
-                f"{name!r} looks like several labels, but counts as a class of its own. Choose the "
-                "classes to keep with `classes:`."
-            )
-            break
+    listed = [name for name in names if "|" in name or known >= set(re.split(r"\s*[;,]\s*", name)) != {name}]
+    # A few such names are classes, as `tiger cat` is beside `tiger` and `cat`.
+    spaced = [name for name in names if known >= set(name.split()) != {name}]
+    if several := listed or (spaced if 4 * len(spaced) >= len(names) else []):
+        yield f"{several[0]!r} looks like several labels. Choose the classes to keep with `classes:`."
 
 
 def content_notes(listing: Listing, *, labels_are_used: bool) -> Iterator[str]:
-    """Warn about dim 16-bit images, and about one image that is in two classes."""
-    if listing.decoding.pixel_range is None and (warning := _dimness(listing)):
-        yield f"Its {warning}"
+    """Warn about one image that is in two classes."""
     if labels_are_used and len(pairs := _in_two_classes(listing.hashes, listing.classes.codes)):
         first, second = map(valid_text, listing.paths[pairs[0]])
         yield (
@@ -215,18 +206,18 @@ def _in_two_classes(hashes: Array, codes: Array) -> Array:
     return clashes
 
 
-def _dimness(listing: Listing) -> str | None:
-    """Check an evenly spaced sample for 16-bit images that use little of their range."""
+def check_bit_depth(listing: Listing) -> None:
+    """Refuse a set whose 16-bit images would come out nearly black, judging by an evenly spaced sample."""
     spaced = np.arange(0, len(listing), max(1, len(listing) // _SAMPLED_IMAGES))
     rows = [row for row in spaced if not listing.paths[row].lower().endswith(_EIGHT_BIT_SUFFIXES)]
     if not rows or isinstance(listing.detail, tuple):  # raw pixels are bytes
-        return None
-    sample = listing.take(np.array(rows))
+        return
+    sample, pixel_range = listing.take(np.array(rows)), listing.decoding.pixel_range
 
     def measure() -> tuple[str | None, Array]:
-        from farfield.features.data.decoding import dimness_warning, highest_value, read_bytes  # Pillow
+        from farfield.features.data.decoding import bit_depth_problem, read_bytes  # Pillow is slow to import
 
-        return dimness_warning(max(highest_value(data) or 0 for _, data in read_bytes(sample))), np.empty(0)
+        return bit_depth_problem((data for _, data in read_bytes(sample)), pixel_range), np.empty(0)
 
-    warning: str | None = cached(["dimness", sample.content], "1", measure)[0]
-    return warning
+    if problem := cached(["bit depth", sample.content, pixel_range], "1", measure)[0]:
+        raise InputError(problem)

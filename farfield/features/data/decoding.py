@@ -6,10 +6,11 @@ import io
 import logging
 import math
 import os
+import re
 import threading
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,11 @@ MAX_ELONGATION = 1000  # resizing by the shorter side would make a longer image 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "PPM", "AVIF", "JPEG2000", "HEIF")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _MAX_DIM_BITS = 14
+_FULL_RANGE = (0, 65535)
+_RESCALE = "save them with 8 bits, or scaled to all 16"
+_NO_RANGE_IN_COLOUR = (
+    f"`pixel_range` cannot apply to 16-bit colour images, whose low 8 bits are not read: {_RESCALE}"
+)
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -149,7 +155,7 @@ def decode(
         image = _open(data)
         if least_side:
             image.draft(None, (least_side, least_side))
-        image.load()
+        _load(image, decoding)
         return to_rgb(image, decoding)
     except UnidentifiedImageError:
         cause = "it is in no known image format" if data else "the file is empty"
@@ -167,30 +173,57 @@ def load_rgb(image: Image.Image, name: str, decoding: Decoding = DEFAULT_DECODIN
     try:
         _check_size(image)
         with _LOADING:
-            image.load()
+            _load(image, decoding)
         return to_rgb(image, decoding)
     except (OSError, ValueError, SyntaxError) as error:
         raise UndecodableError(f"Cannot decode {name}: {str(error).rstrip('.')}.") from None
 
 
-def highest_value(data: bytes) -> int | None:
-    """Return the brightest pixel of a 16-bit image, or None for any other file."""
-    with contextlib.suppress(Exception):  # `decode` says what is wrong with it
-        if (image := _open(data)).mode.startswith("I"):
-            return int(np.asarray(image).max())
-    return None
+def _load(image: Image.Image, decoding: Decoding) -> None:
+    is_deep_colour = _is_deep_colour(image)
+    if is_deep_colour and decoding.pixel_range not in (None, _FULL_RANGE):
+        raise ValueError(_NO_RANGE_IN_COLOUR)
+    image.load()
+    if is_deep_colour and decoding.pixel_range is None:
+        _warn_if_dim(_highest_colour_value(image), has_colour=True)
 
 
-def dimness_warning(highest: int) -> str | None:
-    """Return a warning if 16-bit values that end at `highest` use little of their range."""
+def bit_depth_problem(files: Iterable[bytes], pixel_range: PixelRange | None) -> str | None:
+    """Explain why the 16-bit images among these files would come out wrong, if they would."""
+    highest, has_colour = 0, False
+    for data in files:
+        with contextlib.suppress(Exception):  # `decode` says what is wrong with it
+            if _is_deep_colour(image := _open(data)):
+                has_colour = True
+                highest = max(highest, _highest_colour_value(image))
+            elif image.mode.startswith("I"):
+                highest = max(highest, int(np.asarray(image).max()))
+    if has_colour and pixel_range not in (None, _FULL_RANGE):
+        return f"{_NO_RANGE_IN_COLOUR}."
+    return None if pixel_range else _dimness(highest, has_colour=has_colour)
+
+
+def _is_deep_colour(unread: Image.Image) -> bool:
+    """Tell whether a file has 16 bits in each of several channels, of which Pillow keeps the high 8."""
+    tiles = getattr(unread, "tile", ())
+    return len(unread.getbands()) > 1 and any(re.search(";16[BLN]", str(tile[3])) for tile in tiles)
+
+
+def _highest_colour_value(image: Image.Image) -> int:
+    """Bound the values of a 16-bit colour image from above, by its high bytes."""
+    return int(np.asarray(image.convert("RGB")).max()) * 256 + 255
+
+
+def _dimness(highest: int, *, has_colour: bool) -> str | None:
+    """Say what to do if 16-bit values that end at `highest` use little of their range."""
     if not 0 < highest < 2**_MAX_DIM_BITS:
         return None
     bits = max(8, 2 * math.ceil(highest.bit_length() / 2))
+    remedy = _RESCALE if has_colour else f"set `pixel_range: [0, {2**bits - 1}]`"
     return (
-        f"16-bit images have values only up to {2**bits - 1:,} of 65,535, so they come out nearly "
-        "black, with "
-        f"at most {2 ** (bits - 8) + 1} grey levels. If they hold {bits}-bit data, set `pixel_range: "
-        f"[0, {2**bits - 1}]`."
+        f"16-bit images have values only up to {2**bits - 1:,} of 65,535, so they come out nearly black, "
+        f"with at most {2 ** (bits - 8) + 1} levels. If they hold {bits}-bit data, {remedy}. If they are "
+        "really that dark, set `pixel_range: [0, 65535]`."
     )
 
 
@@ -218,6 +251,12 @@ def _register_heif() -> None:
     import pi_heif  # it loads libheif, which few sets need
 
     pi_heif.register_heif_opener()
+
+
+def _warn_if_dim(highest: int, *, has_colour: bool) -> None:
+    """Warn of one dim image. It may be a dark frame, so only a dim data set is refused."""
+    if advice := _dimness(highest, has_colour=has_colour):
+        _warn_once(f"Some {advice}")
 
 
 @functools.cache
@@ -249,8 +288,8 @@ def _scaled_to_8_bits(image: Image.Image, pixel_range: PixelRange | None) -> Ima
                 f"its values run from {values.min():g} to {values.max():g}, not within 0 to {white}. "
                 "Give their range with `pixel_range:`"
             )
-        if image.mode != "F" and (warning := dimness_warning(int(values.max()))):
-            _warn_once(f"Some {warning}")
+        if image.mode != "F":
+            _warn_if_dim(int(values.max()), has_colour=False)
     if isinstance(clear := image.info.get("transparency"), int):
         values = np.where(values == clear, white, values)
     levels = (values.clip(black, white) - black) * (255 / (white - black))

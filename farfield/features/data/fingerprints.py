@@ -26,6 +26,9 @@ from farfield.features.data.trees import scan_folder
 FileScan = Callable[[], tuple[Any, Array]]
 """A function that reads files, and returns a JSON value and an array."""
 
+_MAPPED_SUFFIXES = (".npy", ".bin", ".pt", ".safetensors")  # what programs edit through a memory map
+_SAMPLED_BLOCKS, _SAMPLED_BYTES = 32, 4096
+
 
 def file_digests(files: Sequence[str], scope: str) -> Array:
     """Return the digests (N, 16) of local files, reading only those that are new or changed.
@@ -60,7 +63,7 @@ def file_digests(files: Sequence[str], scope: str) -> Array:
 
 
 def file_stamps(files: Sequence[str]) -> Array:
-    """Return each file's times, size, inode and name checksum (N, 5), which change when it does."""
+    """Return each file's times, size, inode and a checksum of its name (N, 5), which change when it does."""
     return np.fromiter(map(_stamp, files), (np.int64, 5), len(files))
 
 
@@ -117,7 +120,7 @@ def cached(key: Any, version: str, compute: FileScan) -> tuple[Any, Array]:
 
 
 def forget_digests() -> None:
-    """Empty the cache, so that every file is read again. A write through `np.memmap` may change no time."""
+    """Empty the cache, so that every file is read again."""
     folder = cache_folder("digests")
     for file in folder.iterdir() if folder.is_dir() else ():
         try:
@@ -149,11 +152,28 @@ def find_rows(wanted: Array, among: Array) -> Array:
 def _stamp(file: str) -> tuple[int, int, int, int, int]:
     encoded = os.fsencode(file)
     try:
+        content = _settle_and_sample(file) if file.endswith(_MAPPED_SUFFIXES) else b""
         status = os.stat(encoded)  # noqa: PTH116 (a million Path objects take longer than the calls)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None
-    name = zlib.crc32(encoded)
-    return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino & (2**63 - 1), name
+    checksum = zlib.crc32(encoded + content)
+    return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino & (2**63 - 1), checksum
+
+
+def _settle_and_sample(file: str) -> bytes:
+    """Flush an array file, and return evenly spaced blocks of it.
+
+    A write through a memory map changes the file's times only if its page is clean, which the flush makes
+    it. The blocks serve file systems that have no clean pages, such as tmpfs.
+    """
+    with Path(file).open("rb", buffering=0) as stream:
+        with contextlib.suppress(OSError):  # a file that cannot be flushed has no pending writes
+            os.fsync(stream.fileno())
+        size, blocks = stream.seek(0, os.SEEK_END), []
+        for start in range(0, size, max(_SAMPLED_BYTES, size // _SAMPLED_BLOCKS)):
+            stream.seek(start)
+            blocks.append(stream.read(_SAMPLED_BYTES))
+    return b"".join(blocks)
 
 
 def _is_old_enough(stamps: Array, now: int) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from farfield._utils.hashing import digest_json
 from farfield.errors import InputError, abbreviate
 from farfield.features.data import published
-from farfield.features.data.checks import check_layout, check_missing_labels, check_spellings
+from farfield.features.data.checks import check_bit_depth, check_layout, check_missing_labels, check_spellings
 from farfield.features.data.class_names import with_class_names
 from farfield.features.data.files import (
     TAR_SUFFIXES,
@@ -112,7 +112,7 @@ def read_dataset(
         options: The set's path and options. One that has no effect raises `InputError`.
         download: Download a torchvision set that is not in the cache.
         needs_labels: Refuse ambiguous labels, and warn about odd ones. `classes` implies it.
-        digests: Hash whole files. If false, they are not opened, and their digests stay zero.
+        digests: Hash whole files, and check their bit depth. If false, they are not opened.
         allow_missing_labels: Take an empty label for -1, instead of refusing it.
         allow_empty: Return an empty listing for a folder without images, instead of raising
             `EmptyDatasetError`.
@@ -130,11 +130,14 @@ def read_dataset(
     listing = select(listing, options)
     report = check_layout(listing, options).check_labels(labels_are_used=labels_are_used)
     listing = listing.replace(account=report, decoding=options.decoding())
-    if listing.storage != "files" or not digests:
+    if not digests:
         return listing
-    selection = [options.classes, options.limit_per_class, options.seed, options.where, options.root]
-    scope = f"{digest_json([*selection, *options.exclude])}/{options.path}"
-    return listing.replace(digests=file_digests(list(listing.files), scope))
+    if listing.storage == "files":
+        selection = [options.classes, options.limit_per_class, options.seed, options.where, options.root]
+        scope = f"{digest_json([*selection, *options.exclude])}/{options.path}"
+        listing = listing.replace(digests=file_digests(list(listing.files), scope))
+    check_bit_depth(listing)
+    return listing
 
 
 def _with_classes(listing: Listing, options: Dataset, allow_missing: bool) -> Listing:
@@ -193,6 +196,8 @@ def _read_entries(path: str, options: Dataset, *, download: bool, allow_empty: b
     if path.startswith("s3://"):
         return _read_files(path, remote_files(path), options)
     files = local_files(path)
+    if files != [path] and all(map(is_image, files)):
+        return _read_matched_images(path, files, options)
     if files != [path] or not Path(path).is_dir():
         return _read_files(path, files, options)
     if Path(path, TINY_IMAGENET_LIST).is_file():
@@ -209,6 +214,13 @@ def _read_entries(path: str, options: Dataset, *, download: bool, allow_empty: b
             raise EmptyDatasetError(f"{path} has no image files. {advice}")
     refuse_options(options, sorted(_FORMAT_OPTIONS - {"label_column"}), f"for a data set such as {path}")
     return read_folder(tree, options)
+
+
+def _read_matched_images(pattern: str, files: Sequence[str], options: Dataset) -> Listing:
+    """List the images that a pattern matches, as part of the folder in which the pattern starts."""
+    refuse_options(options, sorted(_FORMAT_OPTIONS), f"for a data set such as {pattern}")
+    folder = re.split(r"[*{]", pattern)[0].rpartition("/")[0]
+    return read_folder(FileTree(folder, [file.removeprefix(f"{folder}/") for file in files]), options)
 
 
 def _read_shards(tree: FileTree, options: Dataset) -> Listing | None:
@@ -247,7 +259,7 @@ def _read_files(path: str, files: Sequence[str], options: Dataset) -> Listing:
             return listing.replace(account=report_parts(files, listing.account))
     kinds = sorted({Path(file).suffix or "folders" for file in files})
     if any(map(is_image, files)):
-        advice = "Give the folder of the images, or a list of them."
+        advice = "Give the folder of the images, a pattern such as `*.jpg`, or a text file that lists them."
     elif len(kinds) > 1:
         advice = f"It matches files of several kinds: {abbreviate(kinds)}. Choose one, as in `*{kinds[-1]}`."
     else:

@@ -29,6 +29,7 @@ CUB_FILES = {"label": "image_class_labels.txt", "is_training_image": "train_test
 _MAX_TITLE_LINES = 20
 _INVISIBLE = " \t\n\xa0\u200b\u202f\u3000"
 _DELIMITERS = ",;\t|"
+_COMMENT_MARKS = ("#", "```")
 
 _EXTENSION = "|".join(suffix[1:] for suffix in IMAGE_SUFFIXES)
 _SAMPLE = re.compile(rf"""["']?(.+\.(?:{_EXTENSION}))["']?(?:[\s,;|]+(.*))?""", re.IGNORECASE)
@@ -153,7 +154,7 @@ def _table(file: str, text: str, header_line: int, delimiter: str, names: Sequen
             continue
         if cells == names:
             headers.append(f"line {number}")
-        elif cells[0].startswith("#") and not any(map(is_image, cells)):
+        elif cells[0].startswith(_COMMENT_MARKS) and not any(map(is_image, cells)):
             comments.append(delimiter.join(cells))
         elif any(cells[len(names) :]):
             raise InputError(

@@ -365,3 +365,13 @@ def test_metadata_with_two_labels_for_an_image_yields_to_class_folders_but_not_t
 def test_class_names_are_taken_as_typed():
     write("a", {"0/0.png": png(0), "1/0.png": png(1)})
     assert list(read("a", class_names=["-1", "2.0"]).labels) == ["-1", "2.0"]
+
+
+def test_embed_takes_a_list_of_files_or_a_pattern():
+    write("photos", {f"{name}.png": png(n) for n, name in enumerate(["a", "b, c", "d"])})
+    matched = farfield.embed("photos/*.png", TINY, workers=1, quiet=True)
+    chosen = farfield.embed([Path("photos/d.png"), "photos/b, c.png"], TINY, workers=1, quiet=True)
+    assert list(chosen.path.values) == ["photos/d.png", "photos/b, c.png"]
+    np.testing.assert_array_equal(chosen.embedding, matched.embedding[[2, 1]])
+    with pytest.raises(InputError, match=r"e\.png"):
+        farfield.embed(["photos/a.png", "photos/e.png"], TINY)

@@ -5,7 +5,9 @@ import itertools
 import json
 import os
 import pickle
+import struct
 import tarfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +19,8 @@ from PIL import Image
 from farfield.errors import InputError
 from farfield.features.data import fingerprints
 from farfield.features.data.checks import content_notes
-from farfield.features.data.decoding import picture, read_bytes
-from farfield.features.data.options import Dataset
+from farfield.features.data.decoding import decode, picture, read_bytes
+from farfield.features.data.options import Dataset, Decoding
 from farfield.features.data.reader import read_corrupted, read_dataset
 
 _SEEDS = itertools.count()
@@ -222,7 +224,7 @@ def test_unlabelled_images_beside_something_like_labels():
 )
 def test_top_folders_that_are_not_classes(folders, said, option, classes):
     images(*(f"set/{folder}/a.png" for folder in folders.split()))
-    assert said in notes("set")
+    assert said in refusal("set")
     assert read("set", labels_from=option).classes.names == classes and not notes("set", labels_from=option)
 
 
@@ -236,7 +238,7 @@ def test_ordinary_class_folders_give_no_note(folders):
 
 def test_folders_that_are_no_class_or_one_class():
     images("set/heron/a.png", "set/stork/a.png", "set/_unlabeled/a.png", "two/Cat/a.png", "two/cat/b.png")
-    assert "lack of a label" in refusal("set")
+    assert "may not be a class" in refusal("set")
     assert (
         labels("set", exclude="_unlabeled/*")
         == labels("set", classes=["heron", "stork"])
@@ -248,7 +250,7 @@ def test_folders_that_are_no_class_or_one_class():
 
 def test_masks_among_the_images_as_in_busi():
     images("set/benign/benign (1).png", "set/benign/benign (1)_mask.png", "set/normal/normal (1).png")
-    assert "exclude: '*_mask.*'" in notes("set")
+    assert "exclude: '*_mask.*'" in refusal("set") and len(read("set", labels_from="top_folder")) == 3
     assert len(read("set", exclude="*_mask.*")) == 2
     images("other/a/ski_mask.png", "other/b/ski_pole.png")
     assert not notes("other")
@@ -265,13 +267,57 @@ def test_severities_named_by_strength_as_in_imagenet_c_bar():
     assert "docs" in sets[0][2].notes[0]
 
 
-def test_twelve_bit_data_in_sixteen_bit_files():
-    put("set/a.png", png(np.arange(4096, dtype=np.uint16).reshape(64, 64)))
-    (note,) = content_notes(read("set"), labels_are_used=True)
-    assert "17 grey levels" in note and "pixel_range: [0, 4095]" in note
-    listing = read("set", pixel_range=[0, 4095])
-    assert len(np.unique(picture(listing, *next(read_bytes(listing))))) == 256
-    assert not list(content_notes(listing, labels_are_used=True))
+RAMP = np.arange(4096, dtype=np.uint16).reshape(64, 64)
+
+
+def levels(path, **options):
+    listing = read(path, **options)
+    return len(np.unique(picture(listing, *next(read_bytes(listing)))))
+
+
+def colour_png(values):
+    """Encode (H, W, 3) values with 16 bits a channel, which Pillow cannot."""
+    header = struct.pack(">2I5B", values.shape[1], len(values), 16, 2, 0, 0, 0)
+    lines = zlib.compress(b"".join(b"\0" + line.astype(">u2").tobytes() for line in values))
+    chunks = [b"IHDR" + header, b"IDAT" + lines, b"IEND"]
+    framed = (
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def test_twelve_bit_grey_needs_its_range():
+    put("set/a.png", png(RAMP))
+    assert "17 levels" in refusal("set") and "pixel_range: [0, 4095]" in refusal("set")
+    assert (levels("set", pixel_range=[0, 4095]), levels("set", pixel_range=[0, 65535])) == (256, 17)
+    put("set/bright.png", png(RAMP * 16))
+    assert len(read("set")) == 2  # one dark frame among bright ones is a dark frame
+
+
+def test_twelve_bit_colour_is_refused_with_or_without_a_range():
+    put("dim/a.png", twelve_bits := colour_png(np.dstack([RAMP] * 3)))
+    put("full/a.png", colour_png(np.dstack([RAMP * 16] * 3)))
+    assert "save them with 8 bits" in refusal("dim") and "cannot apply" in refusal(
+        "dim", pixel_range=[0, 4095]
+    )
+    assert levels("full") == 256
+    with pytest.raises(InputError, match="cannot apply"):
+        decode(twelve_bits, "a.png", Decoding(pixel_range=(0, 4095)))
+
+
+def test_a_pattern_of_images_reads_as_part_of_its_folder():
+    images("set/ash/a.png", "set/ash/b.jpg", "set/elm/c.png")
+    listing = read("set/*/*.png")
+    assert (list(listing.paths), list(listing.labels)) == (["ash/a.png", "elm/c.png"], ["ash", "elm"])
+    assert list(read("set/ash/*").paths) == ["a.png", "b.jpg"]
+
+
+def test_a_code_fence_is_skipped_and_a_totals_row_or_a_nul_is_named():
+    images("a.png", "b.png")
+    table = "path,label,weight\na.png,ash,1\nb.png,elm,1\n"
+    assert labels(put("fenced.csv", f"```csv\n{table}```\n")) == ["ash", "elm"]
+    assert "Total" in refusal(put("totals.csv", f"{table}Total,,2\n"))
+    assert "line 2 has a NUL" in refusal(put("nul.csv", table.replace("1", "1\0", 1)))
 
 
 def test_one_picture_in_two_class_folders():
@@ -499,13 +545,21 @@ def test_a_refusal_names_the_true_cause(name, text, cause):
         ("img001 3\nimg002 4\na.jpg 1\n", "2 lines, above the first image"),
         ("a.jpg 1\na.jpg 1\n", "repeats an image on 1 line"),
         ("path,label,split\na.jpg,1,train\nb.jpg,1,test\n", "several splits"),
-        ("path,label\na.jpg,Mass\nb.jpg,Effusion|Mass\n", "several labels"),
-        ("path,label\na.jpg,ash\nb.jpg,NaN\n", "lack of a label"),
     ],
 )
 def test_what_a_list_leaves_in_doubt_is_said(text, said):
     images("a.jpg", "b.jpg")
     assert said in notes(put("a.csv", text))
+
+
+@pytest.mark.parametrize(
+    ("label", "said"),
+    [("Effusion|Mass", "several labels"), ("Mass Mass", "several labels"), ("NaN", "lack of a label")],
+)
+def test_a_label_that_is_no_class_is_refused_until_it_is_confirmed(label, said):
+    images("a.jpg", "b.jpg")
+    assert said in refusal(put("a.csv", f"path,label\na.jpg,Mass\nb.jpg,{label}\n"))
+    assert labels("a.csv", labels_from="label_files") == ["Mass", label]
 
 
 def test_coco_with_two_classes_in_an_image():
