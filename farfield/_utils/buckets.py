@@ -1,4 +1,4 @@
-"""Reaching S3, for stores and for data sets alike. Credentials come only from the environment."""
+"""Reaching S3, for stores and for data sets alike. obstore finds the credentials."""
 
 import contextlib
 import os

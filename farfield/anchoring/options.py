@@ -1,8 +1,8 @@
 """What a study says about training a network. This module does not import torch."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from farfield._utils.options import Options
 
@@ -28,6 +28,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "warmup": 0.06,
     },
 }
+_UNUSED_BY_ANCHORING = {"none": ("alpha", "masking", "anchors"), "plain": ("alpha", "masking"), "ram": ()}
 _EXTRA_ANCHORED_EPOCHS = 20
 _FINE_TUNING_SLOWDOWN = 10
 _MIN_BATCH_SIZE, _MIN_STEPS_PER_EPOCH = 16, 32
@@ -60,6 +61,13 @@ class Training(Options):
     warmup: Share | None = None
     """The share of the training over which the rate rises from 0."""
 
+    @model_validator(mode="after")
+    def _options_have_an_effect(self) -> Self:
+        for name in _UNUSED_BY_ANCHORING[self.anchoring]:
+            if getattr(self, name) != Training.model_fields[name].default:
+                raise ValueError(f"`{name}:` has no meaning with `anchoring: {self.anchoring}`. Remove it")
+        return self
+
     def settings(self, images: int | None = None) -> dict[str, Any]:
         """Return every setting that has an effect, with the recipe's defaults for `images` train images."""
         defaults = dict(RECIPES[self.recipe])
@@ -71,7 +79,6 @@ class Training(Options):
             defaults["epochs"] += _EXTRA_ANCHORED_EPOCHS
         if self.pretrained:
             defaults["learning_rate"] /= _FINE_TUNING_SLOWDOWN
-        unused = {"none": {"alpha", "masking", "anchors"}, "plain": {"alpha", "masking"}, "ram": set()}[
-            self.anchoring
-        ]
-        return defaults | self.model_dump(exclude_none=True, exclude=unused)
+        return defaults | self.model_dump(
+            exclude_none=True, exclude=set(_UNUSED_BY_ANCHORING[self.anchoring])
+        )

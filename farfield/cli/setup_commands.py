@@ -62,13 +62,12 @@ def init(
             classes = _show_dataset(name, path, is_ood=name in sets)
             if name == "train":
                 train_classes = classes
-    defaults = [
-        f"{{name: {_RESNET}, timm: {_RESNET}, fuse: true}}",
-        f"{{name: {_DINO_NAME}, hf: {_DINO}, fuse: true}}",
-    ]
-    models = [scalar(name) for name in model] if model else defaults
+    names = model or [_RESNET]
+    models = [f"{{name: {scalar(name)}, timm: {scalar(name)}, fuse: true}}" for name in names]
+    if not model:
+        models.append(f"{{name: {_DINO_NAME}, hf: {_DINO}, fuse: true}}")
     destination.write_bytes(study_text(output, train, val, sets, models).encode())
-    for name in model or [_RESNET]:
+    for name in names:
         _show_model(name, train_classes)
     if not model:
         say(describe_unresolved(TransformersSource(_DINO), Feature()).text(_DINO_NAME))

@@ -11,6 +11,7 @@ from farfield._utils.hashing import JsonObject, digest_json
 from farfield.errors import InputError
 from farfield.features.backbone import Backbone, ReadWeights, local_source
 from farfield.features.data.options import Decoding
+from farfield.features.networks.conflicts import missed_fault
 from farfield.features.networks.options import Feature
 from farfield.features.networks.sources import (
     NetworkIdentity,
@@ -88,7 +89,7 @@ class ResolvedNetwork(Output):
                 identity.architecture, precision=identity.precision, decoding=identity.decoding
             )
         settings = self.artifact.manifest.recipe.settings
-        of_feature = {item.name for item in dataclasses.fields(Feature)}
+        of_feature = {item.name for item in dataclasses.fields(Feature)} | {"rechecked"}
         return Source.from_json({name: value for name, value in settings.items() if name not in of_feature})
 
     def backbone(
@@ -131,8 +132,13 @@ class Resolve(Step[ResolvedNetwork], name="resolve", version=2):
     feature: Feature = unkeyed()
     released: Ref[ResolvedNetwork] | None = unkeyed()
     """What release 0.1.0 recorded of the same model, without checking it."""
+    rechecked: bool = False
+    fault: str | None = unkeyed()
+    """With `rechecked`: what is wrong with the record that the store has under the usual key."""
 
     def cause_when_changed(self, old: Recipe) -> str | None:
+        if self.fault:
+            return self.fault
         if self.released is None or old.key != self.released.key:
             return None
         if self.source.returns_logits:
@@ -175,7 +181,12 @@ def add_resolve(
         read_weights=read_weights,
         feature=feature,
         released=Ref(released_key, ResolvedNetwork) if released_key in graph.done else None,
+        fault=None,
     )
+    if (old := graph.finished(step.ref)) and (
+        fault := missed_fault(source, old.identity, feature, old.embedding or "", old.notes)
+    ):
+        step = dataclasses.replace(step, rechecked=True, fault=fault)
     return graph.add(step, model, part=part)
 
 

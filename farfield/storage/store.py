@@ -44,9 +44,14 @@ Named = tuple[tuple[str, ...], Array]
 """An array with the names of its dimensions."""
 
 
-@functools.cache
 def open_backend(location: str) -> Backend:
-    """Open the backend for a local folder or an `s3://` address, once in each process."""
+    """Open the backend for a folder or an `s3://` address. It is reused until an AWS_* variable changes."""
+    names = [name for name in os.environ if name.startswith("AWS_")] if location.startswith("s3://") else []
+    return _open_backend(location, frozenset((name, os.environ[name]) for name in names))
+
+
+@functools.cache
+def _open_backend(location: str, _settings: frozenset[tuple[str, str]]) -> Backend:
     if location.startswith("s3://"):
         from farfield.storage.s3 import S3Backend
 

@@ -8,8 +8,8 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator, mod
 from farfield._utils.names import CALIBRATION, TRAIN, VAL
 from farfield._utils.options import Location, Options, base_folder
 from farfield.anchoring.options import Training
-from farfield.features.data.options import EmbeddingFile
-from farfield.features.networks.options import INNER, Feature, PreprocessingOptions
+from farfield.features.data.options import EmbeddingFile, refuse_options
+from farfield.features.networks.options import HUB_PREFIXES, INNER, Feature, PreprocessingOptions
 from farfield.features.networks.sources import NAMED_SOURCES, Source, TimmSource
 from farfield.study.yaml_text import as_scalar, typed
 
@@ -19,6 +19,7 @@ _OPTIONS_OF_KIND = {
     "embeddings": set(),
     "training": {"revision", "decoding", *_EXTRACTION, *PreprocessingOptions.model_fields},
 }
+_TIMM_WEIGHT_KEYS = {"file", "url", "state_dict", "hf_hub_id", "hf_hub_filename"}
 
 
 def _printable(name: str) -> str:
@@ -38,6 +39,18 @@ def require_distinct(*groups: Any) -> None:
             why = "is reserved" if name in (TRAIN, VAL, CALIBRATION) else "is used twice"
             raise ValueError(f"the data set name {name!r} {why}. Choose another")
         seen.add(name)
+
+
+def _check_timm_arguments(arguments: dict[str, Any], *, from_registry: bool) -> None:
+    """Refuse timm's own ways to choose weights, since farfield could neither pin those nor notice an edit."""
+    for name in ("pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path"):
+        value = arguments.get(name)
+        names_weights = isinstance(value, dict) and not _TIMM_WEIGHT_KEYS.isdisjoint(value)
+        if value and (from_registry or names_weights or name == "checkpoint_path"):
+            raise ValueError(
+                f"the argument `{name}` is not applied here. Give local weights as `checkpoint:`, a tag or a "
+                "repository in the `timm:` name, and preprocessing as `input_size:`, `mean:` and `std:`"
+            )
 
 
 class Embeddings(Options):
@@ -131,6 +144,23 @@ class Model(PreprocessingOptions):
             raise ValueError(f"`{min(unused)}` has no meaning for a model with `{kinds[0]}`")
         if self.weights is not None and not self.checkpoint:
             raise ValueError("`weights` chooses an entry of a `checkpoint`. Give a file as `checkpoint`")
+        return self
+
+    @model_validator(mode="after")
+    def _options_have_an_effect(self) -> Self:
+        downloads = self.training.pretrained if self.training else self.pretrained and not self.checkpoint
+        name = self.training.arch if self.training else self.timm or ""
+        if not (downloads or name.startswith(HUB_PREFIXES)) or Path(self.hf or "").is_absolute():
+            refuse_options(self, ["revision"], "for a model that takes nothing from the hub")
+        if self.timm:
+            _check_timm_arguments(
+                self.arguments, from_registry=downloads and not name.startswith(HUB_PREFIXES)
+            )
+            if self.input_size and self.arguments.get("img_size", self.input_size) not in (
+                self.input_size,
+                [self.input_size] * 2,
+            ):
+                raise ValueError("`input_size` and the argument `img_size` differ. Keep `input_size` alone")
         return self
 
     @field_validator("fuse", mode="before")

@@ -12,12 +12,16 @@ from farfield._utils.names import CORRUPTIONS, FUSED, VARIANTS
 from farfield._utils.options import Location, Options, base_folder
 from farfield.detectors.registry import DEFAULT_RIVALS, RIVALS
 from farfield.errors import suggestion
-from farfield.features.data.options import Dataset, ReadingOptions
+from farfield.features.data.options import Dataset, ReadingOptions, refuse_options
 from farfield.study.models import Model, Name, require_distinct
 from farfield.study.yaml_text import as_scalar, typed
 
 MAX_BETAS = 1001
 MAX_CANDIDATES = 100
+_IMAGE_OPTIONS = (
+    *("train", "val", "calibration", "ood", "shifted", "probes"),
+    *("sensitivity", "on_error", "exif_rotation", "pixel_range"),
+)
 Beta = Annotated[float, Field(ge=-20, le=20)]
 
 
@@ -262,6 +266,8 @@ class Study(ReadingOptions):
                 raise ValueError(
                     f"the model {model.name!r} embeds images, so the study needs `train:` and `val:`{hint}"
                 )
+        if all(model.embeddings for model in self.models):
+            refuse_options(self, _IMAGE_OPTIONS, "in a study whose models all have `embeddings`")
         splittable = {"val": self.val, "calibration": self.calibration}
         whole = {
             "train": self.train,

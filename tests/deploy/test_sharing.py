@@ -115,7 +115,7 @@ def test_an_export_holds_no_local_path_and_nothing_of_the_last_one(study, tmp_pa
 
 
 def test_a_path_in_timms_arguments_is_not_exported(study, tmp_path):
-    arguments = {"num_classes": 3, "checkpoint_path": str(study.folder / "best.pt")}
+    arguments = {"num_classes": 3, "cache_dir": str(study.folder)}
     other = Study(study.folder / "arguments.yaml").edit(
         **study.fields | {"models": [TINY | {"arguments": arguments}]}
     )

@@ -66,7 +66,7 @@ def test_logits_beside_named_labels_are_a_note_until_head_classes_names_them(tmp
         (["owl", "fox", "cat", "dog"], [2, 3, 0], False, "4 logits, 3 of them train classes"),
         (["owl", "fox", "cat", "elk"], None, True, "lack 1 of the 3 train classes: dog"),
         (["Cat", "Dog", "Owl"], None, True, "name other classes: Cat, Dog, Owl"),
-        (["cat", "dog", "owl", "dog"], [0, 3, 2], True, "the last is used: dog"),
+        (["cat", "dog", "owl", "dog"], None, True, "share the name of a train class: dog"),
         (["a", "b", "c", "d"], None, False, "name other classes"),
     ],
 )

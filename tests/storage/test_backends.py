@@ -15,7 +15,7 @@ from farfield._utils import buckets
 from farfield.errors import StoreError, TransientError
 from farfield.storage import s3
 from farfield.storage.local import LocalBackend
-from farfield.storage.store import Store
+from farfield.storage.store import Store, open_backend
 from farfield.storage.upkeep.verify import verify
 
 pytestmark = pytest.mark.usefixtures("real_fsync")
@@ -45,6 +45,7 @@ class Bucket(BaseHTTPRequestHandler):
     def answer(self):
         server, address = self.server, urlsplit(self.path)
         query = parse_qs(address.query, keep_blank_values=True)
+        server.signature = self.headers["Authorization"]
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if server.faults and self.command in server.failing:
             self.refuse(*server.faults.pop())
@@ -108,6 +109,14 @@ def test_the_first_write_to_a_bucket_raises_its_format(service):
     assert store.exists() and not store.has("key") and service.objects == {marker: b'{"format": 1}'}
     store.backend.create("a", b"")
     assert service.objects[marker] == b'{"format": 2}'
+
+
+def test_renewed_credentials_sign_the_next_request(service, monkeypatch):
+    store = Store("s3://bucket/store")
+    for key in ("expired", "renewed"):
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)
+        assert not store.exists() and f"Credential={key}/" in service.signature
+    assert open_backend(store.location) is open_backend(store.location)
 
 
 def test_a_busy_service_is_retried_for_as_long_as_patience_lasts(service, monkeypatch):

@@ -146,5 +146,6 @@ def test_groups_that_differ_in_case_are_one(arrays):
     ood = {"a": {"path": "m0-near.npz", "group": "far"}, "b": {"path": "m0-far.npz", "group": "Far"}}
     with_sets(arrays, ood=ood).run()
     assert set(arrays.results().leaderboard()["group"]) == {"far"}
+    arrays.edit(models=[*arrays.fields["models"], "resnet18"], train="a", val="b")
     study = load_study(arrays.edit(ood={"c": {"path": "images", "group": "FAR"}}).file)
     assert {entry.group for entry in (study.ood | study.models[0].embeddings.ood).values()} == {"FAR"}

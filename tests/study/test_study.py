@@ -101,6 +101,8 @@ def test_init_writes_a_study_that_loads_and_never_overwrites(tmp_path, monkeypat
         ("resnet18.a1_in1k", "resnet18.a1_in1k", True),
         ("dinov2-small", "facebook/dinov2-small", True),
     ]
+    assert cli("init", "my: photos #1", "--model", "test_resnet", "-o", "named.yaml")[0] == 0
+    assert [(model.timm, model.fuse) for model in load_study("named.yaml").models] == [("test_resnet", True)]
     status, _, err = cli("init", "no", "-o", "sub/s.yaml")
     assert status == 2 and "exists already" in err
 

@@ -17,6 +17,7 @@ from huggingface_hub import errors as hub_errors
 from torch import Tensor, nn
 
 from farfield.errors import InputError, abbreviate, explain, pluralise
+from farfield.features.networks.conflicts import ADAPTER_TENSOR
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "weights")
 _SETTINGS = ("args", "hyper_parameters", "config", "cfg", "pretrained_cfg")
@@ -317,9 +318,10 @@ def _listed(prefixes: Sequence[str]) -> str:
 
 
 def unused_note(names: Sequence[str]) -> str:
-    """Write a note on the tensors of a checkpoint that are not used."""
+    """Write a note on the tensors of a checkpoint that are not used. An adapter's come first."""
     count = pluralise(len(names), "tensor")
-    return f"{count} of the checkpoint left out, as no part of the network: {abbreviate(names, 3)}."
+    listed = abbreviate(sorted(names, key=lambda name: not ADAPTER_TENSOR.search(name)), 3)
+    return f"{count} of the checkpoint left out, as no part of the network: {listed}."
 
 
 def pin_commit(repository: str, revision: str | None, filenames: Sequence[str]) -> str:

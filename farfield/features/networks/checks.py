@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from farfield._utils.arrays import Array
 from farfield.errors import InputError, pluralise
+from farfield.features.networks.conflicts import unused_adapters
 from farfield.features.networks.layout import measure_layout, watching
 from farfield.features.networks.network import Embedder, Network, no_class_token
 from farfield.features.networks.options import Feature
@@ -79,6 +80,8 @@ def check_feature(
     network: Network, feature: Feature, images: Tensor, *, returns_logits: bool
 ) -> FeatureChoice:
     """Measure what `feature` reads, and correct it where the network's defaults would read something else."""
+    if conflicts := [*network.conflicts(), *unused_adapters(network.notes)]:
+        raise InputError(" ".join(conflicts))
     if feature != Feature():
         return _check_pooling(network, feature, images)
     if returns_logits and (head := find_head(network, images)) is not None:
@@ -89,6 +92,9 @@ def check_feature(
         )
     if network.has_pooled_output(images):
         return FeatureChoice(feature, network.default_embedding)
+    if network.has_separate_class_token:
+        token = _check_pooling(network, Feature(pool="token"), images)
+        return dataclasses.replace(token, correction="its embedding should be its class token")
     if measure_layout(network, None, images).prefix_tokens:
         return FeatureChoice(feature, "the class token")
     mean = _check_pooling(network, Feature(pool="avg"), images)
@@ -105,6 +111,10 @@ def _check_pooling(network: Network, feature: Feature, images: Tensor) -> Featur
         [f"{place} runs {layout.calls} times in a pass, and the last is used."] if layout.calls > 1 else []
     )
     if len(layout.shape) == 1:
+        if feature.pool != "avg":
+            raise InputError(
+                f"`pool: {feature.pool}` has no effect, since {place} gives a vector. Remove it."
+            )
         return FeatureChoice(feature, f"the output of {place}", notes=tuple(notes))
     if feature.pool == "token":
         if not layout.prefix_tokens or network.first_token_is_register:
@@ -116,8 +126,11 @@ def _check_pooling(network: Network, feature: Feature, images: Tensor) -> Featur
     correction = None
     axis = network.default_channel_axis(len(layout.shape) + 1)
     if layout.channel_axis is None:
-        notes.append(f"{place} has the shape {layout.shape}, and axis {axis} of it is taken as the channels.")
-    elif layout.channel_axis != axis:
+        raise InputError(
+            f"{place} of {network.architecture} has the shape {layout.shape}, in which farfield cannot tell "
+            "the channels from the positions. Name another layer, in `layer:` or `fuse:`."
+        )
+    if layout.channel_axis != axis:
         axis = layout.channel_axis
         feature = dataclasses.replace(feature, channel_axis=axis)
         correction = f"{place} has its channels on axis {axis}, which should not be pooled"

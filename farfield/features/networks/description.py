@@ -67,6 +67,7 @@ def describe_preprocessing(settings: Mapping[str, Any]) -> str:
     """Put timm's or transformers' preprocessing settings, or a factory's, into a phrase."""
     if "source" in settings:
         return "the factory's transform"
+    settings = settings.get("data_config", settings)
     if "input_size" in settings:
         channels, height, width = settings["input_size"]
         return (
@@ -118,8 +119,11 @@ def match_head(count: int, logit_classes: Sequence[str], train_classes: Sequence
         columns = [column[name] for name in train_classes]
         uses = Counter(logit_classes)
         if repeated := [name for name in train_classes if uses[name] > 1]:
-            description = f"{logits}. Of those that share a name, the last is used: {abbreviate(repeated, 3)}"
-            return HeadMatch(columns, description, is_surprising=True)
+            description = (
+                f"not used, since several of its {logits} share the name of a train class: "
+                f"{abbreviate(repeated, 3)}. Tell them apart with `head_classes:`"
+            )
+            return HeadMatch(None, description, is_surprising=True)
         share = "all" if count == len(columns) else f"{len(columns):,}"
         return HeadMatch(columns, f"{logits}, {share} of them train classes")
     if len(missing) < len(train_classes):

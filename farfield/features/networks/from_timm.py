@@ -22,9 +22,9 @@ from farfield.features.networks.description import (
     match_head,
 )
 from farfield.features.networks.network import Network
-from farfield.features.networks.options import Feature
+from farfield.features.networks.options import HUB_PREFIXES, Feature
 from farfield.features.networks.sources import Source, TimmSource, TrainedSource
-from farfield.features.networks.timm_names import HUB_PREFIXES, canonical_name
+from farfield.features.networks.timm_names import canonical_name
 
 _WEIGHT_FILES = ("model.safetensors", "open_clip_model.safetensors", "pytorch_model.bin")
 
@@ -95,12 +95,13 @@ def _load_checkpoint(source: Source, model: Any, name: str, commit: str | None) 
     if changes:
         model, _ = create(source, **changes)
     config = _for_channels(data_config(model, source.preprocessing), channels)
-    notes = _ignored_settings(checkpoint.settings, source, name, config)
+    conflicts = _unused_settings(checkpoint.settings, source, model, name, config)
     try:
-        notes += load_weights(model, weights, heads)
+        notes = load_weights(model, weights, heads)
     except InputError as error:
-        raise InputError(" Also, ".join([str(error), *notes])) from None
-    return adapt(model, name, config, revision=commit, entry=weights.entry, notes=notes)
+        raise InputError(" ".join([str(error), *conflicts])) from None
+    details = {"entry": weights.entry, "notes": notes, "conflicts": lambda: conflicts}
+    return adapt(model, name, config, revision=commit, **details)
 
 
 def data_config(model: nn.Module, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,14 +127,15 @@ def _for_channels(config: dict[str, Any], channels: int) -> dict[str, Any]:
     return config | grey | {"input_size": [1, *config["input_size"][1:]]}
 
 
-def _ignored_settings(
-    saved: Mapping[str, Any], source: Source, architecture: str, config: Mapping[str, Any]
+def _unused_settings(
+    saved: Mapping[str, Any], source: Source, model: Any, architecture: str, config: Mapping[str, Any]
 ) -> list[str]:
-    """Write notes on training settings in the checkpoint that differ from the defaults in use."""
-    notes = []
-    trained_as = str(saved.get("model")).partition(".")[0]
+    """Describe the checkpoint's training settings that are not in use, and that the study leaves open."""
+    conflicts = []
+    trained_as = str(saved.get("model"))
+    trained_as = timm.models.get_deprecated_models().get(trained_as, trained_as).partition(".")[0]
     if trained_as != architecture and timm.is_model(trained_as):
-        notes.append(f"the checkpoint was trained as {trained_as}, and is loaded as {architecture}.")
+        conflicts.append(f"The checkpoint was trained as `timm: {trained_as}`, not as {architecture}.")
     size = saved.get("input_size") or saved.get("img_size")
     trained_with = {
         name: saved.get(name) for name in ("mean", "std", "crop_pct", "crop_mode", "interpolation")
@@ -146,20 +148,28 @@ def _ignored_settings(
         if value and name not in source.preprocessing and value != used[name]:
             differing[name] = value * 3 if isinstance(value, list) and len(value) == 1 else value
     if differing:
-        notes.append(
-            f"the checkpoint was trained with `{_as_yaml(differing)}`, but timm's "
-            f"`{_as_yaml({name: used[name] for name in differing})}` is used. Add the former to the "
-            "model to use it."
+        conflicts.append(
+            f"The checkpoint was trained with `{_as_yaml(differing)}`, but timm's default is "
+            f"`{_as_yaml({name: used[name] for name in differing})}`. Add the one that you want to the model."
         )
-    if (pooling := saved.get("gp")) and isinstance(pooling, str) and "global_pool" not in source.arguments:
-        notes.append(
-            f"the checkpoint was trained with `arguments: {{global_pool: {pooling}}}`, which is not set."
+    arguments = dict(saved["model_kwargs"]) if isinstance(saved.get("model_kwargs"), Mapping) else {}
+    poolings = [
+        getattr(part, name, None) for part in model.modules() for name in ("pool_type", "global_pool")
+    ]
+    if isinstance(pooling := saved.get("gp"), str) and pooling and pooling not in poolings:
+        arguments["global_pool"] = pooling
+    if unset := {name: value for name, value in arguments.items() if name not in source.arguments}:
+        conflicts.append(
+            f"The checkpoint was trained with `arguments: {{{_as_yaml(unset)}}}`. Add that to the model, "
+            "or the values that you want."
         )
-    return notes
+    return conflicts
 
 
 def _as_yaml(settings: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}: {value}" for name, value in settings.items())
+    return ", ".join(
+        f"{name}: {list(value) if isinstance(value, tuple) else value}" for name, value in settings.items()
+    )
 
 
 def adapt(model: Any, architecture: str, config: Mapping[str, Any], **details: Any) -> Network:

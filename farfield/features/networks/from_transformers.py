@@ -1,8 +1,10 @@
 """Vision models from transformers, with their own image processors."""
 
+import dataclasses
 import inspect
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,16 @@ from torch import Tensor, nn
 from farfield.errors import InputError, abbreviate, suggestion
 from farfield.features.data.labels import imagenet_synsets
 from farfield.features.networks.checkpoints import pin_commit, refuse_placeholder, unused_note
+from farfield.features.networks.conflicts import ADAPTER_FILE, MERGE_ADAPTER, unapplied_options
 from farfield.features.networks.network import Network, ProcessorTransform
 from farfield.features.networks.sources import Source
 
 _SETTINGS = (
     *("do_resize", "size", "resample", "do_center_crop", "crop_size", "crop_pct"),
     *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
+    "data_config",  # of a timm network
 )
+_TIMM_CLASSIFIER = "TimmWrapperForImageClassification"
 
 
 def load(source: Source) -> Network:
@@ -51,31 +56,41 @@ def load(source: Source) -> Network:
         kind, config=config, output_loading_info=True, ignore_mismatched_sizes=True, dtype=torch.float32
     )
     notes = _check_loading(model, report, source.name)
-    processor = pretrained(transformers.AutoImageProcessor)
+    processor = pretrained(transformers.AutoImageProcessor, config=config)
+    _check_processor(processor, source.name, commit)
     extra = _change_preprocessing(processor, model, source)
     is_grey = getattr(config, "num_channels", 3) == 1
     head = _last_linear(getattr(model, "classifier", model)) if classifies else None
 
-    def outputs(images: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return the last feature map, and the model's own embedding if it has one."""
+    def outputs(images: Tensor) -> tuple[Any, Tensor | None]:
+        """Return the base model's output, and the model's own embedding if it has one."""
         if head is not None:
             return _classifier_input(model, head, images, extra)
         call = getattr(model, "get_image_features", model)  # CLIP's image tower, with its projection
         output = call(pixel_values=images, **extra)
-        return output.last_hidden_state, output.get("image_embeds", output.get("pooler_output"))
+        return output, output.get("image_embeds", output.get("pooler_output"))
 
     def run(images: Tensor) -> tuple[Tensor | None, Tensor]:
-        last_map, pooled = outputs(images)
-        return last_map, last_map[:, 0] if pooled is None else pooled
+        output, pooled = outputs(images)
+        last_map = output.last_hidden_state if head is None else output[0]
+        embedding = last_map[:, 0] if pooled is None else pooled
+        if (token := getattr(output, "cls_token_value", None)) is not None:
+            last_map = torch.cat([token, last_map.flatten(2).mT], 1)
+        return last_map, embedding
+
+    def conflicts() -> Iterator[str]:
+        yield from unapplied_options(source.preprocessing, settings)
+        if transformers.utils.find_adapter_config_file(source.name, revision=commit):
+            yield f"{source.name} holds an adapter beside its network. {MERGE_ADAPTER}"
 
     def save(folder: str) -> None:
         model.save_pretrained(folder)
-        pretrained(transformers.AutoImageProcessor).save_pretrained(folder)
+        pretrained(transformers.AutoImageProcessor, config=config).save_pretrained(folder)
 
     tower = getattr(model, "vision_model", model).base_model
     has_token = any(name.endswith(("cls_token", "class_embedding")) for name, _ in tower.named_parameters())
     settings = json.loads(processor.to_json_string())
-    return Network(
+    network = Network(
         module=model.eval(),
         run=run,
         transform=ProcessorTransform(processor, is_grey),
@@ -92,17 +107,54 @@ def load(source: Source) -> Network:
         default_embedding="the classifier's input" if head else "the model's pooled output",
         no_head=f"{saved_as or 'the model'} is not a plain image classifier",
         notes=notes,
+        conflicts=lambda: list(conflicts()),
+        has_separate_class_token=has_token and config.model_type == "cvt",
     )
+    return _with_timms_forward(network, model.timm_model) if saved_as == _TIMM_CLASSIFIER else network
+
+
+def _with_timms_forward(network: Network, model: Any) -> Network:
+    """Read a wrapped timm classifier through timm, since its wrapper returns only the logits."""
+    from farfield.features.networks.from_timm import adapt
+
+    inner = adapt(model, network.architecture, network.preprocessing["data_config"])
+    names = ("run", "head", "no_head", "default_embedding", "has_pooled_output")
+    layout = ("prefix_tokens", "first_token_is_register", "maps_are_channels_last")
+    return dataclasses.replace(network, **{name: getattr(inner, name) for name in (*names, *layout)})
 
 
 def _check_folder(folder: Path) -> None:
     """Refuse a folder that lacks a config or a processor, or holds placeholders for its weights."""
+    from transformers.utils import is_timm_local_checkpoint
+
     if not (folder / "config.json").is_file():
+        if (folder / ADAPTER_FILE).is_file():
+            raise InputError(f"{folder} holds an adapter, and no network. {MERGE_ADAPTER}")
         raise InputError(f"{folder} has no config.json, so it is not a folder that `save_pretrained` wrote.")
-    if not any(folder.glob("*processor_config.json")):
+    if not any(folder.glob("*processor_config.json")) and not is_timm_local_checkpoint(str(folder)):
         raise InputError(f"{folder} has no image processor. Save it there too, with its `save_pretrained`.")
     for file in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
         refuse_placeholder(file)
+
+
+def _check_processor(processor: Any, name: str, commit: str | None) -> None:
+    """Refuse the model type's usual processor, which transformers gives for a name that it does not know.
+
+    It is right if the saved name is its own in transformers 4, which ends in `FeatureExtractor`.
+    """
+    from transformers.models.auto.image_processing_auto import get_image_processor_config
+
+    loaded = type(processor).__name__
+    saved = get_image_processor_config(name, revision=commit, local_files_only=True).get(
+        "image_processor_type"
+    )
+    if saved and not loaded.startswith(
+        re.sub("(FeatureExtractor|ImageProcessor).*", "ImageProcessor", saved)
+    ):
+        raise InputError(
+            f"The image processor of {name} is a {saved}, which transformers does not have. Set "
+            "`image_processor_type` in its preprocessor_config.json to a current name, or use a `factory:`."
+        )
 
 
 def _change_config(config: Any, source: Source) -> None:
@@ -153,15 +205,15 @@ def _class_names(id2label: Mapping[Any, str]) -> list[str] | None:
 
 def _classifier_input(
     model: Any, head: nn.Module, images: Tensor, extra: dict[str, bool]
-) -> tuple[Tensor, Tensor]:
-    """Run a classifier, and return its last feature map and the input (N, d) of its head."""
-    seen: dict[str, Tensor] = {}
+) -> tuple[Any, Tensor]:
+    """Run a classifier, and return its base model's output and the input (N, d) of its head."""
+    seen: dict[str, Any] = {}
     with (
         head.register_forward_pre_hook(lambda _, inputs: seen.update(embedding=inputs[0])),
-        model.base_model.register_forward_hook(lambda _, __, output: seen.update(last_map=output[0])),
+        model.base_model.register_forward_hook(lambda _, __, output: seen.update(output=output)),
     ):
         model(pixel_values=images, **extra)
-    return seen["last_map"], seen["embedding"]
+    return seen["output"], seen["embedding"]
 
 
 def _change_preprocessing(processor: Any, model: Any, source: Source) -> dict[str, bool]:
@@ -175,7 +227,7 @@ def _change_preprocessing(processor: Any, model: Any, source: Source) -> dict[st
         raise InputError(
             f"`{next(iter(changes))}:` is for timm models. An `hf:` model takes input_size, mean and std."
         )
-    if not size:
+    if not size or not getattr(processor, "size", None):
         return {}
     sizes = {name: value for name, value in dict(processor.size).items() if value}
     scale = size / min(sizes.values())

@@ -59,7 +59,7 @@ def measure_layout(network: Network, layer: str | None, images: Tensor) -> Layer
                 extra_tokens.update(_learned_tokens(tensor))
 
     with watching(network, observe):
-        shapes = _output_shapes(network, layer, images)
+        shapes = list(_output_shapes(network, layer, images))
     where = f"The layer {layer!r}" if layer else "The last map"
     if not shapes:
         raise InputError(f"Name a `layer:` that {network.architecture} runs, to pool its output.")
@@ -76,20 +76,23 @@ def measure_layout(network: Network, layer: str | None, images: Tensor) -> Layer
     return LayerLayout(shape[1:], axis, prefix, suffix, len(shapes))
 
 
-def _output_shapes(network: Network, layer: str | None, images: Tensor) -> list[tuple[int, ...]]:
-    """Record the shape of the layer's output, each time that it runs."""
+def _output_shapes(network: Network, layer: str | None, images: Tensor) -> Iterator[tuple[int, ...]]:
+    """Yield the shape of the layer's output for each time that it runs, even if a later layer then raises."""
     inputs = network.views(images)[0]
     if layer is None:
         last_map, _ = network.run(inputs)
-        return [tuple(last_map.shape)] if isinstance(last_map, Tensor) else []
+        yield from [tuple(last_map.shape)] if isinstance(last_map, Tensor) else []
+        return
     shapes = []
 
     def hook(_layer: nn.Module, _inputs: Any, output: Any) -> None:
         shapes.append(tuple(first_tensor(output, layer).shape))
 
-    with network.layer(layer).register_forward_hook(hook):
-        network.run(inputs)
-    return shapes
+    try:
+        with network.layer(layer).register_forward_hook(hook):
+            network.run(inputs)
+    finally:
+        yield from shapes
 
 
 def _learned_tokens(sequences: Tensor) -> dict[int, tuple[int, int]]:
@@ -149,11 +152,11 @@ def _channel_axis(
 
 
 def _shape_at_twice_the_size(network: Network, layer: str | None, images: Tensor) -> tuple[int, ...] | None:
-    try:
+    shapes: list[tuple[int, ...]] = []
+    with contextlib.suppress(Exception):  # each network refuses another size in a way of its own
         larger = images[:1].repeat_interleave(2, -1).repeat_interleave(2, -2)
-        return _output_shapes(network, layer, larger)[-1]
-    except Exception:  # each network refuses another size in a way of its own
-        return None
+        shapes.extend(_output_shapes(network, layer, larger))
+    return shapes[-1] if shapes else None
 
 
 def inner_layer(network: Network, images: Tensor) -> str:

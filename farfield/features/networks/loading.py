@@ -75,6 +75,8 @@ def load_expected(source: Source, expected: NetworkIdentity, revision: str | Non
     for name, value in vars(identify(source, network)).items():
         if value == getattr(expected, name):
             continue
+        if name == "preprocessing" and not expected.preprocessing:
+            continue  # releases 0.1.0 and 0.2.0 recorded none for a timm network in transformers
         if name == "weights" and weights_digest(network.module.state_dict()) == expected.weights:
             continue  # release 0.1.0 hashed the tensors under the library's names
         raise InputError(

@@ -44,6 +44,8 @@ class Network:
     has_pooled_output: Callable[[Tensor], bool] = lambda images: True
     """Without one, the default embedding is the first token of the last map."""
     first_token_is_register: bool = False
+    has_separate_class_token: bool = False
+    """Whether the library returns the class token apart from the last map, to which `run` joins it."""
     default_embedding: str = "the classifier's input"
     no_head: str = "the network has no classifier"
     """Why `head` is None."""
@@ -51,6 +53,8 @@ class Network:
     """Which part of its checkpoint was loaded."""
     notes: Sequence[str] = ()
     """What loading assumed or left out."""
+    conflicts: Callable[[], Sequence[str]] = tuple
+    """Lists how the study contradicts the network's files. An export that was fitted so still loads."""
 
     @property
     def layers(self) -> dict[str, nn.Module]:
@@ -82,7 +86,14 @@ class ProcessorTransform:
     def __call__(self, image: Image.Image) -> Tensor:
         options = {"do_convert_rgb": False} if self.is_grey else {}
         image = image.convert("L") if self.is_grey else image
-        pixels: Tensor = self.processor(images=image, return_tensors="pt", **options)["pixel_values"][0]
+        inputs = self.processor(images=image, return_tensors="pt", **options)
+        pixels: Tensor = inputs["pixel_values"][0]
+        if pixels.ndim < 3:
+            raise InputError(
+                f"{type(self.processor).__name__} cuts each image into patches, and its network needs "
+                f"{', '.join(inputs)}. farfield passes it one image tensor. Use a variant of fixed "
+                "resolution, or a `factory:` that makes those inputs."
+            )
         return pixels
 
 

@@ -9,6 +9,9 @@ from pydantic import Field
 from farfield._utils.hashing import JsonObject, keyed_fields
 from farfield._utils.options import Options
 
+HUB_PREFIXES = ("hf-hub:", "hf_hub:")
+"""How a timm name starts if it is a repository on Hugging Face."""
+
 
 class PreprocessingOptions(Options):
     """Changes to a checkpoint's own preprocessing."""

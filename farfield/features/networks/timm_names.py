@@ -3,8 +3,7 @@
 import timm
 
 from farfield.errors import InputError, suggestion
-
-HUB_PREFIXES = ("hf-hub:", "hf_hub:")
+from farfield.features.networks.options import HUB_PREFIXES
 
 
 def canonical_name(name: str, *, pretrained: bool) -> str:

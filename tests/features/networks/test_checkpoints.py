@@ -2,6 +2,7 @@
 
 import argparse
 import datetime
+import re
 import warnings
 from pathlib import Path
 
@@ -166,13 +167,50 @@ def test_a_network_with_one_channel_gets_grey_images(load, arguments):
         load(state(0, in_chans=4), arguments={"in_chans": 4})
 
 
-def test_saved_preprocessing_that_differs_is_a_note_until_the_study_states_it(load):
-    trained_with = {"mean": [0.1, 0.2, 0.3], "std": [0.3, 0.3, 0.3]}
-    arguments = argparse.Namespace(model="test_resnet", img_size=48, crop_pct=None, **trained_with)
-    (note,) = load({"state_dict": RAW, "args": arguments}).notes
-    assert "`mean: [0.1, 0.2, 0.3], std: [0.3, 0.3, 0.3], input_size: 48`" in note
-    stated = load({"state_dict": RAW, "args": arguments}, preprocessing=trained_with | {"input_size": 48})
-    assert not stated.notes
+@pytest.mark.parametrize(
+    ("saved", "advice", "choice"),
+    [
+        ({"img_size": 48, "crop_pct": None}, "`input_size: 48`", {"preprocessing": {"input_size": 48}}),
+        ({"mean": [0.1, 0.2, 0.3]}, "`mean: [0.1, 0.2, 0.3]`", {"preprocessing": {"mean": [0.5] * 3}}),
+        ({"gp": "max"}, "`arguments: {global_pool: max}`", {"arguments": {"global_pool": "max"}}),
+        (
+            {"model_kwargs": {"act_layer": "gelu"}},
+            "`arguments: {act_layer: gelu}`",
+            {"arguments": {"act_layer": "gelu"}},
+        ),
+    ],
+)
+def test_saved_settings_that_differ_are_refused_until_the_study_chooses(load, saved, advice, choice):
+    content = {"state_dict": RAW, "args": argparse.Namespace(**{"model": "test_resnet", "gp": "avg"} | saved)}
+    with pytest.raises(InputError, match=re.escape(f"trained with {advice}")):
+        resolve(TimmSource("test_resnet"), load(content), Feature())
+    assert not resolve(TimmSource("test_resnet"), load(content, **choice), Feature()).notes
+
+
+def test_another_architecture_with_the_same_tensors_is_refused(load):
+    network = load({"state_dict": RAW, "args": argparse.Namespace(model="resnet18")})
+    with pytest.raises(InputError, match="trained as `timm: resnet18`"):
+        resolve(TimmSource("test_resnet"), network, Feature())
+
+
+def test_an_adapter_among_the_tensors_is_refused(load):
+    spare = {f"projector.{number}": torch.ones(1) for number in range(4)} | {"fc1.lora_A": torch.ones(2, 96)}
+    with pytest.raises(InputError, match=r"fc1.lora_A.*Merge it"):
+        resolve(TimmSource("test_resnet"), load(RAW | spare), Feature())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"arguments": {"pretrained_cfg_overlay": {"mean": [0.1, 0.1, 0.1]}}},
+        {"arguments": {"pretrained_cfg_overlay": {"file": "mine.pt"}}, "pretrained": False},
+        {"arguments": {"pretrained_cfg": "a2_in1k"}},
+        {"arguments": {"checkpoint_path": "mine.pt"}, "pretrained": False},
+    ],
+)
+def test_timms_own_ways_to_choose_weights_are_refused(options):
+    with pytest.raises(InputError, match="Give local weights as `checkpoint:`"):
+        load_study({"models": [{"timm": "resnet18", **options}], "train": "a", "val": "b"})
 
 
 def test_a_position_embedding_of_another_size_points_to_the_saved_size(load):

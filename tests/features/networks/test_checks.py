@@ -1,13 +1,17 @@
 """What `resolve` measures and refuses. Expected rows come from the libraries' own outputs."""
 
+import json
+
 import numpy as np
 import pytest
+import timm
 import torch
 import transformers
 from torch import nn
 from torchvision import transforms
 
 from farfield.errors import InputError
+from farfield.features.networks.description import describe_preprocessing
 from farfield.features.networks.loading import load_network, resolve
 from farfield.features.networks.network import Embedder, Network
 from farfield.features.networks.options import INNER, Feature
@@ -149,6 +153,93 @@ def test_a_transformers_model_with_one_channel_and_folders_that_lack_a_file(tmp_
     (tmp_path / "preprocessor_config.json").unlink()
     with pytest.raises(InputError, match="no image processor"):
         load_network(source)
+
+
+def vit():
+    return transformers.ViTModel(transformers.ViTConfig(**SIZES))
+
+
+@pytest.mark.parametrize(
+    ("step", "changes"),
+    [
+        ("do_normalize", {"mean": [0.4] * 3}),
+        ("do_normalize", {"std": [0.2] * 3}),
+        ("do_resize", {"input_size": 48}),
+    ],
+)
+def test_preprocessing_that_the_processor_leaves_out_is_refused(tmp_path, step, changes):
+    with pytest.raises(InputError, match=f"`{min(changes)}:` has no effect.*`{step}`"):
+        resolve_and_embed(saved(vit(), tmp_path, {step: False}, preprocessing=changes))
+
+
+def test_an_adapter_is_refused_beside_its_network_and_alone(tmp_path):
+    source = saved(vit(), tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(InputError, match=r"adapter beside its network\. Merge it"):
+        resolve_and_embed(source)
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(InputError, match=r"adapter, and no network\. Merge it"):
+        resolve_and_embed(source)
+
+
+def test_a_processor_loads_under_its_old_name_and_no_other_stands_in_for_it(tmp_path):
+    source, file = saved(vit(), tmp_path), tmp_path / "preprocessor_config.json"
+    expected, settings = resolve_and_embed(source)[3], json.loads(file.read_text())
+    file.write_text(json.dumps(settings | {"image_processor_type": "ViTFeatureExtractor"}))
+    assert resolve_and_embed(source)[3].equal(expected)
+    file.write_text(json.dumps(settings | {"image_processor_type": "MyImageProcessor"}))
+    with pytest.raises(InputError, match="is a MyImageProcessor, which transformers does not have"):
+        load_network(source)
+
+
+@pytest.mark.parametrize("kind", ["TimmWrapperForImageClassification", "TimmWrapperModel"])
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_a_timm_network_that_transformers_saved(tmp_path, kind, name):
+    settings = timm.get_pretrained_cfg(name).to_dict() | {"mean": [0.25] * 3}
+    config = transformers.TimmWrapperConfig(architecture=name, num_labels=3, pretrained_cfg=settings)
+    getattr(transformers, kind)(config).save_pretrained(tmp_path)
+    source = TransformersSource(str(tmp_path))
+    network = load_network(source)
+    resolved, model, images, rows = resolve_and_embed(source, network=network)
+    last_map = model.timm_model.forward_features(images)
+    torch.testing.assert_close(rows, model.timm_model.forward_head(last_map, pre_logits=True))
+    assert (resolved.head is not None) == kind.endswith("Classification")
+    assert "mean 0.25 0.25 0.25" in describe_preprocessing(network.preprocessing)
+    mean = last_map[:, 1:].mean(1) if name == "test_vit" else last_map.mean((2, 3))
+    torch.testing.assert_close(resolve_and_embed(source, AVERAGE, network)[3], mean)
+
+
+@pytest.mark.parametrize("kind", ["CvtModel", "CvtForImageClassification"])
+def test_a_class_token_that_comes_apart_from_the_last_map(tmp_path, kind):
+    config = transformers.CvtConfig(embed_dim=[4, 8, 12], num_heads=[1, 1, 1], depth=[1, 2, 3])
+    source = saved(getattr(transformers, kind)(config), tmp_path)
+    _, model, images, rows = resolve_and_embed(source, Feature(pool="token"))
+    output = model.base_model(images)
+    torch.testing.assert_close(rows, output.cls_token_value[:, 0])
+    torch.testing.assert_close(resolve_and_embed(source, AVERAGE)[3], output.last_hidden_state.mean((2, 3)))
+    resolved, _, _, default = resolve_and_embed(source)
+    assert default.equal(rows) if kind == "CvtModel" else resolved.head
+
+
+def test_a_network_that_takes_patches_is_refused_with_its_inputs(tmp_path):
+    config = transformers.Siglip2VisionConfig(**SIZES, num_patches=4)
+    transformers.Siglip2VisionModel(config).save_pretrained(tmp_path)
+    transformers.Siglip2ImageProcessor(patch_size=16, max_num_patches=4).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"needs pixel_values, .*spatial_shapes.*`factory:`"):
+        resolve_and_embed(TransformersSource(str(tmp_path)))
+
+
+def test_the_channels_of_a_cube_are_measured_or_it_is_refused():
+    layers = nn.Conv2d(3, 8, 1), Apply(lambda maps: maps.movedim(1, 3)), nn.Flatten(), nn.Linear(512, 2)
+    _, model, images, rows = from_factory(nn.Sequential(*layers), Feature("1", "avg"))
+    torch.testing.assert_close(rows, model[0](images).mean((2, 3)))
+    with pytest.raises(InputError, match="cannot tell the channels from the positions"):
+        from_factory(nn.Sequential(nn.AdaptiveAvgPool2d(8), *layers), Feature("2", "avg"))
+
+
+def test_pooling_a_vector_is_refused():
+    with pytest.raises(InputError, match="`pool: max` has no effect"):
+        from_factory(classifier(), Feature("2", "max"))
 
 
 SWIN = random_timm("swin_tiny_patch4_window7_224", 56, depths=[1, 1], num_heads=[1, 2], embed_dim=8)
