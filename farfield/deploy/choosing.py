@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -29,13 +29,16 @@ log = logging.getLogger(__name__)
 
 def choose_and_calibrate(
     results: Results, model: str | None, detector: str | None, beta: float | None, *, for_onnx: bool = False
-) -> tuple[Candidate, Array, str]:
+) -> tuple[Candidate, Array, str, Iterator[Array] | None]:
     """Choose the best detector among those asked for, and ID scores to set its threshold on.
 
-    The scores had no part in the choice. The third result says in words where they come from.
+    The scores had no part in this choice. The third result says in words where they come from. If the caller
+    may have chosen by the results on those same samples, the fourth yields every candidate's scores on them.
     """
     view = results.view
     candidates = _candidates(results, model, detector, beta)
+    everyone = _candidates(results, None, None, None) if len(results.metrics()) else candidates
+    narrowed = len(candidates) < len(everyone)
     if for_onnx:
         candidates = _convertible(view, candidates)
     has_calibration_set = all(
@@ -78,9 +81,12 @@ def choose_and_calibrate(
         ]
 
     dataset = CALIBRATION if has_calibration_set else VAL
+
+    def for_calibrating(values: Array) -> Array:
+        return values[halves(len(values))[1]] if splits else values
+
     scores = scores_of(chosen, dataset)
-    rows = halves(len(scores))[1] if splits else np.arange(len(scores))
-    _refuse_repeats(view, chosen.model, dataset, rows)
+    _refuse_repeats(view, chosen.model, dataset, for_calibrating(np.arange(len(scores))))
     if has_calibration_set:
         source = "the calibration set"
     elif fused and len(candidates) == 1:
@@ -89,7 +95,8 @@ def choose_and_calibrate(
         source = f"{HALF_OF_VAL} that the choice did not see"
     else:
         source = "all of val"
-    return chosen, scores[rows], source
+    seen = (for_calibrating(scores_of(candidate, VAL)) for candidate in everyone)
+    return chosen, for_calibrating(scores), source, seen if narrowed and not has_calibration_set else None
 
 
 def _candidates(
@@ -185,7 +192,7 @@ def _refuse_repeats(view: View, model: str, dataset: str, rows: Array) -> None:
         if repeats := int(np.count_nonzero(find_rows(digests, _digests(view.embedding(model, other))) >= 0)):
             raise InputError(
                 f"{dataset} repeats {pluralise(repeats, 'sample')} of {other}, so a threshold set on it "
-                f"would reject more ID than promised. Remove them from {dataset}, and run again."
+                f"would reject more ID than promised. Run the study again, which leaves them out."
             )
 
 

@@ -105,7 +105,7 @@ class Detector:
         card = self.card
         if card.backbone and not trust_code:
             refuse_code(card.backbone.source, self._folder, self.checksum)
-        self.threshold = Threshold(self._arrays["calibration"], card.accept, card.confidence)
+        self.threshold = Threshold(self._arrays["calibration"], card.accept, card.confidence, card.threshold)
 
         def fit(name: str) -> Gaussians:
             return Gaussians(**with_prefix(name, self._arrays), **getattr(card, name))

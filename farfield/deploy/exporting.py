@@ -34,7 +34,7 @@ from farfield.steps.fits import Fit, StoredFit
 from farfield.steps.fused import FitLayer, FusedScales
 from farfield.steps.heads import Head
 from farfield.steps.networks import Resolve
-from farfield.steps.rivals import FitRival, ScoreRival
+from farfield.steps.rivals import FitRival, LogitOffset, ScoreRival, blocks_with_logits
 from farfield.steps.training import WEIGHTS, Train
 from farfield.study import Study, StudyLike
 from farfield.study.inputs import scan_inputs
@@ -68,7 +68,8 @@ def export(
     folder
         Where to write it. An earlier export there is replaced.
     model, detector, beta
-        Whichever is left out is chosen as for the recommendation.
+        Whichever is left out is chosen as for the recommendation. Without a `calibration` set, naming one
+        lowers the threshold enough to allow for a choice that was made on val.
     accept
         The share of in-distribution images that the threshold accepts, on average.
     weights
@@ -89,8 +90,16 @@ def export(
     _refuse_another_studys_run(results)
     if onnx and (absent := [name for name in _ONNX_PACKAGES if not importlib.util.find_spec(name)]):
         raise InputError(f"Exporting to ONNX needs {', '.join(absent)}: pip install 'farfield[onnx]'.")
-    chosen, scores, source = choose_and_calibrate(results, model, detector, beta, for_onnx=onnx)
+    chosen, scores, source, candidates = choose_and_calibrate(results, model, detector, beta, for_onnx=onnx)
     threshold = _calibrate(results, chosen.model, scores, source, accept, confidence)
+    if candidates:
+        threshold = threshold.after_choice(candidates)
+    if threshold.accept < accept:
+        log.warning(
+            "Val is too small to promise %g%% for a detector that its results may have chosen, so this "
+            "export promises %g%%. Add a `calibration` set, or leave the choice to `export`.",
+            *(100 * accept, 100 * threshold.accept),
+        )
     if not (model or detector or onnx or beta is not None) and has_recommendation(results.view):
         advised = results.recommendation()
         if chosen != (advised.model, advised.detector, advised.beta):
@@ -115,7 +124,7 @@ def export(
             beta=chosen.beta,
             classes=results.view.index(chosen.model, TRAIN).classes,
             width=results.view.embedding(chosen.model, TRAIN).width,
-            accept=accept,
+            accept=threshold.accept,
             confidence=confidence,
             threshold=threshold.value,
             calibrated_on=source,
@@ -218,6 +227,8 @@ def _fitted(results: Results, chosen: Candidate) -> tuple[dict[str, Any], dict[s
         kind = view.summary.detectors[chosen.detector]
         needs, scores = RIVALS[kind].needs, view.load(ScoreRival, chosen.model, VAL, chosen.detector)
         fields = {"kind": kind, "arguments": scores.arguments}
+        if needs.positive_logits:
+            _refuse_inverted(view, chosen)
         if needs.logits:
             head = view.load(Head, chosen.model)
             arrays |= add_prefix("head", {"weight": head.weight, "bias": head.bias, "columns": head.columns})
@@ -231,6 +242,19 @@ def _fitted(results: Results, chosen: Candidate) -> tuple[dict[str, Any], dict[s
         fields[name] = fit and fit.record()
         arrays |= add_prefix(name, vars(fit.gaussians)) if fit else {}
     return fields, arrays
+
+
+def _refuse_inverted(view: View, chosen: Candidate) -> None:
+    """Raise `InputError` if a run fitted a rival to negative top logits as they were."""
+    from farfield.detectors.rivals.base import logit_offset
+
+    if any(entry.model == chosen.model for entry in LogitOffset.entries(view.catalog)):
+        return
+    if logit_offset(blocks_with_logits(view.embedding(chosen.model, VAL), view.load(Head, chosen.model))):
+        raise InputError(
+            f"The top logits of {chosen.model} are negative, which inverted {chosen.detector} in this run. "
+            "Run the study again."
+        )
 
 
 def _fused(view: View, model: str) -> tuple[dict[str, Any], dict[str, Array]]:

@@ -20,6 +20,8 @@ class Needs:
     """The train rows, to learn a state from."""
     train_logits: bool = False
     """The logits of the train rows."""
+    positive_logits: bool = False
+    """Top logits above zero, since it multiplies by them. Negative ones would invert its score."""
     labels: bool = False
     """The labels of the train rows."""
     searches_train: bool = False
@@ -46,16 +48,19 @@ RIVALS = {
     "energy": BuiltIn("Energy", Needs(logits=True), default=True),
     "gen": BuiltIn("GEN", Needs(logits=True), default=True),
     "knn": BuiltIn("KNN", Needs(searches_train=True)),
-    "vim": BuiltIn("ViM", Needs(logits=True, head=True, fits_train=True, train_logits=True)),
+    "vim": BuiltIn(
+        "ViM", Needs(logits=True, head=True, fits_train=True, train_logits=True, positive_logits=True)
+    ),
     "nnguide": BuiltIn(
-        "NNGuide", Needs(logits=True, fits_train=True, train_logits=True, searches_train=True)
+        "NNGuide",
+        Needs(logits=True, fits_train=True, train_logits=True, positive_logits=True, searches_train=True),
     ),
     "scale": BuiltIn("SCALE", Needs(logits=True, head=True, fits_train=True)),
     "react": BuiltIn("ReAct", Needs(logits=True, head=True, fits_train=True)),
     "ash": BuiltIn("ASH", Needs(logits=True, head=True, fits_train=True)),
     "fdbd": BuiltIn("FDBD", Needs(logits=True, head=True, fits_train=True)),
     "nci": BuiltIn("NCI", Needs(logits=True, head=True, fits_train=True)),
-    "neco": BuiltIn("NECO", Needs(logits=True, fits_train=True)),
+    "neco": BuiltIn("NECO", Needs(logits=True, fits_train=True, positive_logits=True)),
     "she": BuiltIn("SHE", Needs(logits=True, fits_train=True, train_logits=True, labels=True)),
 }
 DEFAULT_RIVALS = tuple(name for name, rival in RIVALS.items() if rival.default)

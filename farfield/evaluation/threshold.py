@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,6 +48,8 @@ class Threshold:
         The fraction of ID samples to accept.
     confidence
         The fraction of calibration sets for which that must hold. With None, it holds on average.
+    ceiling
+        The threshold is at most this. `after_choice` sets it.
 
     Examples
     --------
@@ -59,6 +62,7 @@ class Threshold:
     scores: Array
     accept: float
     confidence: float | None = None
+    ceiling: float = math.inf
 
     @classmethod
     def calibrate(
@@ -78,15 +82,37 @@ class Threshold:
             raise TooFewSamplesError(accept, confidence, len(threshold.scores))
         return threshold
 
+    def after_choice(self, candidates: Iterable[Array]) -> "Threshold":
+        """Lower the threshold so that it keeps its promise even if these same samples chose the detector.
+
+        `candidates` yields the scores (N,) of every detector that could have been chosen, in one order of the
+        samples. The promise is made to hold for whichever was luckiest. If even the lowest score is too high
+        for that, `accept` is lowered to what it does keep.
+        """
+        count, generator = len(self.scores), np.random.default_rng(0)
+        # The Bayesian bootstrap: the ID share below rank k is the weight of the k lowest samples, which is
+        # Beta(k, N + 1 - k). Detectors that rank the same samples low are lucky together.
+        weights = generator.standard_exponential((count + 1, max(200, min(4000, 10**7 // count))), np.float32)
+        weights /= weights.sum(axis=0, dtype=np.float64)
+        worst = np.zeros((self.rank, weights.shape[1]))
+        for scores in candidates:
+            order = np.argsort(scores) if len(scores) == count else generator.permutation(count)
+            np.maximum(worst, weights[order[: self.rank]].cumsum(axis=0), out=worst)
+        flagged = worst.mean(1) if self.confidence is None else np.quantile(worst, self.confidence, axis=1)
+        rank = max(1, int(np.count_nonzero(flagged <= 1 - self.accept)))
+        accept = self.accept if flagged[0] <= 1 - self.accept else math.floor(1000 * (1 - flagged[0])) / 1000
+        return Threshold(self.scores, accept, self.confidence, float(self.scores[rank - 1]))
+
     @functools.cached_property
     def rank(self) -> int:
         """Compute the threshold's rank among the scores, counted from 1 at the lowest."""
         count = len(self.scores)
+        highest = count - int(np.count_nonzero(self.scores > self.ceiling))
         if self.confidence is None:
-            return min(math.floor((count + 1) * (1 - self.accept) + 1e-9), count)
+            return min(math.floor((count + 1) * (1 - self.accept) + 1e-9), highest)
         # Rank k flags too much just when fewer than k scores fell below the true quantile.
         risks = bdtr(np.arange(count), count, 1 - self.accept)
-        return int(np.count_nonzero(risks <= (1 - self.confidence) * (1 + 1e-9)))
+        return min(int(np.count_nonzero(risks <= (1 - self.confidence) * (1 + 1e-9))), highest)
 
     @property
     def value(self) -> float:

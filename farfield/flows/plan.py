@@ -8,6 +8,7 @@ from pathlib import Path
 from farfield._utils.display import html_view
 from farfield._utils.hashing import canonical_json
 from farfield._utils.names import TRAIN
+from farfield._utils.notes import by_urgency
 from farfield.errors import FarfieldError, abbreviate, pluralise
 from farfield.features.data.listing import Listing
 from farfield.features.networks.description import ModelDescription
@@ -99,7 +100,7 @@ def plan(study: StudyLike, *, models: Sequence[str] = (), reread: bool = False) 
     return StudyPlan(
         inputs.study.name,
         explain_plan(inputs, planned),
-        [*errors, *inputs.notes, *planned.graph.notes],
+        [*errors, *by_urgency([*inputs.notes, *planned.graph.notes])],
         errors,
         inputs.readings,
         {name: text for name, text in planned.graph.descriptions.items() if not models or name in models},

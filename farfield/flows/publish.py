@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from farfield._utils.hashing import JsonObject, canonical_json, digest_json
 from farfield._utils.names import INNER_LAYER, TRAIN
+from farfield._utils.notes import by_urgency
 from farfield.errors import FarfieldError, NotComputedError, pluralise
 from farfield.flows.run import Plan
 from farfield.steps.embedding.planner import Embed
@@ -57,7 +58,9 @@ def publish_catalog(inputs: StudyInputs, plan: Plan, errors: Mapping[str, str]) 
 
 
 def _outline(inputs: StudyInputs, plan: Plan) -> JsonObject:
-    return dataclasses.replace(summarise(inputs), notes=[*inputs.notes, *plan.graph.notes]).to_json()
+    return dataclasses.replace(
+        summarise(inputs), notes=by_urgency([*inputs.notes, *plan.graph.notes])
+    ).to_json()
 
 
 def fault_entries(inputs: StudyInputs) -> list[Entry]:

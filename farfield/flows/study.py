@@ -10,6 +10,7 @@ from typing import TypedDict
 
 from farfield._utils.display import showing_progress
 from farfield._utils.hashing import JsonObject
+from farfield._utils.notes import by_urgency
 from farfield.errors import (
     InputError,
     RunFailedError,
@@ -214,7 +215,7 @@ class StudyRun:
             refuse_takeover(self.inputs, self.owner)
 
     def log_model_notes(self) -> None:
-        for note in self.run.plan().graph.notes:
+        for note in by_urgency(self.run.plan().graph.notes):
             log.warning(note)
 
     def report_to_prefect(self) -> None:
@@ -242,7 +243,7 @@ class StudyRun:
                 FailureRecord(step=step, model=model, dataset=dataset, error=error)
                 for step, model, dataset, error in dict.fromkeys(failures)
             ],
-            notes=[*self.inputs.notes, *self.run.plan().graph.notes],
+            notes=by_urgency([*self.inputs.notes, *self.run.plan().graph.notes]),
             datasets=[vars(reading) for reading in self.inputs.readings],
         )
 

@@ -2,6 +2,7 @@
 
 import io
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,13 @@ _LATEX = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "[": "{[}",
+    "*": "{*}",  # at the start of a row, it and `[` would belong to the line break
+    "-": "-{}",  # only before another, with which it would form a dash
+    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
 }
+_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
+_SET_BY_PDFLATEX = "ßæÆøØœŒłŁ±×÷°µ²³·–—‘’“”…"  # noqa: RUF001
+_ACCENTED = re.compile("[A-Za-z][\u0300-\u030c\u0327]")
 
 
 def cell(value: Any) -> str:
@@ -70,13 +77,27 @@ def as_markdown(table: pd.DataFrame, bold: pd.DataFrame | None = None) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
+def _latex_text(text: str) -> str:
+    """Escape text so that pdfLaTeX sets it with no package. A character that it lacks becomes its code."""
+
+    def escape(match: re.Match[str]) -> str:
+        sign = match[0]
+        if sign in _LATEX:
+            return _LATEX[sign]
+        if sign in _GREEK:
+            name = unicodedata.name(sign).split()[-1].lower().replace("lamda", "lambda")
+            return rf"\ensuremath{{\{name.title() if sign.isupper() else name}}}"
+        accented = sign <= "\u017e" and _ACCENTED.fullmatch(unicodedata.normalize("NFD", sign))
+        return sign if accented or sign in _SET_BY_PDFLATEX else f"{{[}}U+{ord(sign):04X}]"
+
+    return re.sub(r"[\\~^<>|\[*&%$#_{}]|-(?=-)|[^\n -~]", escape, unicodedata.normalize("NFC", text))
+
+
 def as_latex(table: pd.DataFrame, bold: pd.DataFrame | None = None) -> str:
     """Format a table as a booktabs `tabular`. `bold` is a mask of the cells to emphasise."""
-
-    def escaped(text: str) -> str:
-        return re.sub(r"[\\~^<>|\[&%$#_{}]", lambda match: _LATEX.get(match[0], f"\\{match[0]}"), text)
-
-    header, *rows = (" & ".join(row) + r" \\" for row in _marked_up(table, escaped, bold, r"\textbf{{{}}}"))
+    header, *rows = (
+        " & ".join(row) + r" \\" for row in _marked_up(table, _latex_text, bold, r"\textbf{{{}}}")
+    )
     alignment = "".join("r" if pd.api.types.is_numeric_dtype(kind) else "l" for kind in table.dtypes)
     return "\n".join(
         [

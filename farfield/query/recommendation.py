@@ -30,9 +30,12 @@ class Recommendation:
     metric
         The convention of FPR that `fpr` follows.
     fpr, interval
-        The FPR to expect, and its 95% bootstrap interval. Both are None if the study has no OOD set.
+        The FPR to expect of choosing in this way, and its 95% bootstrap interval. Each OOD set counts with
+        the detector that the other sets choose. Both are None if the study has no OOD set.
     basis
         How it was chosen, and how far the figure can be trusted.
+    own_fpr
+        This detector's mean FPR on the OOD sets, as the tables give it.
     """
 
     model: str
@@ -42,17 +45,28 @@ class Recommendation:
     fpr: float | None
     interval: tuple[float, float] | None
     basis: str
+    own_fpr: float | None = None
 
     @property
     def choice(self) -> str:
         """Name the choice, as in `md at beta 1 on resnet50`."""
         return describe_choice(self.model, self.detector, self.beta)
 
-    def __str__(self) -> str:
+    @property
+    def figures(self) -> str | None:
+        """Give the detector's own FPR, and then the one to expect if that differs."""
         if self.fpr is None or self.interval is None:
-            return f"{self.choice}. {self.basis}"
-        spread = "95% interval {:.3f} to {:.3f}".format(*self.interval)
-        return f"{self.choice}: {self.metric} {self.fpr:.3f} ({spread}). {self.basis}"
+            return None
+        own = f"{self.metric} {self.own_fpr:.3f}"
+        spread = "(95% interval {:.3f} to {:.3f})".format(*self.interval)
+        if own == f"{self.metric} {self.fpr:.3f}":
+            return f"{own} {spread}"
+        return f"{own}. The rule that chose it, tried on unseen sets, gives {self.fpr:.3f} {spread}"
+
+    def __str__(self) -> str:
+        return (
+            f"{self.choice}: {self.figures}. {self.basis}" if self.figures else f"{self.choice}. {self.basis}"
+        )
 
 
 def describe_choice(model: str, detector: str, beta: float | None) -> str:
@@ -118,7 +132,9 @@ def _by_lowest_mean(view: View, advice: Advice) -> Recommendation:
 def _measured(view: View, advice: Advice, basis: str) -> Recommendation:
     """Build a recommendation whose FPR was measured on OOD sets."""
     low, high = advice["interval"]
-    return Recommendation(*_named(view, advice), view.summary.metric, advice["fpr"], (low, high), basis)
+    return Recommendation(
+        *_named(view, advice), view.summary.metric, advice["fpr"], (low, high), basis, advice["in_sample"]
+    )
 
 
 def _named(view: View, advice: Advice) -> tuple[str, str, float | None]:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from farfield._utils.names import FPR_MEANINGS, FUSED, SELECTORS, TRAIN, VAL
+from farfield._utils.notes import MINOR, SERIOUS, by_urgency
 from farfield.detectors.recommendation import CANDIDATE, shared_sets
 from farfield.detectors.registry import DEFAULT_RIVALS
 from farfield.detectors.selectors import best_rows
@@ -165,10 +166,9 @@ def safety_table(results: Results) -> pd.DataFrame:
     )
 
 
-def cautions(results: Results) -> Iterator[str]:
-    """Yield the warnings that a reader should see before trusting a run's results."""
-    yield from results.outdated
-    yield from results.view.summary.notes
+def cautions(results: Results) -> list[str]:
+    """List the warnings that a reader should see before trusting a run's results, the most urgent first."""
+    notes = [*(SERIOUS + note for note in results.outdated), *results.view.summary.notes]
     for find in (
         _omissions,
         _unequal_sets,
@@ -178,35 +178,40 @@ def cautions(results: Results) -> Iterator[str]:
         _large_k,
         _absent_rivals,
     ):
-        yield from find(results)
+        notes += find(results)
+    return by_urgency(notes)
 
 
 def _omissions(results: Results) -> Iterator[str]:
     """Warn of unfinished models, skipped images and a skipped regression."""
     if missing := list(results.unfinished()["model"].dropna().unique()):
-        yield f"Not finished, so some or all of their results are missing here: {abbreviate(missing)}."
+        yield f"{SERIOUS}Not finished, so some or all of their results are missing: {abbreviate(missing)}."
     for dataset, count in results.skipped()["dataset"].value_counts().items():
         yield f"{pluralise(count, 'undecodable image')} in {dataset} left out. See the table `skipped`."
     selection = results.view.find(Selection)
     if selection and selection.no_regression and results.view.summary.datasets_with_role("ood"):
-        yield f"The regression was skipped: {selection.no_regression}."
+        yield f"{MINOR}The regression was skipped: {selection.no_regression}."
 
 
 def _weak_estimates(results: Results) -> Iterator[str]:
     """Warn of too few train rows, best betas on the grid's edge, and a suspiciously poor head."""
     ranking, targets, summary = results.ranking(), results.beta_targets(), results.view.summary
     if few := ranking.loc[ranking["few_rows"].astype(bool), "model"].tolist():
-        shrunk = "Ledoit-Wolf shrinkage was applied. " if summary.shrinkage == "auto" else ""
-        models = abbreviate(few)
-        yield f"Few train rows for their width (N - K < 4d): {models}. {shrunk}More images would help."
+        rank, remedy = MINOR, "Shrinkage makes up for that, but more images would help."
+        if summary.shrinkage in ("none", 0):
+            rank, remedy = "", "Set `shrinkage: auto`, or add images."
+        yield (
+            f"{rank}Few train rows for {abbreviate(few)}: under four for each dimension of the embedding, so "
+            f"the covariance is noisy. {remedy}"
+        )
     if len(summary.betas) > 2 and (edges := targets["on_edge"].sum()):
-        yield f"Best betas on the edge of the grid: {edges} of {len(targets)}. A wider one might do better."
+        yield f"{MINOR}Best betas on the edge of the grid: {edges} of {len(targets)}. Try a wider one."
     for entry, val in results.view.each(Accuracy):
         by_nearest = val.nearest_class_accuracy or 0
         if entry.dataset == VAL and val.accuracy < by_nearest - _MAX_HEAD_DEFICIT:
             yield (
-                f"The head of {entry.model} gets {val.accuracy:.0%} of val right, and the nearest class "
-                f"{by_nearest:.0%}. Check that its classes are the study's."
+                f"{SERIOUS}The head of {entry.model} gets {val.accuracy:.0%} of val right, and the nearest "
+                f"class {by_nearest:.0%}. Check that its classes are the study's."
             )
 
 
@@ -219,7 +224,7 @@ def _unequal_sets(results: Results) -> Iterator[str]:
     if shared:
         yield f"Not every model has {abbreviate(partial)}, so the means that compare models leave that out."
     else:
-        yield "The models share no OOD set. Each mean is over other sets, so they cannot be compared."
+        yield f"{SERIOUS}The models share no OOD set. So their means cannot be compared."
 
 
 def _close_calls(results: Results) -> Iterator[str]:

@@ -19,6 +19,8 @@ from farfield.report.drawing import (
     with_legend,
 )
 
+_BY_DIRECTION = "an OOD set, and rows that `whiten_first` has not whitened"
+
 
 def _faceted(
     table: pd.DataFrame, facet: str, x: str, y: str, by: str, order: list[str], labels: tuple[str, str]
@@ -192,7 +194,7 @@ def separation(results: Results, model: str | None = None) -> Figure:
         A model's name. The default is the recommended one.
     """
     model = model or results.recommendation().model
-    table = nonempty(results.separation(model), "an OOD set")
+    table = nonempty(results.separation(model), _BY_DIRECTION)
     window = max(1, table["rank"].max() // 50)
     smoothed = table.groupby(["dataset", "detector"])["separation"].transform(
         lambda rows: rows.rolling(window, 1, True).mean()
@@ -225,7 +227,7 @@ def ablation(results: Results, model: str | None = None) -> Figure:
     """
     model = model or results.recommendation().model
     table, labels = (
-        nonempty(results.ablation(model), "an OOD set"),
+        nonempty(results.ablation(model), _BY_DIRECTION),
         (f"directions used, for {plain(model)}", f"mean {results.metric}"),
     )
     return _faceted(table, "detector", "directions", results.metric, "order", ["forward", "backward"], labels)

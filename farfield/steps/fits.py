@@ -189,7 +189,7 @@ class Fit(Step[StoredFit], name="fit"):
         warn_of_zero_rows(jobs[0], zero_rows)
         if (shrunk := list(filter(None, intensities))) and jobs[0].step.shrinkage == "auto":
             log.info(
-                "%s has few train rows for its width (N - K < 4d), so Ledoit-Wolf shrinkage applies, at "
+                "%s has under four train rows for each dimension, so its covariance is shrunk by "
                 "%.2g to %.2g.",
                 *(jobs[0].model, min(shrunk), max(shrunk)),
             )

@@ -8,6 +8,7 @@ import numpy as np
 from farfield._utils.arrays import Array, require_finite
 from farfield._utils.hashing import JsonObject
 from farfield._utils.names import FUSED, INNER_LAYER, LAST_LAYER, TRAIN, VAL
+from farfield._utils.notes import MINOR
 from farfield.steps.core.base import Ref, RunContext, Step, unkeyed
 from farfield.steps.core.outputs import Output, array, arrays
 from farfield.steps.datasets import RowIndex
@@ -152,7 +153,7 @@ def add_fused(model: ModelGraph) -> dict[str, ScoresBySet]:
             fits[layer] = model.add(fit, TRAIN, layer)
     if not inner:
         model.graph.notes.append(
-            f"{model.name}: precomputed embeddings have no inner layer, so `fused` uses one layer."
+            f"{MINOR}{model.name}: precomputed embeddings have no inner layer, so `fused` uses one layer."
         )
     scales = model.add(FusedScales(fits=fits, rows=model.val.rows, inner=inner.get(VAL)), VAL)
     scores = {}

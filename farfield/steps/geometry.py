@@ -197,8 +197,11 @@ class Ablation(Step[AblationTables], name="ablation"):
 
 
 def add_ablations(model: ModelGraph, fitted: Fits) -> None:
-    """Add the analysis by direction of val and each OOD set, and each OOD set's comparison with val."""
-    if not model.with_role("ood"):
+    """Add the analysis by direction of val and each OOD set, and each OOD set's comparison with val.
+
+    Whitened rows have the same variance in most directions, so rounding would decide their order.
+    """
+    if not model.with_role("ood") or model.inputs.study.whiten_first:
         return
     at_zero, cut = fitted.by_beta[beta_name(0)], model.inputs.study.cut
     directions = {}

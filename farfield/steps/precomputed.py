@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from farfield._utils.arrays import require_finite
+from farfield._utils.hashing import digest_json
 from farfield._utils.names import TRAIN
 from farfield.errors import InputError
 from farfield.features.data.fingerprints import content_digest, file_stamps, files_of
@@ -14,6 +15,7 @@ from farfield.steps.core.base import Job, RunContext, Step, unkeyed
 from farfield.steps.core.graph import Graph
 from farfield.steps.datasets import IndexLabels
 from farfield.steps.rows import LOGITS, ROWS, EmbeddedSet, Embedding, LogitSource, ModelGraph
+from farfield.storage.records import Recipe
 from farfield.study.inputs import StudyInputs
 
 _CHUNK_ROWS, _CHUNK_BYTES = 2048, 32 << 20
@@ -24,7 +26,14 @@ class Import(Step[Embedding], name="import"):
     """Copy a file's embeddings and logits into the store, as float32."""
 
     file: str
+    dropped: str | None = None
+    """The digest of the numbers of the rows that are left out, if any are."""
     source: Precomputed = unkeyed()
+
+    def cause_when_changed(self, old: Recipe) -> str | None:
+        return (
+            "its copies of another set's rows are left out" if old.settings.get("file") == self.file else None
+        )
 
     def files(self) -> list[str]:
         return list(self.source.parts)
@@ -76,7 +85,8 @@ def add_imports(graph: Graph, inputs: StudyInputs, model: str) -> ModelGraph:
         labels = given.file.labels
         index = graph.add(IndexLabels(labels=labels.digest, given=labels), model, name)
         source = given.file.for_workers()
-        rows = graph.add(Import(file=source.content, source=source), model, name)
+        dropped = digest_json(source.dropped) if source.dropped else None
+        rows = graph.add(Import(file=source.content, dropped=dropped, source=source), model, name)
         sets[name] = EmbeddedSet(given.info, rows, index, labels)
 
     logits = None

@@ -7,7 +7,8 @@ import numpy as np
 
 from farfield._utils.arrays import Array, even_spans, require_finite
 from farfield._utils.hashing import JsonObject
-from farfield._utils.names import TRAIN
+from farfield._utils.names import TRAIN, VAL
+from farfield._utils.notes import MINOR
 from farfield._utils.progress import tracking
 from farfield.detectors.registry import RIVALS, NotApplicableError
 from farfield.geometry.devices import NUMPY, Device, DeviceArray, as_float64, tile_rows
@@ -15,9 +16,10 @@ from farfield.steps.analysis import DeviceRows, sweep_device
 from farfield.steps.core.base import Job, Ref, RunContext, Step, label, unkeyed
 from farfield.steps.core.outputs import Output, array, arrays, setting
 from farfield.steps.datasets import RowIndex
-from farfield.steps.heads import StoredHead
-from farfield.steps.rows import BLOCK_BYTES, Embedding, ModelGraph
+from farfield.steps.heads import GivenLogits, StoredHead
+from farfield.steps.rows import BLOCK_BYTES, LOGITS, Embedding, ModelGraph
 from farfield.steps.scores import Scored, Scores, ScoresBySet
+from farfield.storage.records import Recipe
 from farfield.study.schema import DetectorEntry
 
 if TYPE_CHECKING:
@@ -25,6 +27,24 @@ if TYPE_CHECKING:
     from farfield.detectors.rivals.base import Blocks
 
 RIVAL_PART = "rival"  # the `part` of a rival's scores. The sweep's parts are its betas
+
+
+class StoredOffset(Output):
+    offset: float
+
+
+class LogitOffset(Step[StoredOffset], name="logit_offset"):
+    """Find the constant to take from a head's logits, for the rivals that need its top logits positive."""
+
+    cause_when_new = "vim, nnguide and neco need the sign of the top logits"
+
+    rows: Ref[Embedding]
+    head: Ref[StoredHead]
+
+    def run(self, ctx: RunContext) -> StoredOffset:
+        from farfield.detectors.rivals.base import logit_offset
+
+        return StoredOffset(offset=logit_offset(blocks_with_logits(ctx.load(self.rows), ctx.load(self.head))))
 
 
 class RivalState(Output):
@@ -45,6 +65,14 @@ class FitRival(Step[RivalState], name="rival_fit"):
     rows: Ref[Embedding]
     head: Ref[StoredHead] | None
     index: Ref[RowIndex] = unkeyed()
+    offset: float = 0.0
+    """What is taken from every logit. It is planned as 0 until `measured_offset` has run."""
+    measured_offset: Ref[StoredOffset] | None = unkeyed()
+
+    def cause_when_changed(self, old: Recipe) -> str | None:
+        if old.parents == self.recipe.parents and self.offset and "offset" not in old.settings:
+            return "the head's top logits are negative, which had inverted this detector"
+        return None
 
     def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
         return model, part
@@ -55,13 +83,19 @@ class FitRival(Step[RivalState], name="rival_fit"):
 
 
 def _fit_rival(step: FitRival, ctx: RunContext) -> None:
+    if (measured := ctx.load(step.measured_offset)) and measured.offset != step.offset:
+        # The next plan replaces this fit by one with the offset.
+        ctx.save(step, RivalState(skipped="the head's top logits are negative."))
+        return
     head = ctx.load(step.head)
     rival = _unfitted(step.detector, step.arguments, head)
     codes, _ = ctx.load(step.index).class_codes()
     with sweep_device(ctx) as device:
-        blocks = device_blocks(ctx.load(step.rows), head if rival.needs.train_logits else None, device)
+        # An offset that was found on val, for lack of train logits, must not enter the fit.
+        needs_logits = rival.needs.train_logits or step.offset
+        blocks = device_blocks(ctx.load(step.rows), head if needs_logits else None, device)
         try:
-            state = RivalState(state=rival.learn(blocks, codes))
+            state = RivalState(state=rival.learn_with_offset(blocks, codes, step.offset))
         except NotApplicableError as error:
             state = RivalState(skipped=str(error))
     ctx.save(step, state)
@@ -193,9 +227,29 @@ def add_rivals(
     return scores
 
 
+def _add_offset(model: ModelGraph, head: Ref[StoredHead]) -> Ref[StoredOffset]:
+    """Add a model's one `LogitOffset`, with its note. It reads val if train came without logits."""
+    for job in model.graph.jobs_of(LogitOffset):
+        if job.model == model.name:
+            return job.step.ref
+    is_given = any(job.key == head.key for job in model.graph.jobs_of(GivenLogits))
+    on_val = is_given and LOGITS not in model.inputs.embeddings[model.name][TRAIN].file.widths
+    dataset = VAL if on_val else TRAIN
+    measured = model.add(LogitOffset(rows=model.sets[dataset].rows, head=head), dataset)
+    if (found := model.graph.finished(measured)) and found.offset:
+        model.graph.notes.append(
+            f"{MINOR}{model.name} has negative top logits, so vim, nnguide and neco add {-found.offset:.3g} "
+            "to every logit. That changes no probability."
+        )
+    return measured
+
+
 def _add_built_in(model: ModelGraph, rival: DetectorEntry, head: Ref[StoredHead] | None) -> ScoresBySet:
     train, fit = model.train, None
-    if RIVALS[rival.detector].needs.train:
+    needs = RIVALS[rival.detector].needs
+    if needs.train:
+        measured = _add_offset(model, head) if head and needs.positive_logits else None
+        found = model.graph.finished(measured) if measured else None
         fitting = FitRival(
             detector=rival.detector,
             arguments=rival.arguments,
@@ -203,6 +257,8 @@ def _add_built_in(model: ModelGraph, rival: DetectorEntry, head: Ref[StoredHead]
             rows=train.rows,
             head=head,
             index=train.index,
+            offset=found.offset if found else 0.0,
+            measured_offset=measured,
         )
         fit = model.add(fitting, TRAIN, rival.name)
     scores = {}

@@ -13,7 +13,7 @@ from farfield.features.data.options import Dataset, ReadingOptions, refuse_optio
 from farfield.features.data.reader import read_corrupted, read_dataset
 from farfield.features.data.selection import exclude, hold_out, select
 from farfield.study.schema import ShiftedSet, Study
-from farfield.study.sets import ImageSet, check_labels, notes_across, set_roles
+from farfield.study.sets import ImageSet, check_labels, notes_across, set_roles, without_copies
 from farfield.study.summary import DatasetInfo, Reading, Role
 
 AnyDataset = TypeVar("AnyDataset", bound=Dataset)
@@ -40,6 +40,7 @@ def read_image_sets(study: Study, *, download: bool) -> dict[str, ImageSet]:
         reader.add(name, reader.whole(name, ood, roles[name]))
     for name, shifted in study.shifted.items():
         reader.add(name, reader.shifted(name, shifted, roles[name]))
+        reader.drop_copies(name)  # corrupted sets have other names, and are no copies
     for name, probe in study.probes.items():
         tests: Companions = {
             f"{name}/{test}": (options, "probe_test") for test, options in probe.test.items()
@@ -48,7 +49,7 @@ def read_image_sets(study: Study, *, download: bool) -> dict[str, ImageSet]:
     if reader.errors:
         raise InputError("\n".join(reader.errors))
     sets = dict(sorted(reader.sets.items(), key=lambda item: (item[0] != TRAIN, item[0] != VAL)))
-    check_labels(sets)
+    check_labels(sets, train_is_labelled=study.train.labelled)
     return sets
 
 
@@ -65,8 +66,9 @@ class _Reader:
         """Add the sets of one entry of the study, or record why they cannot be read."""
         try:
             for name, image_set in sets:
-                if self.sets.setdefault(name, image_set) is not image_set:
+                if name in self.sets:
                     raise InputError(f"Two data sets would be named {name!r}. Rename one.")
+                self.sets[name] = image_set
         except InputError as error:
             self.errors.append(f"{entry}: {error}")
 
@@ -77,6 +79,16 @@ class _Reader:
         for other, (other_options, role) in companions.items():
             if other not in held:
                 self.add(other, self.whole(other, other_options, replace(info, role=role)))
+        for other in companions:
+            self.drop_copies(other)
+
+    def drop_copies(self, name: str) -> None:
+        """Apply `without_copies` to a set, if one of this name was read."""
+        if name in self.sets:
+            try:
+                self.sets[name] = without_copies(name, self.sets[name], self.sets)
+            except InputError as error:
+                self.errors.append(str(error))
 
     def whole(self, name: str, options: Dataset, info: DatasetInfo) -> NamedSets:
         """Yield the one set at a path."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from farfield._utils.hashing import JsonObject
 from farfield._utils.names import CALIBRATION, TRAIN, VAL
+from farfield._utils.notes import about, by_urgency
 from farfield._utils.plugins import source_digest
 from farfield.errors import InputError
 from farfield.features.data.class_names import read_class_names
@@ -20,10 +21,16 @@ from farfield.storage.store import Store
 from farfield.study.image_sets import image_notes, image_readings, read_image_sets
 from farfield.study.models import Embeddings, Model
 from farfield.study.schema import Study
-from farfield.study.sets import EmbeddingSet, ImageSet, StudySet, check_labels, notes_across, set_roles
+from farfield.study.sets import (
+    AnySet,
+    EmbeddingSet,
+    ImageSet,
+    check_labels,
+    notes_across,
+    set_roles,
+    without_copies,
+)
 from farfield.study.summary import Reading
-
-AnySet = TypeVar("AnySet", bound=StudySet)
 
 
 class NoDataError(InputError):
@@ -104,7 +111,7 @@ def scan_inputs(study: Study, *, download: bool = False, reread: bool = False) -
         if model.head_classes
     }
     return StudyInputs(
-        study, read_at, images, embeddings, networks, head_classes, plugins, faults, tuple(notes)
+        study, read_at, images, embeddings, networks, head_classes, plugins, faults, tuple(by_urgency(notes))
     )
 
 
@@ -159,8 +166,8 @@ def _read_embedding_sets(
                     f"train it has width {train.widths[matrix]}. All sets of a model must come from "
                     "one network."
                 )
-        sets[name] = EmbeddingSet(info, given)
-    check_labels(sets)
+        sets[name] = without_copies(name, EmbeddingSet(info, given), sets)
+    check_labels(sets, train_is_labelled=entries.train.labelled)
     return sets
 
 
@@ -177,7 +184,7 @@ def _embedding_readings(model: str, sets: Mapping[str, EmbeddingSet]) -> Iterato
 def _embedding_notes(model: str, sets: Mapping[str, EmbeddingSet]) -> Iterator[str]:
     for name, given in sets.items():
         yield from (f"{name} of {model}: {note}" for note in given.file.report.notes)
-    yield from (f"{model}: {note}" for note in notes_across(sets))
+    yield from (about(model, note) for note in notes_across(sets))
 
 
 def _open_zarr(path: str) -> Any:

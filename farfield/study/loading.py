@@ -17,7 +17,7 @@ from farfield.study.schema import Study
 
 NOT_RESULTS = ("name", "store", "keep_runs")
 """The keys of a study that change no result."""
-_ARRAY_OPTIONS = ("group", "role", "labels_from")
+_ARRAY_OPTIONS = ("group", "role", "labels_from", "labelled")
 
 Validated = TypeVar("Validated", bound=BaseModel)
 StudyLike = str | os.PathLike[str] | Mapping[str, Any]

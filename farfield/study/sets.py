@@ -2,16 +2,18 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield._utils.names import CALIBRATION, TRAIN, VAL
+from farfield._utils.notes import MINOR, SERIOUS
 from farfield.errors import InputError, abbreviate, pluralise
 from farfield.features.data.labels import Labels
-from farfield.features.data.listing import Listing
+from farfield.features.data.listing import LeftOut, Listing
 from farfield.features.data.names import valid_text
 from farfield.features.data.options import Dataset
 from farfield.features.data.precomputed import Precomputed
@@ -21,6 +23,7 @@ from farfield.study.summary import DatasetInfo, Role
 
 _COMPARED_ROLES = ("train", "val", "calibration", "ood")
 _MAX_COMPARED = 40
+_COPIES_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,18 @@ class StudySet(ABC):
     @abstractmethod
     def name_of(self, row: int) -> str:
         """Name a sample for a message."""
+
+    @property
+    @abstractmethod
+    def unit(self) -> str:
+        """Return what a sample is called."""
+
+    @abstractmethod
+    def keep(self, mask: Array, left_out: Sequence[LeftOut]) -> Self:
+        """Select the samples of a mask (N,), and add `left_out` to the report of how the set was read."""
+
+
+AnySet = TypeVar("AnySet", bound=StudySet)
 
 
 @dataclass(frozen=True)
@@ -72,6 +87,15 @@ class ImageSet(StudySet):
     def name_of(self, row: int) -> str:
         return valid_text(self.listing.paths[row])
 
+    @property
+    def unit(self) -> str:
+        return "image"
+
+    def keep(self, mask: Array, left_out: Sequence[LeftOut]) -> Self:
+        report = self.listing.account
+        report = report.replace(left_out=(*report.left_out, *left_out))
+        return replace(self, listing=self.listing.take(mask).replace(account=report))
+
 
 @dataclass(frozen=True)
 class EmbeddingSet(StudySet):
@@ -88,7 +112,16 @@ class EmbeddingSet(StudySet):
         return self.file.row_hashes
 
     def name_of(self, row: int) -> str:
-        return f"row {row}"
+        in_files = np.delete(np.arange(self.file.rows + len(self.file.dropped)), list(self.file.dropped))
+        return f"row {in_files[row]}"
+
+    @property
+    def unit(self) -> str:
+        return "row"
+
+    def keep(self, mask: Array, left_out: Sequence[LeftOut]) -> Self:
+        report = self.file.report.replace(left_out=(*self.file.report.left_out, *left_out))
+        return replace(self, file=replace(self.file.keep(mask), report=report))
 
 
 def set_roles(entries: Study | Embeddings) -> dict[str, DatasetInfo]:
@@ -100,8 +133,46 @@ def set_roles(entries: Study | Embeddings) -> dict[str, DatasetInfo]:
     return roles | {name: DatasetInfo("shifted", family=name) for name in entries.shifted}
 
 
-def check_labels(sets: Mapping[str, StudySet]) -> None:
-    """Raise `InputError` if an ID sample lacks the class that it needs, or has one that train lacks."""
+def without_copies(name: str, item: AnySet, earlier: Mapping[str, AnySet]) -> AnySet:
+    """Leave out of an ID set the exact copies of its train set, and out of calibration those of val too.
+
+    A detector scores what it has seen too well, which would flatter every metric and raise the threshold.
+    """
+    sources = {
+        "val": [TRAIN],
+        "shifted": [TRAIN],
+        "calibration": [TRAIN, VAL],
+        "probe_test": [f"{item.info.family}/{TRAIN}"],
+    }.get(item.role, [])
+    kept, left_out = np.ones(len(item.hashes), bool), []
+    for source in filter(earlier.__contains__, sources):
+        if len(copies := np.flatnonzero(np.isin(item.hashes, earlier[source].hashes))):
+            kept[copies] = False
+            names = tuple(map(item.name_of, copies[:_COPIES_LISTED].tolist()))
+            left_out.append(LeftOut(item.unit, len(copies), f"also in {source}", names, warn=True))
+    if not left_out:
+        return item
+    if not kept.any():
+        raise InputError(
+            f"Every {item.unit} of {name} is also in {' or '.join(sources)}, so it measures nothing. "
+            f"Give it {item.unit}s of its own{', or use `hold_out: 0.2`' if item.unit == 'image' else ''}."
+        )
+    return item.keep(kept, left_out)
+
+
+def check_labels(sets: Mapping[str, StudySet], *, train_is_labelled: bool) -> None:
+    """Raise `InputError` if an ID sample lacks the class that it needs, or has one that train lacks.
+
+    `train_is_labelled` is train's option `labelled`.
+    """
+    if train_is_labelled and not sets[TRAIN].labels.names:
+        for name in (VAL, CALIBRATION):
+            if name in sets and (classes := len(sets[name].labels.names)) > 1:
+                raise InputError(
+                    f"train has no labels, but {name} has {classes:,} classes, and one Gaussian for all of "
+                    "them would detect far worse. Give train its labels with `labels:` or `label_column:`, "
+                    "or set `labelled: false` on it."
+                )
     for name, item in sets.items():
         if item.role != "ood":
             require_labels(name, item)
@@ -140,18 +211,8 @@ def _require_train_classes(name: str, item: StudySet, train: Labels) -> None:
 def notes_across(sets: Mapping[str, StudySet]) -> Iterator[str]:
     """Warn about samples that two sets share, and about a train set without classes."""
     yield from _overlaps({name: item for name, item in sets.items() if item.role in _COMPARED_ROLES})
-    if len(sets[TRAIN].labels.names) > 1:
-        return
-    note = "train has no classes, so `md` and `mmd` are the same and `rmd` is left out."
-    for name, item in sets.items():
-        if item.role in ("val", "calibration", "shifted") and len(item.labels.names) > 1:
-            note += (
-                f" Yet {name} has {len(item.labels.names):,} classes: if train has labels too, they were "
-                "not read, and every detector is worse than it should be. Name them with `labels:` or "
-                "`label_column:`."
-            )
-            break
-    yield note
+    if len(sets[TRAIN].labels.names) < 2:
+        yield f"{MINOR}train has no classes, so `md` and `mmd` are the same and `rmd` is left out."
 
 
 def _overlaps(sets: Mapping[str, StudySet]) -> Iterator[str]:
@@ -167,9 +228,12 @@ def _overlaps(sets: Mapping[str, StudySet]) -> Iterator[str]:
             examples = ", ".join(
                 f"{other.name_of(row)} = {one.name_of(twin)}" for row, twin in zip(rows, twins, strict=True)
             )
-            noun = "image" if isinstance(one, ImageSet) else "row"
             more = ", ..." if len(shared) > 2 else ""
-            yield (
-                f"{second} and {first} share {pluralise(len(shared), f'identical {noun}')}, which "
-                f"biases every metric: {examples}{more}."
-            )
+            overlap = f"{second} and {first} share {pluralise(len(shared), f'identical {one.unit}')}"
+            if one.role == other.role:
+                yield f"{overlap}, so they are not independent tests: {examples}{more}."
+            else:
+                yield (
+                    f"{SERIOUS}{overlap}, counted as both in-distribution and OOD, which makes every "
+                    f"detector look worse: {examples}{more}. Remove them from the wrong set."
+                )

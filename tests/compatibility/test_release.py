@@ -1,6 +1,7 @@
 """The two promises to users: what a release stored opens whole, and its programs keep working.
 
-An old step may not run again on the store of 0.1.0 unless it is listed here. None may on that of 0.2.0.
+An old step may not run again on the store of 0.1.0 unless it is listed here. None may on that of 0.2.0,
+where only the step `logit_offset` is new.
 """
 
 import json
@@ -22,6 +23,8 @@ RECOMPUTED = {
     "geometry": "of train alone: rows that differ by rounding had lowered its intrinsic dimension",
     "selection": "it reads the geometry of train",
     "correlation": "it reads the geometry of train",
+    "directions": "dropped under `whiten_first`, where rounding decided their order",
+    "ablation": "it reads the directions",
 }
 """The steps of 0.1.0 that the current code computes again, each with its reason."""
 
@@ -133,9 +136,8 @@ def test_an_upgrade_from_0_1_0_keeps_its_keys_and_embeds_and_trains_nothing(tmp_
 def test_an_upgrade_from_0_2_0_keeps_every_key_and_computes_nothing(folder):
     for name in STUDIES["0.2.0"]:
         record = Study(folder / f"{name}.yaml").run()
-        assert (record["images_embedded"], record["computed"], changed_keys(folder, name)) == (0, [], []), (
-            name
-        )
+        computed = [item for item in record["computed"] if item["step"] != "logit_offset"]
+        assert (record["images_embedded"], computed, changed_keys(folder, name)) == (0, [], []), name
     results, expected = farfield.open_store("containers.yaml"), recorded(folder)["samples"]
     assert {name: samples(results.features("made", name)) for name in results.datasets} == expected
 
@@ -183,7 +185,7 @@ def test_gc_keeps_the_history_the_pinned_rows_and_all_that_runs_need(folder):
     assert_history_stands(folder)
     assert_cached_rows_are_found(folder)
     for name in STUDIES["0.2.0"]:
-        assert not farfield.plan(f"{name}.yaml").steps, name
+        assert {line.step for line in farfield.plan(f"{name}.yaml").steps} <= {"logit_offset"}, name
     succeeds("store", "verify", "store")
 
 

@@ -68,7 +68,7 @@ main()"""
         [item["score"] for item in out[:6]], study.results().scores("net", "odd", "md").sel(beta=1), rtol=1e-3
     )
     val = np.sort(study.results().scores("net", "val", "md").sel(beta=1))
-    assert [item["is_ood"] for item in out] == [item["score"] < val[1] for item in out]
+    assert [item["is_ood"] for item in out] == [item["score"] < val[0] for item in out]
     assert out[0]["is_ood"] and out[0]["p_value"] == 1 / 43 and not out[6]["is_ood"]
     assert out[6]["nearest_class"] == "owl" and out[6]["path"].endswith("owl/5003.png")
     assert {file.suffix for file in (tmp_path / "moved").iterdir()} == {".json", ".safetensors"}
@@ -107,7 +107,9 @@ def test_the_threshold_never_comes_from_rows_that_chose(study, tmp_path):
         farfield.export(study.file, tmp_path / "b", detector="md", beta=1),
     )
     assert (len(chosen.threshold.scores), len(fixed.threshold.scores)) == (21, 42)
-    assert fixed.card.threshold == np.sort(study.results().scores("net", "val", "md").sel(beta=1))[1]
+    # Rank 2 of 42 would do, had val's results not been there to choose `md` by.
+    assert fixed.card.threshold == study.results().scores("net", "val", "md").sel(beta=1).min()
+    assert (chosen.card.accept, chosen.threshold.rank) == (0.95, 1) and 0.9 < fixed.card.accept < 0.95
     with pytest.raises(InputError, match="at least 99 calibration samples"):
         farfield.export(study.file, tmp_path / "c", accept=0.99)
     assert not (tmp_path / "c").exists()
@@ -119,9 +121,9 @@ def test_a_confident_threshold_is_lower_and_needs_more_samples(study, tmp_path):
     assert status == 0 and "at least 80% of ID with 95% confidence" in out
     detector = farfield.load_detector(tmp_path / "d")
     val = np.sort(study.results().scores("net", "val", "md").sel(beta=1))
-    assert detector.threshold.rank == 4 and detector.threshold.value == detector.card.threshold == val[3]
+    assert detector.threshold.rank == 2 and detector.threshold.value == detector.card.threshold == val[1]
     cli("export", study.file, "-o", tmp_path / "d", *fixed)
-    assert farfield.load_detector(tmp_path / "d").threshold.rank == 8
+    assert farfield.load_detector(tmp_path / "d").threshold.rank == 4  # of 8, but for the choice
     with pytest.raises(InputError, match="all of val, which needs 17 more"):
         farfield.export(study.file, tmp_path / "e", detector="md", beta=1, confidence=0.95)
     with pytest.raises(InputError, match="so val needs 75 more"):  # the larger half of 117 is 59
@@ -137,15 +139,14 @@ def test_an_export_keeps_the_pixel_range_of_its_study(images, tmp_path):
     assert detector.score(file)[0].score == pytest.approx(stored["fern/0.png"], rel=1e-3)
 
 
-def test_a_calibration_set_is_used_whole_unless_it_repeats_train(study, tmp_path):
+def test_a_calibration_set_is_used_whole_but_for_copies_of_train(study, tmp_path):
     copy = Study(shutil.copytree(study.folder, tmp_path / "copy") / "study.yaml")
     write_images(copy.folder / "cal", 8, 8000)
     copy.edit(calibration="cal", detectors=None).run()
     assert len(farfield.export(copy.file, tmp_path / "d").threshold.scores) == 24
     write_images(copy.folder / "cal", 1)
     copy.run()
-    with pytest.raises(InputError, match="calibration repeats 3 samples of train"):
-        farfield.export(copy.file, tmp_path / "d")
+    assert len(farfield.export(copy.file, tmp_path / "d").threshold.scores) == 24
 
 
 def test_precomputed_embeddings_with_whitening_or_logits(compared, arrays, tmp_path):

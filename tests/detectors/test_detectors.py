@@ -17,6 +17,7 @@ from farfield.detectors import rivals
 from farfield.detectors.registry import RIVALS
 from farfield.detectors.rivals.shaping import quantile_in_blocks
 from farfield.errors import InputError
+from farfield.evaluation.ood import ood_metrics
 
 generator = np.random.default_rng(0)
 CENTRES, Y = np.abs(generator.normal(0, 1.5, (4, 20))), np.arange(400) % 4
@@ -52,6 +53,17 @@ def test_a_score_depends_on_its_row_alone(detector):
 def test_higher_is_more_in_distribution(detector):
     scores = detector.fit(X, Y).score_samples(QUERIES)
     assert np.median(scores[:40]) > np.median(scores[40:])
+
+
+@pytest.mark.parametrize("name", RIVALS)
+def test_a_constant_taken_from_all_logits_keeps_the_ranking(name):
+    def scores(shift):
+        return rivals.make_rival(name, {}, (HEAD[0], HEAD[1] - shift)).fit(X, Y).score_samples(QUERIES)
+
+    plain = ood_metrics(*np.split(scores(0), 2))["auroc"]
+    for shift in (1, 2, 3, 4, 6, 12):
+        assert ood_metrics(*np.split(scores(shift), 2))["auroc"] > plain - 0.02, shift
+    np.testing.assert_allclose(np.diff(scores(12)), np.diff(scores(100)), atol=1e-7)
 
 
 def test_input_is_checked_and_left_alone(detector):

@@ -125,3 +125,21 @@ def test_a_probe_recovers_planted_probabilities(classes):
     weight, bias = linear_probe(rows * 1000 + 50, labels)
     logits, expected = (rows * 1000 + 50) @ weight.T + bias, rows @ planted.T
     assert np.abs((logits - logits[:, :1]) - (expected - expected[:, :1])).mean() < 0.25
+
+
+@pytest.mark.parametrize("correlation", [0, 0.8])
+def test_the_promise_holds_for_the_detector_that_looked_best(correlation):
+    generator, plain, lowered = np.random.default_rng(0), [], []
+    for _ in range(100):
+        common, own = generator.normal(size=100), generator.normal(size=(10, 100))
+        candidates = np.sqrt(correlation) * common + np.sqrt(1 - correlation) * own
+        best = max(map(Threshold.calibrate, candidates), key=lambda threshold: threshold.value)
+        plain.append(stats.norm.cdf(best.value))
+        lowered.append(stats.norm.cdf(best.after_choice(candidates).value))
+    assert np.mean(plain) > 0.07 and 0.03 < np.mean(lowered) < 0.05
+
+
+def test_too_few_samples_for_a_choice_lower_the_promise():
+    candidates = np.random.default_rng(0).normal(size=(30, 20))
+    threshold = Threshold.calibrate(candidates[0]).after_choice(candidates)
+    assert threshold.rank == 1 and 0.8 < threshold.accept < 0.9

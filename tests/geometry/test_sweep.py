@@ -135,10 +135,10 @@ def test_awkward_features_through_the_pipeline(tmp_path, case, caplog):
     train, labels, queries = awkward(case)
     np.savez(tmp_path / "t.npz", embedding=train, label=labels)
     np.savez(tmp_path / "v.npz", embedding=queries)
-    files = {"train": "t.npz", "val": "v.npz", "ood": {"o": "t.npz"}}
+    files = {"train": "t.npz", "val": "v.npz", "ood": {"o": "v.npz"}}  # val loses the rows of train
     study = Study(tmp_path / "s.yaml").edit(models=[{"name": "m", "embeddings": files}], betas=[2])
     study.run()
-    found = study.results().scores("m", "val").sel(beta=2).values
+    found = study.results().scores("m", "o").sel(beta=2).values
     assert reference.worst_error(found, reference.scores(train, labels, queries, 2)) < 1e-6
     assert ("rmd" in set(study.results().metrics()["detector"])) == (case != "one class")
     assert ("zero row" in caplog.text) == (case == "zero row")
@@ -171,6 +171,7 @@ def test_whiten_first(arrays):
     root = reference.inverse_root(np.cov(rows.T, bias=True), 8)
     expected = reference.scores((rows - rows.mean(0)) @ root, labels, (queries - rows.mean(0)) @ root, 1)
     arrays.edit(whiten_first=True).run()
+    assert arrays.results().ablation().empty and arrays.results().separation().empty
     stored = arrays.results().scores("m0", "val")
     assert reference.worst_error(stored.sel(beta=1).values, expected) < 1e-8
     assert reference.worst_error(estimated(rows, labels, queries, 1, whiten_first=True), expected) < 1e-8

@@ -53,7 +53,7 @@ def assert_scores_as_the_export(result, export, batch):
 def test_only_new_images_are_embedded_and_only_new_alarms_set_the_status(here, monkeypatch):
     record, batches, _ = monitor(status=3)
     assert record["images_embedded"] == 46 and list(batches) == ["day-2", "day-10"]
-    assert (record["calibration"], record["rank"]) == (60, 6)
+    assert (record["calibration"], record["rank"]) == (60, 4)
     assert not batches["day-2"]["alarm"] and batches["day-2"]["ood_share_at_least"] == 0
     odd = batches["day-10"]
     assert (odd["images"], odd["flagged"], odd["alarm"]) == (16, 16, True)
@@ -69,7 +69,7 @@ def test_only_new_images_are_embedded_and_only_new_alarms_set_the_status(here, m
     shutil.copytree(here / "data/val", here / "new/seen-by-the-study")
     record, batches, _ = monitor(status=0)
     assert record["images_embedded"] == 3 and batches["day-2"]["images"] == 33
-    assert batches["seen-by-the-study"]["flagged"] in (5, 6)  # the sixth lowest is the threshold itself
+    assert batches["seen-by-the-study"]["flagged"] in (3, 4)  # the fourth lowest is the threshold itself
     write_images(here / "new/day-10", 1, 300, ODD)
     code, out, _ = cli("monitor", "detector", "new")
     assert code == 3 and "ALARM in day-10: 18 of 18 images flagged" in out and "embedded 2 images" in out
@@ -110,7 +110,7 @@ def test_each_detector_has_its_own_history_which_a_second_export_keeps(here):
     monitor(status=0)
     farfield.export("study.yaml", "detector", detector="md", beta=1, accept=0.8)
     record, batches, _ = monitor(status=3)
-    assert (record["images_embedded"], record["rank"], batches["day-2"]["new"]) == (0, 12, True)
+    assert (record["images_embedded"], record["rank"], batches["day-2"]["new"]) == (0, 9, True)
 
 
 def test_what_cannot_be_read_or_tested_is_said_and_the_rest_goes_on(here):

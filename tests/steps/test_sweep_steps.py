@@ -31,8 +31,8 @@ def write_study(folder, count=7000, width=24, **fields):
     folder.mkdir(exist_ok=True)
     train, labels, queries = reference.features("layernorm", count, width)
     np.savez(folder / "train.npz", embedding=train, label=labels)
-    np.savez(folder / "val.npz", embedding=queries[:70])
-    np.savez(folder / "ood.npz", embedding=queries[70:])
+    np.savez(folder / "val.npz", embedding=queries[50:])
+    np.savez(folder / "ood.npz", embedding=queries[:50])  # some are train rows, which val would lose
     files = {"train": "train.npz", "val": "val.npz", "ood": {"ood": "ood.npz"}}
     fields = {"store": "store", "models": [{"name": "m", "embeddings": files}], "betas": BETAS, **fields}
     return Study(folder / "study.yaml").edit(**fields), train, labels, queries
@@ -52,7 +52,7 @@ def test_scores_agree_whatever_the_threads_and_memory(tmp_path, monkeypatch, cor
     monkeypatch.setattr(devices, "_HOST_BYTES", memory)
     study, train, labels, queries = write_study(tmp_path)
     study.run()
-    stored = np.concatenate([study.results().scores("m", name) for name in ("val", "ood")], 2)
+    stored = np.concatenate([study.results().scores("m", name) for name in ("ood", "val")], 2)
     for index, beta in enumerate(BETAS):
         assert reference.worst_error(stored[:, index], reference.scores(train, labels, queries, beta)) < 1e-4
 

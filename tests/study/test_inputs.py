@@ -11,7 +11,7 @@ from farfield.errors import InputError
 from farfield.features.data import fingerprints
 from farfield.report.rendering import listing_at_hand
 from farfield.study import load_study
-from support import cli
+from support import cli, write_images
 
 
 def test_what_was_understood_reaches_init_plan_and_the_results(images):
@@ -72,8 +72,51 @@ def with_sets(study, **sets):
 
 def test_a_bare_train_array_beside_a_labelled_val(arrays):
     np.save(arrays.folder / "train.npy", np.load(arrays.folder / "m0-train.npz")["embedding"])
-    (note,) = with_sets(arrays, train="train.npy").scan().notes
-    assert "m0: train has no classes" in note and "val has 3 classes" in note
+    assert "val has 3 classes" in with_sets(arrays, train="train.npy").scan().faults["m0"]
+    (note,) = with_sets(arrays, train={"path": "train.npy", "labelled": False}).scan().notes
+    assert note.startswith("Minor: m0: train has no classes")
+
+
+@pytest.mark.parametrize("kind", ["probabilities", "log-probabilities"])
+def test_the_output_of_a_softmax_is_refused_as_logits(arrays, kind):
+    val = dict(np.load(file := arrays.folder / "m0-val.npz"))
+    shares = val["embedding"] / val["embedding"].sum(1, keepdims=True)
+    np.savez(file, **val, logits=(shares if kind == "probabilities" else np.log(shares)).astype(np.float16))
+    assert f"holds {kind}" in arrays.scan().faults["m0"]
+
+
+def test_copies_of_train_rows_leave_val(arrays):
+    arrays.run()
+    clean = arrays.results().metrics()
+    train, val = (dict(np.load(arrays.folder / f"m0-{name}.npz")) for name in ("train", "val"))
+    leaky = {key: np.insert(val[key], [0, 7, 60], train[key][:3], axis=0) for key in val}
+    np.savez(arrays.folder / "m0-val.npz", **leaky)
+    arrays.run()
+    assert arrays.results().metrics().equals(clean)
+    left_out = arrays.results().inputs().set_index("dataset")["left_out"]
+    assert "3 rows, also in train: row 0, row 8, row 62" in left_out["val"]
+    assert "Every row of val is also in train" in with_sets(arrays, val="m0-train.npz").scan().faults["m0"]
+
+
+def test_sparse_rows_are_not_taken_for_copies(arrays):
+    for name, rows in zip(("a", "b", "c"), np.split(np.eye(300), 3), strict=True):
+        np.save(arrays.folder / f"{name}.npy", rows)
+    inputs = with_sets(arrays, train="a.npy", val="b.npy", ood={"odd": "c.npy"}).scan()
+    assert inputs.embeddings["m0"]["val"].file.rows == 100
+
+
+def test_copies_of_images_leave_the_sets_that_measure(images):
+    data = images.folder / "data"
+    write_images(data / "val", 1)  # as in train
+    for seed in (1, 5000, 7000):  # as in train, as in val, and new
+        write_images(data / "cal", 1, seed)
+    shifted = {"moved": "data/cal", "fog": {"corrupt": ["fog"], "severities": [1]}}
+    inputs = images.edit(calibration="data/cal", shifted=shifted).scan()
+    sizes = {name: len(item.listing) for name, item in inputs.images.items()}
+    assert sizes == {"train": 24, "val": 12, "calibration": 3, "odd": 6, "moved": 6, "fog/fog/1": 12}
+    assert inputs.readings[1].left_out == [
+        "3 images, also in train: cat/0000.png, dog/0000.png, owl/0000.png"
+    ]
 
 
 def test_precomputed_rows_that_two_sets_share(arrays):
@@ -81,6 +124,7 @@ def test_precomputed_rows_that_two_sets_share(arrays):
     val = np.load(arrays.folder / "m0-val.npz")["embedding"]
     np.save(arrays.folder / "odd.npy", np.vstack([val[:4, ::-1], val[7:9]]).astype(np.float64))
     (note,) = with_sets(arrays, ood={"odd": "odd.npy"}).scan().notes
+    assert note.startswith("Serious: m0: ")
     assert "odd and val share 2 identical rows" in note and "row 4 = row 7, row 5 = row 8" in note
 
 

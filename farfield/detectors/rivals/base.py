@@ -33,6 +33,8 @@ Blocks = Callable[[], Iterable[tuple[DeviceArray, DeviceArray]]]
 They may lie on any one device.
 """
 
+_MAX_NEGATIVE_SHARE = 0.05  # beyond it, the threshold that accepts 95% of ID lies among the inverted scores
+
 
 class Rival(RowsEstimator):
     """The interface that all rivals share.
@@ -70,7 +72,12 @@ class Rival(RowsEstimator):
         rows = self._rows(X, fitting=True)
         given = self._checked_logits(rows, logits)
         codes = class_codes(y, len(rows))[1] if self.needs.labels and y is not None else None
-        state = self.learn(lambda: self._blocks(rows, given, with_logits=self.needs.train_logits), codes)
+        offset = (
+            logit_offset(self._blocks(rows, given, with_logits=True)) if self.needs.positive_logits else 0
+        )
+        state = self.learn_with_offset(
+            lambda: self._blocks(rows, given, with_logits=self.needs.train_logits), codes, offset
+        )
         return self.restore(state, rows)
 
     def score_samples(self, X: ArrayLike, logits: ArrayLike | None = None) -> Array:
@@ -95,11 +102,26 @@ class Rival(RowsEstimator):
     def _score_checked(self, rows: DeviceArray, given: DeviceArray | None) -> Array:
         """Score validated rows block by block, and return the scores (N,) in NumPy."""
         blocks = self._blocks(rows, None if self.needs.head else given, with_logits=self.needs.logits)
+        if "offset" in self.state_:
+            blocks = ((block, logits - self.state_["offset"]) for block, logits in blocks)
         return np.concatenate([fetch(self._score(as_float64(block), logits)) for block, logits in blocks])
 
     def learn(self, blocks: Blocks, codes: Array | None = None) -> dict[str, Array]:
         """Compute `state_` in NumPy, from train rows that need not fit in memory and their class codes."""
         return {}
+
+    def learn_with_offset(self, blocks: Blocks, codes: Array | None, offset: float) -> dict[str, Array]:
+        """Call `learn` with `offset` taken from every logit, and record it so that scoring does the same."""
+        if not offset:
+            return self.learn(blocks, codes)
+        raised = copy.copy(self)
+        if self.head is not None:
+            weight, bias = self._linear_head()
+            raised.head = weight, bias - offset
+        state = raised.learn(
+            lambda: ((rows, None if logits is None else logits - offset) for rows, logits in blocks()), codes
+        )
+        return state | {"offset": np.array([offset])}
 
     def restore(self, state: dict[str, Array], bank: Any = None) -> Self:
         """Mark the detector as fitted, with the `state` from `learn` and the train rows as `bank`."""
@@ -157,6 +179,19 @@ class Rival(RowsEstimator):
 
 def top_logit(logits: DeviceArray) -> DeviceArray:
     return namespace(logits).max(logits, axis=1)
+
+
+def logit_offset(blocks: Iterable[tuple[DeviceArray, DeviceArray]]) -> float:
+    """Compute the constant to take from all logits so that the top ones are positive, or 0 if they are.
+
+    Cross-entropy training leaves the mean logit near 0, which ViM, NNGuide and NECO rely on. A binary loss
+    leaves it near -10. Taking it away changes no probability.
+    """
+    parts = [(fetch(top_logit(logits)), fetch(logits.mean(1))) for _, logits in blocks]
+    tops, means = map(np.concatenate, zip(*parts, strict=True))
+    if np.mean(tops < 0) <= _MAX_NEGATIVE_SHARE:
+        return 0.0
+    return float(min(means.mean(), tops.min()))
 
 
 def energy(logits: DeviceArray) -> DeviceArray:

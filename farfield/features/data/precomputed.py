@@ -32,9 +32,9 @@ from farfield.features.data.names import has_usual_name, is_label_array, natural
 from farfield.features.data.options import LABEL_OPTIONS, EmbeddingFile, refuse_options
 from farfield.features.data.trees import scan_folder
 
-_CACHE_VERSION = "2"
+_CACHE_VERSION = "3"
 _BLOCK_BYTES = 4 << 20
-_HASHED_COLUMNS = 64
+_CHECKED_LOGIT_ROWS = 256
 _EMBEDDING_NAMES = (
     ("embedding", "embeddings", "emb", "embs", "embeds", "imageembeds", "imageembedding", "imgemb"),
     ("feature", "features", "feat", "feats", "featlist", "x"),
@@ -47,6 +47,7 @@ class Precomputed:
     """What a set's `parts` hold. `widths` has `embedding`, and `logits` if there are any.
 
     `array` is the embeddings' name in the files. `row_hashes` tells which rows another set repeats.
+    `dropped` numbers the rows of the files that are left out, which the other fields do not count.
     """
 
     path: str
@@ -58,6 +59,17 @@ class Precomputed:
     array: str
     report: ReadReport
     row_hashes: Array
+    dropped: tuple[int, ...] = ()
+
+    def keep(self, mask: Array) -> "Precomputed":
+        """Select the rows of a mask over all rows of the files."""
+        return dataclasses.replace(
+            self,
+            rows=int(mask.sum()),
+            labels=Labels.of(self.labels.per_row()[mask]),
+            row_hashes=self.row_hashes[mask],
+            dropped=tuple(np.flatnonzero(~mask).tolist()),
+        )
 
     def for_workers(self) -> "Precomputed":
         """Drop the labels and hashes of the rows, which importing does not need."""
@@ -103,9 +115,13 @@ def read_blocks(file: Precomputed, matrix: str, size: int, open_zarr: OpenZarr) 
     """Stream the `embedding` or the `logits` of all parts, in blocks of shape (size, width)."""
 
     def blocks() -> Iterator[Array]:
+        kept = np.ones(file.rows + len(file.dropped), bool)
+        kept[list(file.dropped)] = False
         for part in file.parts:
             with open_arrays(part, open_zarr) as arrays:
-                yield from arrays[file.array if matrix == "embedding" else matrix].blocks(size)
+                for block in arrays[file.array if matrix == "embedding" else matrix].blocks(size):
+                    yield block[kept[: len(block)]] if file.dropped else block
+                    kept = kept[len(block) :]
 
     return _in_blocks_of(size, blocks())
 
@@ -180,6 +196,8 @@ def _scan(
             if "logits" in matrices and arrays["logits"].may_lack_chunks:
                 _hash_rows(part, "logits", arrays["logits"])
             rows = len(part_hashes)
+            if "logits" in matrices and rows:
+                _refuse_probabilities(part, next(iter(arrays["logits"].blocks(_CHECKED_LOGIT_ROWS))))
             others = {key: array for key, array in arrays.items() if key not in matrices.values()}
             labels, of_labels = None, ReadReport().with_left_out("array", list(others), "not needed")
             if file.labelled and not label_files:
@@ -256,23 +274,35 @@ def _width(path: str, name: str, array: FileArray, embedding: FileArray) -> int:
     return array.shape[1]
 
 
+def _refuse_probabilities(path: str, logits: Array) -> None:
+    """Raise `InputError` if logits (n, K) have been through a softmax or a log-softmax."""
+    values = np.asarray(logits, np.float64)
+    if values.min() >= 0 and np.allclose(values.sum(axis=1), 1, atol=0.01):
+        kind = "probabilities"
+    elif values.max() <= 0 and np.allclose(np.exp(values).sum(axis=1), 1, atol=0.01):
+        kind = "log-probabilities"
+    else:
+        return
+    raise InputError(
+        f"'logits' in {path} holds {kind}, from which `energy` and `max_logit` cannot be computed. Save the "
+        "outputs before the softmax, or leave `logits` out and set `linear_probe: true`."
+    )
+
+
 def _hash_rows(path: str, name: str, array: FileArray) -> tuple[Array, ReadReport]:
     """Hash each row, as float32, into 64 bits. Refuse or warn about rows that look unwritten."""
     if array.lacks_chunks:
         raise InputError(f"{path} lacks some chunks of {name!r}, which zarr would read as fill values.")
     rows, width = array.shape
     hashes, blank = np.empty(rows, np.uint64), np.zeros(rows, bool)
-    stride, start = max(1, width // _HASHED_COLUMNS), 0
-    weights = np.random.default_rng(0).integers(
-        0, 2**64, len(range(0, width, stride)), np.uint64
-    ) | np.uint64(1)
+    weights = np.random.default_rng(0).integers(0, 2**64, width, np.uint64) | np.uint64(1)
+    start = 0
     fill = np.float32(array.fill or 0)
     for block in array.blocks(max(array.chunk_rows, _BLOCK_BYTES // (4 * width or 1), 1)):
         with np.errstate(over="ignore"):
             values = np.ascontiguousarray(block, np.float32)
         bits, span = values.view(np.uint32), slice(start, start + len(block))
-        # The sum sees every column, and the weights see the order of some.
-        hashes[span] = bits[:, ::stride] @ weights + bits.sum(axis=1, dtype=np.uint32)
+        hashes[span] = (bits ^ (bits >> 16)) @ weights  # the shift fills the low bits of round numbers
         suspects = np.flatnonzero(bits[:, 0] == fill.view(np.uint32))
         blank[start + suspects] = (bits[suspects] == fill.view(np.uint32)).all(axis=1)
         start = span.stop

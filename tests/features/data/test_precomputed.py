@@ -57,7 +57,7 @@ def test_each_format_keeps_rows_and_labels_in_order(arrays, kind):
 
 def test_a_large_file_is_streamed(arrays):
     np.savez_compressed(arrays.folder / "v.npz", embedding=np.ones((20_000, 1024), np.float32))
-    np.savez(arrays.folder / "t.npz", embedding=np.ones((3, 1024)))
+    np.savez(arrays.folder / "t.npz", embedding=np.full((3, 1024), 2.0))
     arrays.edit(models=[{"name": "m0", "embeddings": {"train": "t.npz", "val": "v.npz"}}])
     tracemalloc.start()
     rows, _ = imported(arrays)
