@@ -1,6 +1,7 @@
 """A fitted detector with its threshold."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import logging
@@ -8,14 +9,15 @@ import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from threadpoolctl import ThreadpoolController
 
-from farfield._utils.arrays import Array, as_rows, spans
+from farfield._utils.arrays import Array, as_rows
 from farfield._utils.display import html_view
+from farfield._utils.forks import TORCH_LOCK, prepare_for_forks
 from farfield._utils.hashing import digest_bytes, digest_json
 from farfield._utils.names import FUSED, VARIANTS
 from farfield._utils.progress import tracking
@@ -88,6 +90,7 @@ class Detector:
     """An exported detector, which gives verdicts on images. `load_detector` returns one.
 
     `card` says what it is, `threshold` how it was calibrated, and `checksum` tells it from other exports.
+    It can be shared by threads, inherited by forked processes, copied and pickled.
     """
 
     def __init__(
@@ -98,8 +101,11 @@ class Detector:
         *,
         trust_code: bool = False,
     ) -> None:
+        prepare_for_forks()
+        self._loaded: Extractor | None = None
+        self._rival_scores: Callable[[Array, ArrayLike | None], Array] | None = None
         self._folder, self._device = Path(folder).absolute(), device
-        self._checkpoint = os.fspath(checkpoint) if checkpoint else None
+        self._checkpoint = str(Path(checkpoint).absolute()) if checkpoint else None
         self.card, self._arrays = read_folder(Path(folder))
         self.checksum = checksum_of(Path(folder))
         card = self.card
@@ -112,6 +118,23 @@ class Detector:
 
         self._whitening = fit("whitening") if card.whitening else None
         self._fits = [fit("gaussians"), fit("inner")] if card.inner else [fit("gaussians")]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle all but the network, which is loaded and checked again at the first image.
+
+        The card goes along, so a copy runs only code that was trusted, even if the export is replaced.
+        """
+        return vars(self) | {"_loaded": None, "_rival_scores": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        prepare_for_forks()
+        vars(self).update(state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Detector":
+        """Copy all but the loaded network, which the two share as threads do."""
+        twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo), _loaded=self._loaded)
+        return twin
 
     def _repr_html_(self) -> str:
         title, *lines = self.describe().splitlines()
@@ -169,37 +192,40 @@ class Detector:
         ----------
         images
             One image or several. Each is a path, an image file's bytes, a PIL image, or a uint8 array of
-            the shape (H, W) or (H, W, C) in RGB order. An array (N, H, W, C) is N images.
+            the shape (H, W) or (H, W, C) in RGB order. An array (N, H, W, C) is N images. An iterator is read
+            as it goes, and may reuse or close what it has yielded.
 
         Raises
         ------
         InputError
             If an image cannot be read.
         """
-        from farfield.deploy.given_images import as_picture, list_images, path_of
+        from farfield.deploy.given_images import as_images, in_blocks
 
-        listed, decoding = list_images(images), self.backbone.decoding
-        block_spans = spans(len(listed), self.block_size)
-        blocks = ([as_picture(image, decoding) for image in listed[span]] for span in block_spans)
+        given = as_images(images)
+        count = len(given) if isinstance(given, Sequence) else 0
+        paths: list[str | None] = []
+        blocks = in_blocks(given, self.backbone.decoding, self.block_size, paths)
         verdicts: list[Verdict] = []
         with (
-            tracking("score", len(listed), "images") as advance,
-            contextlib.closing(self.stream(blocks, len(listed))) as stream,
+            tracking("score", count, "images") as advance,
+            contextlib.closing(self.stream(blocks, count)) as stream,
         ):
             for outcomes in stream:
                 for outcome in outcomes:
                     if isinstance(outcome, InputError):
                         raise outcome
-                    verdicts.append(dataclasses.replace(outcome, path=path_of(listed[len(verdicts)])))
+                    verdicts.append(dataclasses.replace(outcome, path=paths[len(verdicts)]))
                 advance(len(outcomes))
         return verdicts
 
     def stream(
         self, blocks: Iterable["Images"], count: int, *, dedicated: bool = False
     ) -> Generator[list[Verdict | InputError], None, None]:
-        """Yield, for each block, the verdict or the error of each of its images. `count` is their total.
+        """Yield, for each block, the verdict or the error of each of its images.
 
-        A process that is `dedicated` to scoring freezes the network, and changes BLAS's number of threads.
+        `count` is their total, or 0 if that is unknown. A process that is `dedicated` to scoring freezes the
+        network, and changes BLAS's number of threads.
         """
         extractor = self._extractor
         extractor.freeze |= dedicated and count >= _MIN_IMAGES_TO_FREEZE
@@ -207,7 +233,7 @@ class Detector:
         # they lose, so they keep all.
         blas = ThreadpoolController() if dedicated and "bank" not in self._arrays else None
         with contextlib.closing(
-            self.backbone.embed(blocks, extractor, parallel=count > 1)
+            self.backbone.embed(blocks, extractor, parallel=count != 1)
         ) as embedded_blocks:
             for block in embedded_blocks:
                 outcomes: dict[int, Verdict | InputError] = dict(block.unreadable)
@@ -260,6 +286,10 @@ class Detector:
 
     def verdicts(self, layers: Sequence[Array], logits: ArrayLike | None = None) -> list[Verdict]:
         """Score rows without checking them. `layers` has an array (N, width) for each of `widths`."""
+        with TORCH_LOCK:  # a fork during a product can leave BLAS's threads waiting for ever
+            return self._verdicts(layers, logits)
+
+    def _verdicts(self, layers: Sequence[Array], logits: ArrayLike | None) -> list[Verdict]:
         rows = layers[0]
         distances = Scorer(self._fits[0])(self._whitening.whiten(rows) if self._whitening else rows)
         kind, classes = self.card.kind, dict(enumerate(self.card.classes))
@@ -298,12 +328,15 @@ class Detector:
         from farfield.features.networks.network import Embedder
 
         embedder = Embedder(self.load_network(), self.backbone.features) if backbone else None
+        scorer: MahalanobisScore | FusedScore | RivalScore
         if self.card.kind == FUSED:
-            return DetectorModule(embedder, FusedScore(self._fits, self._fusion), self.card.threshold)
-        if self.card.kind in VARIANTS:
+            scorer = FusedScore(self._fits, self._fusion)
+        elif self.card.kind in VARIANTS:
             scorer = MahalanobisScore(self.card.kind, self._fits[0], self._whitening)
-            return DetectorModule(embedder, scorer, self.card.threshold)
-        return DetectorModule(embedder, RivalScore(lambda rows: self._rival(rows, None)), self.card.threshold)
+        else:
+            scorer = RivalScore(lambda rows: self._rival(rows, None))
+        rebuild = functools.partial(self.module, backbone=backbone)
+        return DetectorModule(embedder, scorer, self.card.threshold, rebuild)
 
     def load_network(self) -> "Network":
         """Load a new copy of the network that it was fitted on. Raise `InputError` for any other."""
@@ -312,17 +345,25 @@ class Detector:
             _warn_if_checks_fail(self.backbone, network)
         return network
 
-    @functools.cached_property
+    @property
     def _extractor(self) -> "Extractor":
-        """Load the network onto the device. If two threads do so at once, each gets a copy of its own."""
-        return self.backbone.extractor(self.load_network(), self._device)
+        """Load the network onto the device, once."""
+        if self._loaded is None:
+            with TORCH_LOCK:
+                self._loaded = self._loaded or self.backbone.extractor(self.load_network(), self._device)
+        return self._loaded
 
-    @functools.cached_property
+    @property
     def _fusion(self) -> Fusion:
         return Fusion(**with_prefix("fusion", self._arrays))
 
-    @functools.cached_property
-    def _rival(self) -> Callable[[Array, ArrayLike | None], Array]:
+    def _rival(self, rows: Array, logits: ArrayLike | None) -> Array:
+        if self._rival_scores is None:
+            with TORCH_LOCK:  # `cached_property` has a lock too, but a fork does not wait for it
+                self._rival_scores = self._rival_scores or self._restore_rival()
+        return self._rival_scores(rows, logits)
+
+    def _restore_rival(self) -> Callable[[Array, ArrayLike | None], Array]:
         """Restore the rival, as a function from rows and logits to scores."""
         from farfield.detectors.rivals import make_rival
 

@@ -24,7 +24,8 @@ from farfield.detectors.registry import RIVALS
 from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold, TooFewSamplesError
 from farfield.features.backbone import Backbone, stored_decoding
-from farfield.features.networks.sources import TrainedSource
+from farfield.features.networks.sources import FactorySource, TrainedSource
+from farfield.features.probes import measure_probes
 from farfield.query import Results, open_store
 from farfield.query.recommendation import has_recommendation
 from farfield.query.results import output_destination
@@ -113,6 +114,8 @@ def export(
         staged.mkdir()
         local = backbone = _backbone(results, chosen.model, with_inner_layer=is_fused)
         if local:
+            if isinstance(local.source, FactorySource) and not local.probes:  # an earlier release's run
+                local = local.replace(probes=measure_probes(local.load()))
             if weights or local.read_weights or not (local.source.pretrained or local.source.checkpoint):
                 local = _pack_weights(local, staged)
             project = Path(results.definition.folder).resolve() if results.definition else None
@@ -303,7 +306,7 @@ def _trained_weights(view: View, model: str) -> bytes:
 
 
 def _pack_weights(backbone: Backbone, folder: Path) -> Backbone:
-    """Write the weights and a factory's file into `folder`. Return the backbone that loads from there."""
+    """Write the weights and a factory's files into `folder`. Return the backbone that loads from there."""
     source, file = backbone.source, folder / WEIGHTS
     if backbone.read_weights:
         file.write_bytes(backbone.read_weights())
@@ -324,6 +327,11 @@ def _pack_weights(backbone: Backbone, folder: Path) -> Backbone:
     if source.folder:
         code = Path(source_file(source.name, source.folder))
         if code.parent == Path(source.folder):
-            shutil.copyfile(code, folder / code.name)
+            own = [Path(name) for name in network.code_files() if Path(name).is_relative_to(code.parent)]
+            names = sorted({code.name, *(path.relative_to(code.parent).as_posix() for path in own)})
+            for name in names:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(code.parent / name, folder / name)
+            backbone = backbone.replace(packed_modules=tuple(names))
             source = dataclasses.replace(source, folder=str(folder))
     return backbone.replace(source=source)

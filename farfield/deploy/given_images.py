@@ -1,28 +1,81 @@
 """The forms in which a caller may hand images to a detector."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
 from farfield._utils.arrays import Array
 from farfield.errors import InputError
+from farfield.features.data.decoding import decode, read_image_file
 from farfield.features.data.options import Decoding
-from farfield.features.extraction.chunks import GivenPicture
+from farfield.features.extraction.chunks import GivenPicture, Picture
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Array
 """A file's path, a file's content, a PIL image, or uint8 pixels of the shape (H, W), or (H, W, C) in RGB."""
 
+_MAX_BLOCK_BYTES = 64 << 20
 
-def list_images(images: Iterable[ImageLike] | ImageLike) -> list[ImageLike]:
-    """Make a list of one image or several. An array of pixels is one image, unless it has four axes."""
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """A file's content or an RGB image, as it was when the caller handed it over."""
+
+    name: str
+    content: bytes | Image.Image
+    decoding: Decoding
+
+    def open(self, least_side: int | None) -> Image.Image:
+        if isinstance(self.content, Image.Image):
+            return self.content
+        return decode(self.content, self.name, self.decoding, least_side=least_side)
+
+
+def as_images(images: Iterable[ImageLike] | ImageLike) -> Iterable[ImageLike]:
+    """Make an iterable of one image or several. An array of pixels is one image, unless it has four axes."""
     if isinstance(images, np.ndarray):
         are_paths = images.ndim == 1 and images.dtype.kind in "OU"
         return list(images) if are_paths or images.ndim == 4 else [images]
     if isinstance(images, str | bytes | bytearray | memoryview) or hasattr(images, "read"):
         return [images]  # type: ignore[list-item]
-    return list(images) if isinstance(images, Iterable) else [images]
+    return images if isinstance(images, Iterable) else [images]
+
+
+def in_blocks(
+    images: Iterable[ImageLike], decoding: Decoding, size: int, paths: list[str | None]
+) -> Iterator[list[Picture]]:
+    """Yield blocks of at most `size` images, and append each image's path to `paths`.
+
+    Each image is copied before the next is asked for, since a stream may then reuse, close or delete it.
+    Only the files of a list are left for the loader to read.
+    """
+    block: list[Picture] = []
+    held = 0
+    for image in images:
+        paths.append(path := path_of(image))
+        given = as_picture(image, decoding)
+        if path is not None and isinstance(images, Sequence):
+            block.append(given)
+        else:
+            content = _content(given)
+            held += len(content) if isinstance(content, bytes) else 4 * content.width * content.height
+            block.append(_Snapshot(given.name, content, decoding))
+        if len(block) == size or held >= _MAX_BLOCK_BYTES:
+            yield block
+            block, held = [], 0
+    if block:
+        yield block
+
+
+def _content(given: GivenPicture) -> bytes | Image.Image:
+    if not isinstance(given.image, Image.Image):
+        return given.image if isinstance(given.image, bytes) else read_image_file(given.name)
+    try:
+        return given.open(None).copy()
+    except (AssertionError, AttributeError):  # Pillow has no error of its own for this
+        raise InputError("The given image's file was closed before its pixels were read.") from None
 
 
 def path_of(image: ImageLike) -> str | None:

@@ -1,11 +1,13 @@
 """An exported detector as a torch module."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from farfield._utils.arrays import Array, squared_norms
+from farfield._utils.forks import TORCH_LOCK
 from farfield.detectors.fusion import Fusion
 from farfield.detectors.gaussians import Gaussians
 from farfield.errors import InputError
@@ -16,11 +18,21 @@ class DetectorModule(nn.Module):
 
     threshold: Tensor
 
-    def __init__(self, embedder: nn.Module | None, scorer: nn.Module, threshold: float) -> None:
+    def __init__(
+        self,
+        embedder: nn.Module | None,
+        scorer: nn.Module,
+        threshold: float,
+        rebuild: Callable[[], "DetectorModule"],
+    ) -> None:
         super().__init__()
-        self.embedder, self.scorer = embedder, scorer
+        self.embedder, self.scorer, self._rebuild = embedder, scorer, rebuild
         self.register_buffer("threshold", torch.tensor(threshold, dtype=torch.float64))
         self.requires_grad_(False).eval()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle or copy it by loading the network again, since its closures refer to this one's layers."""
+        return _restore, (self._rebuild, self.state_dict())
 
     def train(self, mode: bool = True) -> "DetectorModule":
         """Stay in evaluation mode inside a model that trains, or batch norm would drift from the fit."""
@@ -28,9 +40,17 @@ class DetectorModule(nn.Module):
 
     def forward(self, inputs: Tensor, *inner: Tensor) -> Tensor:
         """Score a batch. Without a backbone, `fused` takes the inner layer's rows after the embeddings."""
-        layers = self.embedder(inputs) if self.embedder else (inputs, *inner)
+        # Layers are read through hooks, which another thread's pass would trigger too.
+        with contextlib.nullcontext() if torch.compiler.is_compiling() else TORCH_LOCK:
+            layers = self.embedder(inputs) if self.embedder else (inputs, *inner)
         scores: Tensor = self.scorer(*layers)
         return scores
+
+
+def _restore(rebuild: Callable[[], DetectorModule], state: Mapping[str, Tensor]) -> DetectorModule:
+    module = rebuild().to(state["threshold"].device)
+    module.load_state_dict(state, assign=True)
+    return module
 
 
 class MahalanobisScore(nn.Module):

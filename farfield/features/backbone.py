@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from farfield._utils.arrays import Array
+from farfield._utils.forks import TORCH_LOCK
 from farfield._utils.hashing import Json, digest_json
 from farfield.errors import InputError
 from farfield.features.data.options import Decoding
 from farfield.features.networks.options import Feature
 from farfield.features.networks.sources import NetworkIdentity, Source
+from farfield.features.probes import Probes, measure_probes, probes_agree, probes_of
 
 if TYPE_CHECKING:
     from farfield.features.extraction.chunks import Images
@@ -58,6 +60,10 @@ class Backbone:
     stored_digest: str | None = None
     """The digest under which a store has its rows, if that is not the identity's."""
     read_weights: ReadWeights | None = None
+    probes: Probes | None = None
+    """What a factory's network must compute. Exports of releases before 0.3.0 have none."""
+    packed_modules: tuple[str, ...] = ()
+    """The files of a factory's modules that an export holds, by their paths within it."""
 
     @property
     def digest(self) -> str:
@@ -78,8 +84,15 @@ class Backbone:
         """Load the network. Raise `InputError` if it is not the one that was resolved."""
         from farfield.features.networks.loading import load_expected
 
-        with local_source(self.source, self.read_weights) as source:
-            return load_expected(source, self.identity, self.revision)
+        with TORCH_LOCK, local_source(self.source, self.read_weights) as source:
+            network = load_expected(source, self.identity, self.revision)
+        if self.probes and not probes_agree(measure_probes(network), probes_of(self.features, self.probes)):
+            raise InputError(
+                f"{self.source.name} now computes other outputs than were recorded, so its embeddings would "
+                "not match. A module that it imports, or a file that it reads, has changed. Restore that, or "
+                "run the study with the change, and export again."
+            )
+        return network
 
     def extractor(self, network: "Network", device: str = "auto", *, compile: bool = False) -> "Extractor":
         """Put the loaded network on a device, ready to embed."""
@@ -120,6 +133,10 @@ class Backbone:
             fields["pixel_range"] = self.decoding.pixel_range
         if len(self.features) > 1:
             fields["inner_feature"] = self.features[1].settings()
+        if self.probes:
+            fields["probes"] = probes_of(self.features, self.probes)
+        if self.packed_modules:
+            fields["modules"] = self.packed_modules
         return fields
 
     @classmethod
@@ -132,6 +149,8 @@ class Backbone:
             tuple(map(Feature.from_json, features)),
             stored_decoding(fields["exif_rotation"], fields.get("pixel_range")),
             checked=fields.get("checked", False),
+            probes=fields.get("probes"),
+            packed_modules=tuple(fields.get("modules", ())),
         )
 
 

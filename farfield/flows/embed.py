@@ -17,11 +17,13 @@ from farfield.errors import InputError, RunFailedError, abbreviate, pluralise, r
 from farfield.features.data.fingerprints import find_rows
 from farfield.features.data.options import Dataset
 from farfield.flows.engines import execute
+from farfield.flows.factories import probing_workers
 from farfield.flows.run import Plan, Run
 from farfield.steps.core.graph import Graph
 from farfield.steps.core.workers import Compute
 from farfield.steps.datasets import Index, RowIndex, add_indexes
 from farfield.steps.embedding.planner import Embed, add_embeddings
+from farfield.steps.embedding.recognition import recognise_factory
 from farfield.steps.networks import Resolve, ResolvedNetwork
 from farfield.steps.rows import Embedding
 from farfield.storage.pins import MONITOR, Pin, list_pins, pin_paths, write_pin
@@ -135,7 +137,7 @@ class CachedFeatures:
 
 
 def cache_features(request: EmbedRequest, compute: Compute) -> CachedFeatures:
-    """Embed what the store lacks, and pin it. With nothing to do, it writes nothing and loads no network."""
+    """Embed what the store lacks, and pin it. With nothing to do, it loads no network but a factory's."""
     require_posix("Embedding into a store")
     store, model, name = Store(request.store), request.model, request.name
     store.exists()  # a store of a newer format is refused before anything is read
@@ -155,7 +157,12 @@ def cache_features(request: EmbedRequest, compute: Compute) -> CachedFeatures:
         return Plan(graph, []) if failed else Plan.of(graph)
 
     run = Run(name, store, compute, build, publish=functools.partial(_publish_pin, request))
-    for job in run.plan().todo:
+    if model.factory:
+        with probing_workers(run) as workers:
+            source_settings = workers.call(
+                recognise_factory, store, source, source_settings, [model.feature], [images.listing], gpu=True
+            )
+    for job in run.plan(fresh=True).todo:
         job.step.check()
     if run.plan().todo or not store.backend.exists(_pin(request, run.plan().graph).path):
         execute(run)

@@ -12,6 +12,7 @@ from farfield._utils.notes import by_urgency
 from farfield.errors import FarfieldError, abbreviate, pluralise
 from farfield.features.data.listing import Listing
 from farfield.features.networks.description import ModelDescription
+from farfield.flows.factories import assume_last_networks, factory_models
 from farfield.flows.graph import plan_study
 from farfield.flows.run import Plan
 from farfield.flows.takeover import scan_own_inputs
@@ -95,12 +96,19 @@ def plan(study: StudyLike, *, models: Sequence[str] = (), reread: bool = False) 
     models = [models] if isinstance(models, str) else models
     with tempfile.TemporaryDirectory(prefix="farfield-") as spool:
         inputs, _ = scan_own_inputs(load_study(study, Path(spool)), reread=reread)
+    inputs = assume_last_networks(inputs)
     planned = plan_study(inputs, models)
+    unchecked = [
+        f"{name}: its steps are certain only after the check that a run makes of its factory. This plan "
+        "assumes that the network has not changed."
+        for name in factory_models(inputs, models)
+        if name not in planned.graph.waiting
+    ]
     errors = [f"The model {name}: {error}" for name, error in inputs.faults.items()]
     return StudyPlan(
         inputs.study.name,
         explain_plan(inputs, planned),
-        [*errors, *by_urgency([*inputs.notes, *planned.graph.notes])],
+        [*errors, *by_urgency([*inputs.notes, *planned.graph.notes, *unchecked])],
         errors,
         inputs.readings,
         {name: text for name, text in planned.graph.descriptions.items() if not models or name in models},

@@ -21,6 +21,7 @@ from farfield.errors import (
     require_posix,
 )
 from farfield.flows.engines import execute
+from farfield.flows.factories import check_factories
 from farfield.flows.graph import plan_study
 from farfield.flows.publish import fault_entries, publish_catalog, thin_earlier_runs, unchanged_run
 from farfield.flows.run import Run
@@ -122,6 +123,7 @@ def run_study(
 ) -> "StudyRun":
     """Run a study, for the command, the function and the Prefect flow alike. A failed step does not raise."""
     with open_study(study, compute, models, reread=reread) as opened:
+        opened.check_factories()
         if not opened.run.plan().todo and (run_id := unchanged_run(opened.inputs, opened.run.plan())):
             opened.run_id = run_id
             opened.log_model_notes()
@@ -207,6 +209,12 @@ class StudyRun:
             raise InputError("\n".join(messages))
         for message in messages:
             log.warning("%s The other models go on.", message)
+
+    def check_factories(self) -> None:
+        """Key each factory by the network that it gives now."""
+        if (inputs := check_factories(self.inputs, self.models, self.run)).networks != self.inputs.networks:
+            self.inputs = inputs
+            self.run.plan(fresh=True)
 
     def claim_name(self) -> None:
         """Record which file owns the study's name. Raise `InputError` if another has just claimed it."""

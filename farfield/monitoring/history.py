@@ -68,11 +68,14 @@ class TestedBatch:
     @classmethod
     def of(cls, stored: BatchVerdicts, test: DriftTest, *, new: bool, notes: Sequence[str]) -> "TestedBatch":
         images, flagged = stored.images, stored.flagged
+        if stored.copies:  # the test needs independent images
+            distinct = stored.verdicts.drop_duplicates("digest")
+            images, flagged = len(distinct), int(distinct["is_ood"].sum())
         alarm_from = test.alarm_from(images)
         return cls(
             batch=stored.batch_name,
-            images=images,
-            flagged=flagged,
+            images=stored.images,
+            flagged=stored.flagged,
             p_value=test.p_value(flagged, images),
             ood_share_at_least=test.share_at_least(flagged, images),
             alarm=test.alarm(flagged, images),
@@ -82,7 +85,7 @@ class TestedBatch:
             tested_at=parse_time(stored.artifact.manifest.made["time"]).isoformat(timespec="seconds"),
             classes=stored.classes,
             unreadable=stored.unreadable,
-            notes=list(dict.fromkeys([*_cautions(stored, alarm_from), *stored.notes, *notes])),
+            notes=list(dict.fromkeys([*_cautions(stored, flagged, alarm_from), *stored.notes, *notes])),
         )
 
     @property
@@ -102,8 +105,9 @@ def p_text(p_value: float, equals: str = "") -> str:
     return "< 1e-12" if p_value < 1e-12 else f"{equals}{p_value:.2g}"
 
 
-def _cautions(stored: BatchVerdicts, alarm_from: int | None) -> list[str]:
-    notes, images = [], pluralise(stored.images, "image")
+def _cautions(stored: BatchVerdicts, flagged: int, alarm_from: int | None) -> list[str]:
+    distinct = stored.images - stored.copies
+    notes, images = [], pluralise(distinct, "image")
     if stored.unreadable:
         path, reason = next(iter(stored.unreadable.items()))
         rest = [*stored.unreadable][1:]
@@ -113,12 +117,12 @@ def _cautions(stored: BatchVerdicts, alarm_from: int | None) -> list[str]:
         )
     if alarm_from is None:
         notes.append(f"Too small to test: with {images}, no result would raise an alarm.")
-    elif 2 * alarm_from > stored.images:
+    elif 2 * alarm_from > distinct:
         notes.append(f"Too small to test for all but gross drift: an alarm needs {alarm_from:,} of {images}.")
     if stored.copies:
         notes.append(
-            f"It has {pluralise(stored.copies, 'duplicate')} among {images}. The test takes them to be "
-            "independent, which makes a false alarm likelier."
+            f"It has {pluralise(stored.copies, 'duplicate')}. The test counts each image once: {flagged:,} "
+            f"of {images} flagged."
         )
     return notes
 

@@ -8,12 +8,14 @@ import pandas as pd
 
 from farfield._utils.arrays import Array
 from farfield.deploy.detector import Detector
+from farfield.features.networks.sources import FactorySource
 from farfield.flows.engines import execute
 from farfield.flows.run import Plan, Run
 from farfield.monitoring.history import History
 from farfield.query.training_images import TrainImages, find_train_images
 from farfield.steps.core.graph import Graph
 from farfield.steps.core.workers import Compute
+from farfield.steps.embedding.recognition import recognise
 from farfield.steps.monitoring import BatchVerdicts, ImageBatch, ScoreBatch, add_batch
 from farfield.storage.pins import Pin, list_pins, write_pin
 from farfield.study import StudyLike
@@ -38,9 +40,12 @@ def score_batches(
 ) -> tuple[dict[str, str], int]:
     """Embed and score some batches. Return the error of each that failed, and the images embedded."""
     store, backbone = history.store, detector.backbone
-    detector.load_network()  # so that other weights are refused before any work
-    if train := train_images_of(detector, store.location):  # an upgraded store may use an older digest
+    network = detector.load_network()  # so that another one is refused before any work
+    if isinstance(backbone.source, FactorySource):
+        backbone = recognise(store, backbone, network, [batch.listing for batch in batches.values()])
+    elif train := train_images_of(detector, store.location):  # an upgraded store may use an older digest
         backbone = backbone.replace(stored_digest=train.resolved.digest)
+    del network  # the workers load their own
 
     def judge(layers: list[Array]) -> pd.DataFrame:
         return pd.DataFrame(map(vars, detector.verdicts(layers)))

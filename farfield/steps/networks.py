@@ -1,6 +1,7 @@
 """Resolving a network: loading it once to record what planning may know of it without torch."""
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -14,16 +15,19 @@ from farfield.features.data.options import Decoding
 from farfield.features.networks.conflicts import missed_fault
 from farfield.features.networks.options import Feature
 from farfield.features.networks.sources import (
+    FactorySource,
     NetworkIdentity,
     Source,
     TimmSource,
     TrainedSource,
     TransformersSource,
 )
+from farfield.features.probes import Probes
 from farfield.steps.core.base import Job, Ref, RunContext, Step, inline, unkeyed
 from farfield.steps.core.graph import Graph
 from farfield.steps.core.outputs import Output, array, recorded, setting
 from farfield.steps.training import TrainedNetwork
+from farfield.storage.factories import known_probes
 from farfield.storage.records import Recipe
 from farfield.storage.store import Store
 
@@ -32,6 +36,8 @@ if TYPE_CHECKING:
 
 # A cluster's worker may have several threads, but hooks and torch's seed belong to the whole process.
 NETWORK_LOCK = threading.Lock()
+OUTPUTS = "outputs"
+"""The setting that holds the digest of a factory's network, if its other settings have given another."""
 
 
 class ResolvedNetwork(Output):
@@ -49,6 +55,7 @@ class ResolvedNetwork(Output):
     bias: Array | None = array("logit", default=None)
     layer: str | None = setting()
     pool: Literal["avg", "max", "token"] | None = setting()
+    outputs: str | None = setting()
 
     # What the checks found. The records of release 0.1.0 have none of it.
     checked_feature: JsonObject | None = None
@@ -71,7 +78,14 @@ class ResolvedNetwork(Output):
     @property
     def digest(self) -> str:
         """Return the network's part in the keys of its embeddings and its head."""
-        return self.released_digest or self.identity.digest
+        return self.outputs or self.released_digest or self.identity.digest
+
+    @functools.cached_property
+    def probes(self) -> Probes | None:
+        """Read what a factory's network computes, if a run has probed it."""
+        if self.identity.kind != FactorySource.kind:
+            return None
+        return known_probes(self.artifact.store, self.identity.digest).get(self.digest)
 
     @property
     def feature(self) -> Feature:
@@ -89,8 +103,8 @@ class ResolvedNetwork(Output):
                 identity.architecture, precision=identity.precision, decoding=identity.decoding
             )
         settings = self.artifact.manifest.recipe.settings
-        of_feature = {item.name for item in dataclasses.fields(Feature)} | {"rechecked"}
-        return Source.from_json({name: value for name, value in settings.items() if name not in of_feature})
+        others = {OUTPUTS, "rechecked", *(item.name for item in dataclasses.fields(Feature))}
+        return Source.from_json({name: value for name, value in settings.items() if name not in others})
 
     def backbone(
         self, source: Source, decoding: Decoding, read_weights: ReadWeights | None = None
@@ -103,7 +117,8 @@ class ResolvedNetwork(Output):
             (self.feature,),
             decoding,
             checked=self.checked_feature is not None,
-            stored_digest=self.released_digest,
+            stored_digest=self.outputs or self.released_digest,
+            probes=self.probes,
             read_weights=read_weights,
         )
 
@@ -139,6 +154,10 @@ class Resolve(Step[ResolvedNetwork], name="resolve", version=2):
     def cause_when_changed(self, old: Recipe) -> str | None:
         if self.fault:
             return self.fault
+        if old.settings.get(OUTPUTS) != self.source_settings.get(OUTPUTS) and (
+            old.settings.get("name") == self.source_settings.get("name")
+        ):
+            return "the factory gives another network"
         if self.released is None or old.key != self.released.key:
             return None
         if self.source.returns_logits:
@@ -190,6 +209,12 @@ def add_resolve(
     return graph.add(step, model, part=part)
 
 
+def stored_resolve(store: Store, source_settings: JsonObject, feature: Feature) -> ResolvedNetwork | None:
+    """Load what `resolve` recorded under these settings, if it has run."""
+    key = Recipe(Resolve.name, Resolve.version, {**source_settings, **feature.settings()}, {}).key
+    return Ref(key, ResolvedNetwork).load(store) if store.has(key) else None
+
+
 def _resolve(steps: Sequence[Resolve], ctx: RunContext) -> None:
     """Resolve several features of one network. A feature that fails leaves the others resolved."""
     from farfield.features.networks.loading import load_network
@@ -199,18 +224,24 @@ def _resolve(steps: Sequence[Resolve], ctx: RunContext) -> None:
         released = ctx.load(step.released)  # a hub model stays at the commit that it was pinned to
         by_revision.setdefault(released.revision if released else None, []).append(step)
     first = steps[0]
-    errors = []
+    settings = {name: value for name, value in first.source_settings.items() if name != OUTPUTS}
+    outputs, errors = first.source_settings.get(OUTPUTS), []
     with NETWORK_LOCK, local_source(first.source, first.read_weights) as source:
         for revision, together in by_revision.items():
             network = load_network(dataclasses.replace(source, revision=revision or source.revision))
-            if first.read_weights is None and source.identity() != first.source_settings:
+            if first.read_weights is None and source.identity() != settings:
                 raise InputError(
                     f"{source.checkpoint or source.name} changed after it was indexed. Run again to "
                     "take it in."
                 )
             for step in together:
                 try:
-                    ctx.save(step, _record(source, network, step.feature, ctx.load(step.released)))
+                    record = _record(source, network, step.feature, ctx.load(step.released))
+                    if outputs and outputs not in known_probes(ctx.store, record.identity.digest):
+                        raise InputError(
+                            f"{source.name} fails on the probe images, or gives other weights at each call."
+                        )
+                    ctx.save(step, record)
                 except InputError as error:
                     errors.append(str(error))
     if errors:

@@ -33,6 +33,7 @@ PINNED = "pinned"
 OWNERS = "study-owners"
 MARKER = "farfield-store.json"
 _IO_THREADS = 8
+FACTORIES = "factory-networks"
 FOLDERS = ("artifacts", "manifests", "runs", "extractors", "leases", "set-aside", THINNED, PINNED, OWNERS)
 
 # A store may share its folders with a user's files, so upkeep touches only names of these forms.

@@ -97,10 +97,12 @@ def _export_members(folder: Path) -> str:
         r"detector\.(json|onnx)",
         r"(arrays|weights)\.safetensors",
         r"backbone/(\w*config\.json|model[\w-]*\.safetensors(\.index\.json)?)",
-        r"__pycache__/.*",
+        r"(.*/)?__pycache__/.*",
     ]
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        source = json.loads((folder / EXPORT_CARD).read_bytes())["backbone"]["source"]
+        backbone = json.loads((folder / EXPORT_CARD).read_bytes())["backbone"]
+        source = backbone["source"]
+        members += map(re.escape, backbone.get("modules", ()))
         if source["kind"] == "factory":
             members.append(re.escape(source["name"].partition(":")[0] + ".py"))
     return "|".join(members)

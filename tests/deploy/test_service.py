@@ -1,15 +1,19 @@
+import copy
 import io
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
 import pytest
-from PIL import Image
+import torch
+from PIL import Image, ImageSequence
 
 import farfield
+from farfield.deploy import given_images
 from farfield.errors import InputError
 from services import answers, service
-from support import ROOT, draw, free_port, wait_for
+from support import ROOT, draw, free_port, python, wait_for
 
 
 def encoded(image):
@@ -83,3 +87,95 @@ def test_the_example_service(exported):
     (verdict,) = farfield.load_detector(exported).score(content)
     assert answer.pop("score") == pytest.approx(verdict.score, rel=1e-3)
     assert answer == {name: getattr(verdict, name) for name in ("p_value", "is_ood", "nearest_class")}
+
+
+def scores(verdicts):
+    return pytest.approx([verdict.score for verdict in verdicts], rel=1e-3)
+
+
+@pytest.mark.parametrize("form", ["pages", "closed", "array", "grey", "buffer", "file"])
+def test_each_frame_of_a_stream_gets_its_own_verdict(exported, tmp_path, form):
+    detector, file = farfield.load_detector(exported), tmp_path / "frame.tif"
+    frames = [draw(0, kind).convert("L" if form == "grey" else "RGB") for kind in range(4)]
+
+    def stream():
+        pixels, buffer = np.array(frames[0]), bytearray()
+        for frame in frames:
+            frame.save(file)
+            pixels[:], buffer[:] = frame, encoded(frame)
+            with Image.open(file) as opened:
+                yield {"closed": opened, "buffer": buffer, "file": file}.get(form, pixels)
+
+    frames[0].save(file, save_all=True, append_images=frames[1:])
+    with Image.open(file) as pages:
+        verdicts = detector.score(ImageSequence.Iterator(pages) if form == "pages" else stream())
+    assert [verdict.score for verdict in verdicts] == scores(detector.score(frames))
+
+
+def test_an_image_that_was_closed_unread_is_refused(exported, tmp_path):
+    draw(0).save(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as image:
+        pass
+    with pytest.raises(InputError, match="closed"):
+        farfield.load_detector(exported).score([image])
+
+
+def test_a_long_stream_is_read_only_a_little_ahead(exported, monkeypatch):
+    monkeypatch.setattr(given_images, "_MAX_BLOCK_BYTES", 2 * 4 * 24 * 24)
+    detector, scored, waiting = farfield.load_detector(exported), [], []
+    judge = detector.verdicts
+    monkeypatch.setattr(detector, "verdicts", lambda layers: scored.extend(layers[0]) or judge(layers))
+
+    def stream():
+        for number in range(250):
+            waiting.append(number - len(scored))
+            yield draw(number)
+
+    assert len(detector.score(stream())) == 250 and max(waiting) < 200
+
+
+@pytest.mark.parametrize("name", ["fused", "knn"])
+def test_copies_of_a_detector_and_of_its_module_score_the_same(small, tmp_path, name):
+    detector, images = farfield.export(small.file, tmp_path / "d", detector=name), [draw(0), draw(0, 1)]
+    expected, batch = scores(detector.score(images)), torch.stack([*map(detector.transform, images)])
+    for clone in (copy.deepcopy, lambda item: pickle.loads(pickle.dumps(item))):
+        assert [verdict.score for verdict in clone(detector).score(images)] == expected
+        assert clone(detector.module())(batch).tolist() == expected
+
+
+FORKING_SERVICE = """
+import os, signal, sys, threading
+import numpy as np, torch
+import farfield
+
+torch.set_num_threads(2)
+images = np.random.default_rng(0).integers(0, 256, (64, 24, 24, 3), np.uint8)
+detector = farfield.load_detector(sys.argv[1])
+
+def fork_a_worker():
+    if not (worker := os.fork()):
+        signal.alarm(60)
+        print(detector.score(images)[0].score, flush=True)
+        os._exit(0)
+    assert os.waitpid(worker, 0)[1] == 0
+
+def keep_scoring():
+    while not done.is_set():
+        detector.score(images)
+
+fork_a_worker()
+print(detector.score(images)[0].score, flush=True)
+fork_a_worker()
+done = threading.Event()
+threading.Thread(target=keep_scoring, daemon=True).start()
+for _ in range(3):
+    fork_a_worker()
+os._exit(0)
+"""
+
+
+def test_forked_workers_score_whether_or_not_the_parent_has(small, tmp_path):
+    farfield.export(small.file, tmp_path / "d", detector="knn")
+    printed = python(FORKING_SERVICE, tmp_path / "d", env={"OMP_NUM_THREADS": "2"})
+    found = [float(line) for line in printed.split()]
+    assert found == pytest.approx([found[1]] * 6, rel=1e-3)

@@ -86,7 +86,8 @@ def test_kills_and_interrupts_lose_at_most_the_blocks_in_flight(slow, api):
     np.testing.assert_allclose(
         study.results().scores("slow", "val"), slow.results().scores("slow", "val"), atol=1e-6
     )
-    images, checks, block = 1338, 9, 64  # checking the network takes 9 images, once
+    images, block = 1338, 64
+    checks = 2 * 9 + 4 * (len(signals) + 1)  # a new factory is checked twice, and probed twice in each run
     assert len((slow.folder / "slow_net.py.log").read_text()) <= images + checks + len(signals) * block
 
 

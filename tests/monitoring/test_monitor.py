@@ -230,3 +230,13 @@ def test_an_export_embeds_as_it_was_fitted(tmp_path, model, detector):
     alone = farfield.monitor(export, tmp_path / "new", tmp_path / "another store")
     assert alone.images_embedded == 26
     np.testing.assert_allclose(alone.verdicts("a")["score"], shared.verdicts("a")["score"], rtol=1e-3)
+
+
+def test_copies_of_a_flagged_image_count_once(here):
+    shutil.copy(here / "new/day-10/fern/0200.png", here / "new/day-2/odd.png")
+    before = monitor(status=3)[1]["day-2"]
+    for number in range(30):
+        shutil.copy(here / "new/day-2/odd.png", here / f"new/day-2/copy-{number}.png")
+    after = monitor(status=0)[1]["day-2"]
+    assert after["flagged"] == before["flagged"] + 30
+    assert (after["p_value"], after["alarm"]) == (before["p_value"], False)

@@ -7,7 +7,6 @@ import logging
 import math
 import os
 import re
-import threading
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -17,6 +16,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from farfield._utils.arrays import Array
+from farfield._utils.forks import PILLOW_LOCK
 from farfield._utils.hashing import digest_bytes
 from farfield.errors import InputError
 from farfield.features.data.files import MAX_IMAGE_BYTES, explaining, open_raw, opened
@@ -47,7 +47,6 @@ _UPRIGHT = {
 # Broken metadata and large images are both handled below. The filter is global because threads decode.
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
-_LOADING = threading.Lock()  # one image may be given twice, and two threads cannot read its file at once
 
 PixelRange = tuple[float, float]
 log = logging.getLogger(__name__)
@@ -172,7 +171,7 @@ def load_rgb(image: Image.Image, name: str, decoding: Decoding = DEFAULT_DECODIN
     """Do what `decode` does, for an image that the caller has opened and Pillow may not have read yet."""
     try:
         _check_size(image)
-        with _LOADING:
+        with PILLOW_LOCK:
             _load(image, decoding)
         return to_rgb(image, decoding)
     except (OSError, ValueError, SyntaxError) as error:

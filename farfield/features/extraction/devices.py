@@ -1,7 +1,6 @@
 """The device that networks run on: choosing it, its memory, its arithmetic, and the cores that feed it."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,12 @@ import psutil
 import torch
 
 from farfield._utils.children import usable_cores
+from farfield._utils.forks import TORCH_LOCK
 from farfield.errors import InputError
 
 _MAX_DECODERS = 32
 _DEFAULT_GPU_DECODERS = 8
 _HALF_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
-_FLAGS_LOCK = threading.RLock()  # torch's flags belong to the whole process
 
 
 def choose_device(asked: str = "auto") -> torch.device:
@@ -81,7 +80,7 @@ def computing_in(precision: str, device: torch.device) -> Iterator[None]:
     on_gpu = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
     on_cpu = (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
     autocast = torch.autocast(device.type, _HALF_TYPES.get(precision), enabled=precision in _HALF_TYPES)
-    with _FLAGS_LOCK, autocast, contextlib.ExitStack() as restore:
+    with TORCH_LOCK, autocast, contextlib.ExitStack() as restore:
         for operation in (*on_gpu, *on_cpu):
             restore.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
             operation.fp32_precision = "tf32" if precision == "tf32" and operation in on_gpu else "ieee"

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from farfield._utils.plugins import load_plugin, source_digest
+from farfield._utils.plugins import source_digest
 from farfield.errors import InputError
 from farfield.features.networks.checkpoints import load_weights, read_checkpoint, select_weights
+from farfield.features.networks.factory_modules import FactoryModules
 from farfield.features.networks.network import Network
 from farfield.features.networks.sources import Source
 
@@ -13,9 +14,10 @@ from farfield.features.networks.sources import Source
 def load(source: Source) -> Network:
     """Call the user's factory, and load the checkpoint into its module if the source has one."""
     digest = source_digest(source.name, source.folder)
-    with torch.random.fork_rng(devices=[]):
+    modules = FactoryModules(source.name, source.folder)
+    with modules.active(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # whatever it leaves random must be the same in every worker
-        built = load_plugin(source.name, source.folder, digest)(**source.arguments)
+        built = modules.function(digest)(**source.arguments)
     if not (
         isinstance(built, tuple)
         and len(built) == 2
@@ -26,6 +28,7 @@ def load(source: Source) -> Network:
             f"{source.name} must return a torch module and a function from a PIL image to a tensor."
         )
     module, transform = built
+    module.cpu()  # where it is checked and probed, on every machine alike
     entry = None
     notes = []
     if source.checkpoint:
@@ -51,6 +54,7 @@ def load(source: Source) -> Network:
         default_embedding="the network's output",
         entry=entry,
         notes=notes,
+        code_files=modules.files,
     )
 
 

@@ -116,6 +116,11 @@ def _resolve(source: Source, network: Network, asked: Feature) -> CheckedFeature
     notes = [*network.notes, *checked.notes]
     if is_factory:
         head, no_head = _factory_head(network, rows, images, returns_logits=source.returns_logits)
+        if source.returns_logits and checked.feature == Feature():
+            raise InputError(
+                f"`head_classes` says that {source.name} gives logits, but no linear layer gives its output. "
+                "Name the embedding with `layer:`, or leave out `head_classes` to embed the output."
+            )
         if asked == Feature() and head is None:
             notes.append(f"the network's output is the embedding, and there is no head: {no_head}.")
     else:
@@ -152,8 +157,6 @@ def _factory_head(
 ) -> tuple[tuple[Array, Array] | None, str]:
     """Extract the head of a factory's network. Also return the reason to give if there is none."""
     name = find_head(network, images)
-    if name is None and returns_logits:
-        return None, "no linear layer gives that output. If it is logits, name the `layer:` before them"
     if name is None:
         return None, "it does not end in a linear layer"
     if not returns_logits:

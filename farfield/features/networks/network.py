@@ -55,6 +55,8 @@ class Network:
     """What loading assumed or left out."""
     conflicts: Callable[[], Sequence[str]] = tuple
     """Lists how the study contradicts the network's files. An export that was fitted so still loads."""
+    code_files: Callable[[], list[str]] = list
+    """Lists the files of a factory's own modules."""
 
     @property
     def layers(self) -> dict[str, nn.Module]:

@@ -42,6 +42,7 @@ from farfield.steps.embedding.worker import (
 from farfield.steps.networks import Resolve, ResolvedNetwork, StoredWeights, add_resolve
 from farfield.steps.rows import DIGESTS, ROWS, EmbeddedSet, Embedding, LogitSource, ModelGraph
 from farfield.steps.training import add_training
+from farfield.storage.factories import mark_checked
 from farfield.storage.records import Recipe
 from farfield.study import Model
 from farfield.study.inputs import StudyInputs
@@ -143,6 +144,8 @@ def _find_cached_rows(step: Embed, ctx: RunContext) -> RowSources:
     shape = len(listing), step.width
     layout = Layout(("sample", "feature"), shape, "float32", chunk_rows(len(listing)))
     target = Blocks.begin(ctx.store, key, {ROWS: layout}, {DIGESTS: (("sample", "byte"), listing.digests)})
+    if step.backbone.probes and step.backbone.digest == step.backbone.identity.digest:
+        mark_checked(ctx.store, step.backbone.digest, key)
     register(ctx.store, step.extractor, key)
     origin, rows = np.full(len(listing), -1), np.zeros(len(listing), np.int64)
     cached: list[Blocks] = []

@@ -311,7 +311,8 @@ def _load(backbone: Backbone) -> "Network":
 
 def _cache_key(backbone: Backbone, ctx: RunContext) -> str:
     features = [dataclasses.asdict(feature) for feature in backbone.features]
-    return digest_json([backbone.digest, features, ctx.compute.device, ctx.compute.compile])
+    # In two stores, one digest may stand for two networks of a factory.
+    return digest_json([backbone.digest, backbone.probes, features, ctx.compute.device, ctx.compute.compile])
 
 
 def _extractor(backbone: Backbone, ctx: RunContext, network: "Network | None" = None) -> "Extractor":

@@ -20,7 +20,7 @@ from farfield.storage.catalog import (
 from farfield.storage.leases import Lease, collector_lock
 from farfield.storage.pins import list_pins
 from farfield.storage.provenance import parse_time
-from farfield.storage.store import HEADER, Store, manifest_path
+from farfield.storage.store import FACTORIES, HEADER, Store, manifest_path
 from farfield.storage.upkeep.inventory import (
     Garbage,
     StoredArtifact,
@@ -75,7 +75,8 @@ def collect(
 def remove_artifacts(store: Store, artifacts: Sequence[StoredArtifact], lock: Lease) -> None:
     """Delete artifacts: first their manifests, registrations and headers, and then their data."""
     keys = {stored.key for stored in artifacts}
-    markers = [item.path for item in store.backend.list("extractors") if item.path.split("/")[-1] in keys]
+    registered = (*store.backend.list("extractors"), *store.backend.list(FACTORIES))
+    markers = [item.path for item in registered if item.path.split("/")[-1] in keys]
     files = [file.path for stored in artifacts for file in stored.files]
     files.sort(key=lambda path: not path.endswith(HEADER))
     _delete(store, [*map(manifest_path, sorted(keys)), *markers, *files], lock)

@@ -302,8 +302,8 @@ def test_otherwise_a_factorys_output_stays_its_embedding_with_a_note():
     resolved, model, images, rows = from_factory(classifier())
     torch.testing.assert_close(rows, model(images))
     assert resolved.feature == Feature() and resolved.head is None and "`head_classes:`" in resolved.notes[0]
-    resolved = from_factory(classifier(Apply(lambda logits: logits * 2)), returns_logits=True)[0]
-    assert resolved.head is None and "no linear layer gives that output" in resolved.notes[0]
+    with pytest.raises(InputError, match="Name the embedding with `layer:`"):
+        from_factory(classifier(Apply(lambda logits: logits * 2)), returns_logits=True)
 
 
 @pytest.mark.parametrize(
