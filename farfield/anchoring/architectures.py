@@ -95,7 +95,7 @@ SMALL_IMAGE_NETWORKS: dict[str, Callable[[int], nn.Module]] = {
 
 @dataclass(frozen=True)
 class NetworkCard:
-    """What is needed to rebuild a network around its weights."""
+    """The architecture and settings that rebuild a trained network from its weights."""
 
     architecture: str
     classes: list[str]

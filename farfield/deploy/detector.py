@@ -154,7 +154,7 @@ class Detector:
 
     @functools.cached_property
     def backbone(self) -> Backbone:
-        """Describe its network, with the paths at which the network's files now lie."""
+        """Return the detector's `Backbone`, with the current paths of the network's files."""
         if self.card.backbone is None:
             raise InputError(
                 f"{self.card.model} came as precomputed embeddings, so this detector has no network "
@@ -165,7 +165,7 @@ class Detector:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Digest all that decides its verdicts on images. Unlike `checksum`, a re-export keeps it."""
+        """Hash the network, fit and threshold. Unlike `checksum`, this is the same after another export."""
         card, backbone = self.card, self.card.backbone
         assert backbone, "precomputed embeddings have no verdicts on images"
         embedding = [backbone.identity.to_json(), [feature.settings() for feature in backbone.features]]

@@ -147,7 +147,7 @@ def for_card(source: Source, staged: Path, export: Path, project: Path | None) -
 
 
 def remember_paths(source: Source, staged: Path, checksum: str) -> None:
-    """Keep the absolute paths of the files that the export with this checksum does not hold."""
+    """Record in the user's cache where the network's files lie, since the export holds no absolute path."""
     outside = {
         field: path for field, path in _local_paths(source).items() if not Path(path).is_relative_to(staged)
     }

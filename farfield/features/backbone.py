@@ -71,7 +71,7 @@ class Backbone:
         return self.stored_digest or self.identity.digest
 
     def extractor_digest(self, corruption: tuple[str, int] | None = None) -> str:
-        """Digest all that decides the first feature's rows. Embeddings with one digest share their rows."""
+        """Hash the network, its first feature and the decoding. Embeddings with one hash share their rows."""
         decoding: dict[str, Json] = {"exif_rotation": self.decoding.exif_rotation, "corruption": corruption}
         if self.decoding.pixel_range:
             decoding["pixel_range"] = self.decoding.pixel_range
@@ -120,7 +120,7 @@ class Backbone:
                 yield EmbeddedImages(block.rows, block.embeddings[self.digest], block.unreadable)
 
     def to_json(self) -> dict[str, Json]:
-        """Describe it as the `backbone` entry of an export's card."""
+        """Convert to the `backbone` entry of an export's card."""
         fields: dict[str, Json] = {
             "source": self.source.to_json(),
             "network": self.identity.to_json(),

@@ -84,7 +84,7 @@ def embed(
 
 
 class EmbedRequest(Options):
-    """What to embed, with what, and into which store."""
+    """The data set, model and store of one call of `embed`."""
 
     data: Dataset
     model: Model
@@ -144,7 +144,7 @@ def cache_features(request: EmbedRequest, compute: Compute) -> CachedFeatures:
     source = model.source(os.getcwd())  # noqa: PTH109
     source_settings = source.identity()
     images, warnings = read_single_set(request.data, for_training=bool(model.training))
-    reading = Reading.of(name, len(images.listing), images.listing.classes.names, images.listing.account)
+    reading = Reading.of(name, len(images.listing), images.listing.classes.names, images.listing.report)
     for line in reading.text().splitlines():
         log.info(line)
     notes = [f"{name}: {warning}" for warning in warnings]

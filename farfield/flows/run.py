@@ -24,7 +24,7 @@ class Plan:
 
     @classmethod
     def of(cls, graph: Graph, failed: Collection[str] = ()) -> "Plan":
-        """Plan all that a graph lacks, but for the `failed` keys and what depends on them."""
+        """Plan a graph's missing jobs, except for the `failed` keys and their dependants."""
         return cls(graph, distinct(missing_jobs(graph, failed)))
 
     @property

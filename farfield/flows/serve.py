@@ -32,7 +32,10 @@ class Schedule:
 
     @property
     def identity(self) -> str:
-        """Digest what is served, where and by whom. Two machines may hold different projects at one path."""
+        """Hash the served paths, the host and the user.
+
+        Two machines may hold different projects at one path.
+        """
         return digest_json([socket.gethostname(), os.getuid(), self.flow, self.subject(self.parameters)])[:10]
 
     @property
@@ -41,7 +44,7 @@ class Schedule:
         return "".join(character if character.isalnum() else "-" for character in self.name)
 
     def subject(self, parameters: JsonObject) -> list[str]:
-        """Return what a deployment with these parameters serves, however its paths are spelt."""
+        """Return the study or monitor that these parameters name, with its paths resolved."""
         values = [str(parameters.get(name)) for name in _SUBJECT[self.flow]]
         return [_canonical(Path(value)) if Path(value).is_absolute() else value for value in values]
 

@@ -115,7 +115,7 @@ def without_near_copies(rows: DeviceArray) -> DeviceArray:
 
 
 def _pilot(rows: DeviceArray) -> DeviceArray:
-    """Take a few hundred evenly spaced rows."""
+    """Sample a few hundred evenly spaced rows."""
     return rows[:: max(1, len(rows) // _PILOT_ROWS)]
 
 

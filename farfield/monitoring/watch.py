@@ -159,7 +159,7 @@ class Watch:
 
     @property
     def deployment_name(self) -> str:
-        """Name its Prefect deployment, so that two monitors on one server do not share one."""
+        """Name the monitor's Prefect deployment, so that two monitors on one server do not share one."""
         return (
             f"{Path(self.options.folder).name} {digest_json([self.history.name, self.options.detector])[:6]}"
         )

@@ -250,7 +250,10 @@ class Recommend(Compared, Step[Recommended], name="recommend"):
 
 @dataclass
 class _ModelResults:
-    """What is compared of one model. Metrics go by OOD set and rival, with "" for the Mahalanobis family."""
+    """One model's inputs to the comparison across models.
+
+    Metrics go by OOD set and rival, with "" for the Mahalanobis family.
+    """
 
     id_only: Ref[IdOnlyBetas]
     geometry: Ref[GeometryTables]

@@ -209,7 +209,7 @@ def codes_among(labels: Labels, classes: Sequence[str]) -> Array:
 
 
 class Index(Step[RowIndex], name="index"):
-    """Store what is known of a set's rows."""
+    """Store the path, label and digest of each of a set's rows."""
 
     labels: str
 

@@ -17,7 +17,7 @@ from farfield.study.inputs import StudyInputs
 
 
 def describe_waiting(graph: Graph, inputs: StudyInputs, model: Model) -> None:
-    """Record what the study alone says of a model whose embeddings cannot be laid out yet."""
+    """Describe a model from its study entry alone, while its network is not yet trained or resolved."""
     source, _ = inputs.networks[model.name]
     if model.training:
         source = TrainedSource(source.name, preprocessing=source.preprocessing)

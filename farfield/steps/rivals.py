@@ -48,7 +48,7 @@ class LogitOffset(Step[StoredOffset], name="logit_offset"):
 
 
 class RivalState(Output):
-    """What a rival learnt, or why it is not defined for this model."""
+    """A rival detector's fitted state, or the reason why it is undefined for this model."""
 
     state: dict[str, Array] | None = arrays(default=None)
     skipped: str | None = None

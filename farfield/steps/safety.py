@@ -194,7 +194,12 @@ class Sensitivity(Step[SensitivityCurves], name="sensitivity"):
 
 def add_sensitivity(model: ModelGraph, head: Ref[StoredHead] | None) -> None:
     """Add the curves if the study asks for them, and the model has a network, a head and val labels."""
-    if not (model.inputs.study.sensitivity and head and model.val.labels.names):
+    if not model.inputs.study.sensitivity:
+        return
+    if not (head and model.val.labels.names and model.resolved):
+        model.graph.notes.append(
+            f"{model.name}: `sensitivity` is left out, since it needs a network, a head and labels on val."
+        )
         return
     for embed in [job.step for job in model.graph.jobs_of(Embed) if job.slot[1:] == (model.name, VAL, None)]:
         step = Sensitivity(

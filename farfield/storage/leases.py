@@ -78,7 +78,7 @@ class Lease:
         return self._listed()[self.path]
 
     def _listed(self) -> dict[str, float]:
-        """Return the time of each lease, or raise if this one is not among them."""
+        """Return each lease file's modification time. Raise if this lease's file is gone."""
         files = self._backend.list("leases")
         listed = {file.path: file.modified for file in files if _LEASE.fullmatch(file.path)}
         if self.path not in listed:

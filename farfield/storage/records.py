@@ -16,7 +16,10 @@ REPAIR = "Run `farfield store verify --repair` on the store, then `farfield run`
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides an artifact's content. `parents` maps each input's role to its key."""
+    """The step, version, settings and inputs from which an artifact's key is computed.
+
+    `parents` maps each input's role to its key.
+    """
 
     step: str
     version: int

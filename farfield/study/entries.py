@@ -84,7 +84,7 @@ def describe_dataset(name: str, path: str, *, needs_labels: bool) -> tuple[Readi
         require_labels(name, ImageSet.of(DatasetInfo("train"), listing, options))
     notes = [*listing.notes, *content_notes(listing, labels_are_used=needs_labels)]
     return (
-        Reading.of(name, len(listing), listing.classes.names, listing.account),
+        Reading.of(name, len(listing), listing.classes.names, listing.report),
         notes,
         listing.classes.names,
     )
@@ -135,8 +135,8 @@ def _read_with_optional_labels(options: Dataset) -> Listing:
         return read_dataset(options, download=True, allow_missing_labels=True)
     except InputError as refusal:
         listing = read_dataset(options, download=True, needs_labels=False)  # raises any other error again
-        report = listing.account.with_warning(f"Its labels are left out. {refusal}")
-        return listing.replace(labels=np.full(len(listing), None), account=report)
+        report = listing.report.with_warning(f"Its labels are left out. {refusal}")
+        return listing.replace(labels=np.full(len(listing), None), report=report)
 
 
 def _is_loose_image(entry: str) -> bool:
@@ -157,7 +157,7 @@ def _read_to_score(entry: str, decoding: Decoding) -> Listing:
         log.warning("%s: %s", entry, note)
     if listing.storage != "files":
         paths = objects(f"{file}/{path}" for file, path in zip(listing.files, listing.own_paths, strict=True))
-    elif os.path.isdir(entry) and listing.account.format == "folder":  # noqa: PTH112
+    elif os.path.isdir(entry) and listing.report.format == "folder":  # noqa: PTH112
         paths = objects(str(Path(entry, path)) for path in listing.paths)
     else:
         paths = listing.files

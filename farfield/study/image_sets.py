@@ -124,9 +124,9 @@ class _Reader:
         if options.path:
             return self._read(options, info)
         if val := self.sets.get(VAL):
-            report = ReadReport("made from val", val.listing.account.labels_from)
+            report = ReadReport("made from val", val.listing.report.labels_from)
             return _subset(
-                val, val.listing.replace(account=report), options, "for a set that is made from val"
+                val, val.listing.replace(report=report), options, "for a set that is made from val"
             )
         return None
 
@@ -181,7 +181,7 @@ def image_notes(sets: Mapping[str, ImageSet]) -> Iterator[str]:
     for name, members in _by_entry(sets).items():
         first, notes = members[0], [*_report(members).notes]
         if not first.info.derived:
-            notes += content_notes(first.listing, labels_are_used=first.role != "ood")
+            notes += content_notes(first.listing, labels_are_used=first.role not in ("ood", "tune"))
         yield from (f"{name}: {note}" for note in notes)
     yield from notes_across(sets)
 
@@ -197,5 +197,5 @@ def _by_entry(sets: Mapping[str, ImageSet]) -> dict[str, list[ImageSet]]:
 
 def _report(members: Sequence[ImageSet]) -> ReadReport:
     if members[0].info.derived:  # all are made of the same files
-        return members[0].listing.account
-    return ReadReport.joined([member.listing.account for member in members])
+        return members[0].listing.report
+    return ReadReport.joined([member.listing.report for member in members])

@@ -83,7 +83,7 @@ def scan_inputs(study: Study, *, download: bool = False, reread: bool = False) -
         if rival.is_plugin
         for entry in (rival, *rival.candidates())
     }
-    images = read_image_sets(study, download=download) if networks else {}
+    images = _with_tuning_roles(read_image_sets(study, download=download), study) if networks else {}
     trained = [model.name for model in study.models if model.training]
     if trained and len(images[TRAIN].listing.classes.names) < 2:
         raise InputError(f"Training {trained[0]} needs a train set with at least two classes.")
@@ -96,6 +96,7 @@ def scan_inputs(study: Study, *, download: bool = False, reread: bool = False) -
                 sets = _read_embedding_sets(
                     model.name, model.embeddings, imagenet_labels=bool(study.label_space)
                 )
+                sets = _with_tuning_roles(sets, study)
             except NoDataError:
                 raise
             except InputError as error:
@@ -103,8 +104,6 @@ def scan_inputs(study: Study, *, download: bool = False, reread: bool = False) -
             else:
                 embeddings[model.name] = sets
                 notes += _embedding_notes(model.name, sets)
-    images = _with_tuning_roles(images, study)
-    embeddings = {model: _with_tuning_roles(sets, study) for model, sets in embeddings.items()}
     head_classes = {
         model.name: read_class_names(given) if isinstance(given := model.head_classes, str) else given
         for model in study.models
@@ -126,10 +125,13 @@ def identify(model: Model, study: Study) -> tuple[Source, JsonObject]:
 
 def _with_tuning_roles(sets: Mapping[str, AnySet], study: Study) -> dict[str, AnySet]:
     """Give the tuning sets the role `tune`, once they have been read and checked as OOD sets."""
-    return {
-        name: replace(item, info=replace(item.info, role="tune")) if name in study.tuning_sets else item
+    tuning = {
+        name: replace(item, info=replace(item.info, role="tune"))
         for name, item in sets.items()
+        if name in study.tuning_sets
     }
+    every = {**sets, **tuning}
+    return every | {name: without_copies(name, item, every) for name, item in tuning.items()}
 
 
 def _read_embedding_sets(

@@ -13,7 +13,7 @@ from farfield._utils.names import CALIBRATION, TRAIN, VAL
 from farfield._utils.notes import MINOR, SERIOUS
 from farfield.errors import InputError, abbreviate, pluralise
 from farfield.features.data.labels import Labels
-from farfield.features.data.listing import LeftOut, Listing
+from farfield.features.data.listing import LeftOut, Listing, ReadReport
 from farfield.features.data.names import valid_text
 from farfield.features.data.options import Dataset
 from farfield.features.data.precomputed import Precomputed
@@ -21,7 +21,7 @@ from farfield.study.models import Embeddings
 from farfield.study.schema import Study
 from farfield.study.summary import DatasetInfo, Role
 
-_COMPARED_ROLES = ("train", "val", "calibration", "ood")
+_COMPARED_ROLES = ("train", "val", "calibration", "ood", "tune")
 _MAX_COMPARED = 40
 _COPIES_LISTED = 20
 
@@ -48,6 +48,11 @@ class StudySet(ABC):
     @abstractmethod
     def name_of(self, row: int) -> str:
         """Name a sample for a message."""
+
+    @property
+    @abstractmethod
+    def report(self) -> ReadReport:
+        """Return the report of how the set was read."""
 
     @property
     @abstractmethod
@@ -88,13 +93,16 @@ class ImageSet(StudySet):
         return valid_text(self.listing.paths[row])
 
     @property
+    def report(self) -> ReadReport:
+        return self.listing.report
+
+    @property
     def unit(self) -> str:
         return "image"
 
     def keep(self, mask: Array, left_out: Sequence[LeftOut]) -> Self:
-        report = self.listing.account
-        report = report.replace(left_out=(*report.left_out, *left_out))
-        return replace(self, listing=self.listing.take(mask).replace(account=report))
+        report = self.report.replace(left_out=(*self.report.left_out, *left_out))
+        return replace(self, listing=self.listing.take(mask).replace(report=report))
 
 
 @dataclass(frozen=True)
@@ -116,11 +124,15 @@ class EmbeddingSet(StudySet):
         return f"row {in_files[row]}"
 
     @property
+    def report(self) -> ReadReport:
+        return self.file.report
+
+    @property
     def unit(self) -> str:
         return "row"
 
     def keep(self, mask: Array, left_out: Sequence[LeftOut]) -> Self:
-        report = self.file.report.replace(left_out=(*self.file.report.left_out, *left_out))
+        report = self.report.replace(left_out=(*self.report.left_out, *left_out))
         return replace(self, file=replace(self.file.keep(mask), report=report))
 
 
@@ -137,12 +149,14 @@ def without_copies(name: str, item: AnySet, earlier: Mapping[str, AnySet]) -> An
     """Leave out of an ID set the exact copies of its train set, and out of calibration those of val too.
 
     A detector scores what it has seen too well, which would flatter every metric and raise the threshold.
+    For the same reason, a tuning set loses the copies of the OOD sets that test what it chooses.
     """
     sources = {
         "val": [TRAIN],
         "shifted": [TRAIN],
         "calibration": [TRAIN, VAL],
         "probe_test": [f"{item.info.family}/{TRAIN}"],
+        "tune": [other for other in earlier if earlier[other].role == "ood"],
     }.get(item.role, [])
     kept, left_out = np.ones(len(item.hashes), bool), []
     for source in filter(earlier.__contains__, sources):
@@ -153,9 +167,10 @@ def without_copies(name: str, item: AnySet, earlier: Mapping[str, AnySet]) -> An
     if not left_out:
         return item
     if not kept.any():
+        hint = ", or use `hold_out: 0.2`" if item.unit == "image" and item.role != "tune" else ""
         raise InputError(
             f"Every {item.unit} of {name} is also in {' or '.join(sources)}, so it measures nothing. "
-            f"Give it {item.unit}s of its own{', or use `hold_out: 0.2`' if item.unit == 'image' else ''}."
+            f"Give it {item.unit}s of its own{hint}."
         )
     return item.keep(kept, left_out)
 
@@ -173,6 +188,8 @@ def check_labels(sets: Mapping[str, StudySet], *, train_is_labelled: bool) -> No
                     "them would detect far worse. Give train its labels with `labels:` or `label_column:`, "
                     "or set `labelled: false` on it."
                 )
+        if unread := sets[TRAIN].report.label_warnings:
+            raise InputError(f"train: {unread[0].text} To fit one Gaussian, set `labelled: false` on it.")
     for name, item in sets.items():
         if item.role != "ood":
             require_labels(name, item)

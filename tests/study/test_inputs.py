@@ -1,6 +1,7 @@
 """What a study says of its inputs, and where that reaches."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -117,6 +118,20 @@ def test_copies_of_images_leave_the_sets_that_measure(images):
     assert inputs.readings[1].left_out == [
         "3 images, also in train: cat/0000.png, dog/0000.png, owl/0000.png"
     ]
+
+
+def test_copies_of_a_tested_set_leave_the_tuning_set(images):
+    write_images(images.folder / "data/tuned", 1, 9000, ["weed"])
+    shutil.copytree(images.folder / "data/odd/fern", images.folder / "data/tuned/fern")
+    inputs = images.edit(ood={"tuned": {"path": "data/tuned", "role": "tune"}, "odd": "data/odd"}).scan()
+    assert [len(inputs.images[name].listing) for name in ("tuned", "odd")] == [1, 6]
+
+
+def test_a_train_set_whose_labels_may_lie_unread_beside_it_is_refused(images):
+    (images.folder / "data/train/cat/labels.csv").write_text("path,label\n0000.png,cat\n")
+    with pytest.raises(InputError, match=r"labels\.csv may hold labels"):
+        images.edit(train="data/train/cat", val="data/val/cat").scan()
+    assert images.edit(train={"path": "data/train/cat", "labelled": False}).scan().images
 
 
 def test_precomputed_rows_that_two_sets_share(arrays):

@@ -91,7 +91,7 @@ def check_layout(listing: Listing, options: Dataset) -> ReadReport:
 
     `labels_from` confirms them all, and `classes` confirms the folders and names.
     """
-    report, names, problems = listing.account, listing.classes.names, list[str]()
+    report, names, problems = listing.report, listing.classes.names, list[str]()
     if options.labelled and not (options.labels_from or options.classes):
         if _is_by_top_folder(report):
             problems += _folder_problems(listing.own_paths)

@@ -168,7 +168,7 @@ def decode(
 
 
 def load_rgb(image: Image.Image, name: str, decoding: Decoding = DEFAULT_DECODING) -> Image.Image:
-    """Do what `decode` does, for an image that the caller has opened and Pillow may not have read yet."""
+    """Convert a caller's PIL image to 8-bit RGB as `decode` would, reading its file first if need be."""
     try:
         _check_size(image)
         with PILLOW_LOCK:

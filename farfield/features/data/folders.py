@@ -75,7 +75,7 @@ def read_archives(files: Sequence[str], options: Dataset) -> Listing:
                 objects([file] * len(digests)),
                 np.array(scan["places"], np.int64).reshape(-1, 2),
                 digests,
-                account=ReadReport.from_json(scan["report"]),
+                report=ReadReport.from_json(scan["report"]),
             )
         )
     listing = Listing.joined(parts)
@@ -89,12 +89,12 @@ def read_archives(files: Sequence[str], options: Dataset) -> Listing:
     tree.images = [path.removeprefix(prefix) for path in listing.paths]
     tree.others = [path.removeprefix(prefix) for path in tree.others]
     tree.folders = [path.removeprefix(prefix) for path in tree.folders if path.startswith(prefix)]
-    from_files, report = None, listing.account
+    from_files, report = None, listing.report
     if any(listing.labels):
         used = [path.removeprefix(prefix) for path in label_files]
         from_files = FileLabels(list(listing.labels), report.labels_from or "", used)
     labels, report = _label_tree(tree, tree.images, from_files, options, report, files_win=has_sidecars)
-    return listing.replace(paths=objects(tree.images), labels=objects(labels), account=report)
+    return listing.replace(paths=objects(tree.images), labels=objects(labels), report=report)
 
 
 def _scan_archive(file: str, options: Dataset) -> tuple[dict[str, Any], Array]:

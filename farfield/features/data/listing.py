@@ -156,7 +156,7 @@ class Listing:
     """The kind and severity of a corruption to apply after decoding."""
     member: str | None = None
     """The array of an `.npz` file that holds raw pixels."""
-    account: ReadReport = field(default_factory=ReadReport)
+    report: ReadReport = field(default_factory=ReadReport)
     inner_paths: Array | None = None
     """The paths as their containers give them, if `paths` had to be lengthened to tell rows apart."""
     label_lines: Mapping[str, tuple[str, str]] = field(default_factory=dict)
@@ -173,7 +173,7 @@ class Listing:
         """List images that are whole files, without opening them."""
         places, digests = np.zeros((len(paths), 0), np.int64), np.zeros((len(paths), DIGEST_BYTES), np.uint8)
         columns = objects(paths), objects(labels), objects(files)
-        return cls("files", *columns, places, digests, account=report or ReadReport())
+        return cls("files", *columns, places, digests, report=report or ReadReport())
 
     @classmethod
     def joined(cls, parts: Sequence["Listing"]) -> "Listing":
@@ -184,8 +184,8 @@ class Listing:
             if getattr(parts[0], name) is not None
         }
         lines = {label: line for part in reversed(parts) for label, line in part.label_lines.items()}
-        report = ReadReport.joined([part.account for part in parts])
-        return parts[0].replace(**rows, account=report, label_lines=lines)
+        report = ReadReport.joined([part.report for part in parts])
+        return parts[0].replace(**rows, report=report, label_lines=lines)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -210,8 +210,8 @@ class Listing:
 
     def keep(self, mask: Array, reason: str) -> "Listing":
         """Select the rows of a mask, and report the others as left out for this reason."""
-        report = self.account.with_left_out("image", self.paths[~mask], reason)
-        return self.take(mask).replace(account=report)
+        report = self.report.with_left_out("image", self.paths[~mask], reason)
+        return self.take(mask).replace(report=report)
 
     def describe(self, row: int) -> str:
         """Name an image for a message."""
@@ -227,7 +227,7 @@ class Listing:
     @property
     def notes(self) -> tuple[str, ...]:
         """Return the warnings about this set."""
-        return self.account.notes
+        return self.report.notes
 
     @property
     def hashes(self) -> Array:

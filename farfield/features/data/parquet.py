@@ -59,7 +59,7 @@ def read_parquet(files: Sequence[str], options: Dataset) -> Listing:
                 digests,
                 groups=None if entries.groups is None else objects(entries.groups),
                 detail=column,
-                account=entries.report,
+                report=entries.report,
                 label_lines=entries.label_lines(),
             )
         )

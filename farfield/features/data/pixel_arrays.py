@@ -194,5 +194,5 @@ def _listing(
         digests,
         detail=pixels,
         member=member,
-        account=report,
+        report=report,
     )

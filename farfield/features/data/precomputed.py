@@ -44,7 +44,9 @@ _OUTPUT_WORDS = ("logit", "prob", "score", "pred", "softmax")
 
 @dataclass(frozen=True)
 class Precomputed:
-    """What a set's `parts` hold. `widths` has `embedding`, and `logits` if there are any.
+    """The shape and labels of precomputed embeddings, in the files `parts`.
+
+    `widths` has `embedding`, and `logits` if there are any.
 
     `array` is the embeddings' name in the files. `row_hashes` tells which rows another set repeats.
     `dropped` numbers the rows of the files that are left out, which the other fields do not count.

@@ -121,15 +121,15 @@ def read_dataset(
     options.refuse_conflicts()
     listing = _read_entries(options.path, options, download=download, allow_empty=allow_empty)
     if not len(listing) and not (allow_empty and listing.storage == "files"):
-        left_out = "".join(f"\n  Left out {item}." for item in listing.account.left_out)
+        left_out = "".join(f"\n  Left out {item}." for item in listing.report.left_out)
         images = "images that match" if options.where else "images"
         raise EmptyDatasetError(f"{options.path} is empty: it has no {images}.{left_out}")
     listing = _with_classes(exclude(_with_distinct_paths(listing), options), options, allow_missing_labels)
     labels_are_used = options.labelled and (needs_labels or bool(options.classes))
-    listing.account.check_labels(labels_are_used=labels_are_used)
+    listing.report.check_labels(labels_are_used=labels_are_used)
     listing = select(listing, options)
     report = check_layout(listing, options).check_labels(labels_are_used=labels_are_used)
-    listing = listing.replace(account=report, decoding=options.decoding())
+    listing = listing.replace(report=report, decoding=options.decoding())
     if not digests:
         return listing
     if listing.storage == "files":
@@ -142,10 +142,10 @@ def read_dataset(
 
 def _with_classes(listing: Listing, options: Dataset, allow_missing: bool) -> Listing:
     """Turn raw labels into classes, by `labelled`, `labels_from`, `class_names` and `label_space`."""
-    path, raw, report = options.path or "", listing.labels, listing.account
+    path, raw, report = options.path or "", listing.labels, listing.report
     if not options.labelled:
         unlabelled = Labels((), np.full(len(listing), -1, np.int32))
-        return listing.with_classes(unlabelled).replace(account=report.replace(labels_from=None))
+        return listing.with_classes(unlabelled).replace(report=report.replace(labels_from=None))
     if options.labels_from and options.labels_from in FOLDER_SOURCES:
         raw = objects(folder_labels(listing.own_paths, options.labels_from))
         report = report.replace(labels_from=FOLDER_SOURCES[options.labels_from], label_warnings=())
@@ -162,7 +162,7 @@ def _with_classes(listing: Listing, options: Dataset, allow_missing: bool) -> Li
         classes, report = with_class_names(classes, options.class_names, path, report)
     elif options.label_space:
         classes = name_integers(classes, imagenet_synsets(), path)
-    return listing.with_classes(classes).replace(account=report)
+    return listing.with_classes(classes).replace(report=report)
 
 
 def _with_distinct_paths(listing: Listing) -> Listing:
@@ -190,9 +190,7 @@ def _read_entries(path: str, options: Dataset, *, download: bool, allow_empty: b
     """Recognise a set's format from its path, and list its images with their raw labels."""
     if path.startswith(published.PREFIX):
         listing = _read_files(path, [published.local_copy(path, download=download)], options)
-        return listing.replace(
-            account=listing.account.replace(format="torchvision", labels_from="torchvision")
-        )
+        return listing.replace(report=listing.report.replace(format="torchvision", labels_from="torchvision"))
     if path.startswith("s3://"):
         return _read_files(path, remote_files(path), options)
     files = local_files(path)
@@ -240,13 +238,11 @@ def _read_shards(tree: FileTree, options: Dataset) -> Listing | None:
     others = set(tree.others) - {shard.removeprefix(f"{folder}/") for shard in shards}
     metadata = sorted(name for name in others if name.lower().endswith(".parquet"))
     loose = sorted(tree.images) if listing.storage != "files" else []
-    report = listing.account.with_left_out("file", loose, "a picture beside the shards", warn=True)
+    report = listing.report.with_left_out("file", loose, "a picture beside the shards", warn=True)
     report = report.with_left_out("file", metadata, "Parquet beside tar shards, taken for their metadata")
     rest = dataclasses.replace(tree, images=[], folders=[], others=sorted(others.difference(metadata)))
     settled = report.labels_from is not None
-    return listing.replace(
-        account=report_unused(rest, (), report, labelled=False, labels_are_settled=settled)
-    )
+    return listing.replace(report=report_unused(rest, (), report, labelled=False, labels_are_settled=settled))
 
 
 def _read_files(path: str, files: Sequence[str], options: Dataset) -> Listing:
@@ -256,7 +252,7 @@ def _read_files(path: str, files: Sequence[str], options: Dataset) -> Listing:
             if kind.read is read_pixel_arrays and options.labels_from in FOLDER_SOURCES:
                 refuse_options(options, ["labels_from"], f"for {path}, which has no folders")
             listing = kind.read(files, options)
-            return listing.replace(account=report_parts(files, listing.account))
+            return listing.replace(report=report_parts(files, listing.report))
     kinds = sorted({Path(file).suffix or "folders" for file in files})
     if any(map(is_image, files)):
         advice = "Give the folder of the images, a pattern such as `*.jpg`, or a text file that lists them."
@@ -313,7 +309,7 @@ def _read_imagenet_c(
         present = [severity for severity in severities if severity in levels]
         for severity in present:
             listing = read_dataset(options.model_copy(update={"path": str(levels[severity])}))
-            report = listing.account
+            report = listing.report
             if levels[severity].name != str(severity):
                 report = report.replace(format=f"folder {levels[severity].name}, severity {severity} by rank")
             if severity == present[0]:
@@ -328,7 +324,7 @@ def _read_imagenet_c(
                     "folder", unread, "not laid out as KIND/SEVERITY/CLASS", warn=True
                 )
                 unread = []
-            yield kind.name, severity, listing.replace(account=report)
+            yield kind.name, severity, listing.replace(report=report)
 
 
 def _subfolders(folder: Path) -> list[Path]:

@@ -80,8 +80,8 @@ def hold_out(listing: Listing, options: Dataset, of: int) -> tuple[Listing, List
             held[members[name]] = True
     if not held.any():
         raise InputError("Nothing can be held out of train, since every class is one image or one group.")
-    report = ReadReport("held out of train", listing.account.labels_from)
-    return listing.take(~held), listing.take(held).replace(account=report)
+    report = ReadReport("held out of train", listing.report.labels_from)
+    return listing.take(~held), listing.take(held).replace(report=report)
 
 
 def _groups(listing: Listing, options: Dataset) -> list[str]:

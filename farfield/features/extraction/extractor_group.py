@@ -118,7 +118,7 @@ class _Batcher:
         self._extractors.clear()
 
     def finish(self) -> dict[str, list[Array]]:
-        """Run what is left, and fetch the results. Only this waits for a GPU."""
+        """Run the last partial batch, and fetch the results. Only this waits for a GPU."""
         if self._waiting:
             self._run(self._waiting)
         results = {}

@@ -20,7 +20,10 @@ _IMAGENET_CLASSES = 1000
 
 @dataclass(frozen=True)
 class ModelDescription:
-    """What farfield understood of a model. `width` is None until the network is resolved."""
+    """A model's weights, preprocessing and embedding, in words.
+
+    `width` is None until the network is resolved.
+    """
 
     weights: str
     preprocessing: str

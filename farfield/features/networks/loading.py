@@ -25,7 +25,7 @@ from farfield.features.networks.sources import FactorySource, NetworkIdentity, S
 
 @dataclass(frozen=True)
 class CheckedFeature:
-    """What the checks found about one feature of a network."""
+    """One feature of a network with its measured width, its head and any correction."""
 
     width: int
     head: tuple[Array, Array] | None

@@ -15,7 +15,10 @@ _RELEASED_FIELDS = ("name", "checkpoint", "revision", "pretrained", "arguments",
 
 @dataclass(frozen=True)
 class NetworkIdentity:
-    """All that decides a loaded network's activations. The field names are stored."""
+    """The weights, architecture and preprocessing that identify a loaded network.
+
+    The field names are stored.
+    """
 
     kind: str
     architecture: str

@@ -15,7 +15,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TorchDevices:
-    """What torch sees. `platform` is `cuda`, `rocm` or `mps`, or None for a build that has no GPU support."""
+    """The GPUs that torch can use.
+
+    `platform` is `cuda`, `rocm` or `mps`, or None for a build that has no GPU support.
+    """
 
     platform: str | None
     count: int

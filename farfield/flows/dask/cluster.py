@@ -109,7 +109,7 @@ def _result(future: "Future[Result]") -> Result:
 
 @contextlib.contextmanager
 def open_context(run: Run) -> Iterator[tuple[RunContext, Lease]]:
-    """Take a lease on the store and open the workers, and yield what steps run with."""
+    """Take a lease on the store, start the workers, and yield the steps' `RunContext` with the lease."""
     with (
         job_lease(run.store, remote=bool(run.compute.scheduler)) as lease,
         open_workers(run, lease) as workers,

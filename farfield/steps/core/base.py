@@ -201,7 +201,7 @@ def label(step: str, model: str | None, dataset: str | None) -> str:
 
 @dataclass(frozen=True)
 class RunContext:
-    """What a step runs with. `stop` is set when the run is interrupted."""
+    """The store, workers and options that a step runs with. `stop` is set when the run is interrupted."""
 
     store: Store
     workers: Workers = field(default_factory=InProcess)

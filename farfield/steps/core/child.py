@@ -55,7 +55,7 @@ def run_in_child(
 
 
 def _main() -> None:
-    """Make the call that the parent sends, and tell the parent how it ended."""
+    """Run the function that the parent process sends, and send back its result or error."""
     parent = children.parent_connection()
     function, work, ctx = parent.recv()
     try:

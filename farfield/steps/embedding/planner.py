@@ -95,7 +95,7 @@ class Embed(Step[Embedding], name="embed"):
 
     @classmethod
     def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
-        """Embed one data set for all its networks. One that fails leaves the others going."""
+        """Embed one data set with all its networks. A network that fails does not stop the others."""
         sources = {job.key: _find_cached_rows(job.step, ctx) for job in jobs}
         # A resumed embedding keeps its original block size, and one pass needs equal blocks.
         passes: dict[int, dict[str, list[Job[Self]]]] = {}

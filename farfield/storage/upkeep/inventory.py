@@ -72,7 +72,10 @@ def measure(store: Store, keys: Collection[str]) -> list[StoredArtifact]:
 
 @dataclass(frozen=True)
 class Garbage:
-    """What gc deletes. `spared` holds the unused embeddings and networks that it keeps unless told not to."""
+    """The files that gc deletes.
+
+    `spared` holds the unused embeddings and networks that it keeps unless told not to.
+    """
 
     runs: Sequence[PublishedRun]
     artifacts: Sequence[StoredArtifact]

@@ -47,7 +47,7 @@ _DIGEST_DTYPE = f"S{DIGEST_BYTES}"  # a digest as one item, so that NumPy can so
 
 @dataclass(frozen=True)
 class Kept:
-    """What a thinned run keeps: some `files` of each artifact, and `tables` that are made from its arrays."""
+    """The remains of a thinned run: some `files` of each artifact, and `tables` made from its arrays."""
 
     files: Callable[[Artifact], Mapping[str, bytes]] = tables_of
     tables: Callable[[Catalog], Mapping[str, "pd.DataFrame"]] = lambda _: {}

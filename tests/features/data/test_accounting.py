@@ -86,7 +86,7 @@ def labels_by_picture(listing):
 
 
 def reported(listing, *units):
-    return sum(item.count for item in listing.account.left_out if item.unit in units)
+    return sum(item.count for item in listing.report.left_out if item.unit in units)
 
 
 def wanted_rows(labels, narrow):
@@ -103,7 +103,7 @@ def test_every_file_of_a_tree_is_used_or_reported(container, layout, labels, ext
         path = write_tree(Path(folder), files, container)
         listing = read_dataset(Dataset(path=path, classes=labels[:1] if narrow else None))
         assert labels_by_picture(listing) == wanted_rows(labels, narrow)
-    assert len(listing) + listing.account.label_files + reported(listing, "file", "image") == len(files)
+    assert len(listing) + listing.report.label_files + reported(listing, "file", "image") == len(files)
 
 
 LINES = {

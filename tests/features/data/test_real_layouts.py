@@ -360,7 +360,7 @@ def test_answers_that_the_release_cached_are_not_served(monkeypatch):
         str(file), ["archive", 2, None, None, None], lambda: (stale, np.zeros((1, 16), np.uint8))
     )
     assert labels(file) == ["3"]
-    assert read(file).account == read(file).account
+    assert read(file).report == read(file).report
 
 
 def test_shards_beside_their_parquet_metadata():
