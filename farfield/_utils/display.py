@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from farfield._utils.notes import MINOR, SERIOUS
 from farfield._utils.progress import Advance, Pace, listening
 
 if TYPE_CHECKING:
@@ -31,7 +32,9 @@ class _ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        text = printable(("Warning: " if warning else "") + self.format(record))
+        text = printable(self.format(record))
+        if warning and not text.startswith((SERIOUS, MINOR)):
+            text = f"Warning: {text}"
         self._console.print(text, style="yellow" if warning else None, soft_wrap=True)
 
 

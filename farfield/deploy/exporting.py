@@ -31,6 +31,7 @@ from farfield.query.recommendation import has_recommendation
 from farfield.query.results import output_destination
 from farfield.query.same_study import InputDigests
 from farfield.query.view import View
+from farfield.steps.embedding.recognition import agreeing_embeddings
 from farfield.steps.fits import Fit, StoredFit
 from farfield.steps.fused import FitLayer, FusedScales
 from farfield.steps.heads import Head
@@ -94,7 +95,12 @@ def export(
     chosen, scores, source, candidates = choose_and_calibrate(results, model, detector, beta, for_onnx=onnx)
     threshold = _calibrate(results, chosen.model, scores, source, accept, confidence)
     if candidates:
-        threshold = threshold.after_choice(candidates)
+        plain, threshold = threshold, threshold.after_choice(candidates)
+        if threshold.rank < plain.rank:
+            log.info(
+                "The threshold is lowered, as val may have chosen this detector. A `calibration` set "
+                "avoids that."
+            )
     if threshold.accept < accept:
         log.warning(
             "Val is too small to promise %g%% for a detector that its results may have chosen, so this "
@@ -114,8 +120,8 @@ def export(
         staged.mkdir()
         local = backbone = _backbone(results, chosen.model, with_inner_layer=is_fused)
         if local:
-            if isinstance(local.source, FactorySource) and not local.probes:  # an earlier release's run
-                local = local.replace(probes=measure_probes(local.load()))
+            if isinstance(local.source, FactorySource):
+                local = _with_checked_probes(results, local)
             if weights or local.read_weights or not (local.source.pretrained or local.source.checkpoint):
                 local = _pack_weights(local, staged)
             project = Path(results.definition.folder).resolve() if results.definition else None
@@ -160,6 +166,23 @@ def _refuse_another_studys_run(results: Results) -> None:
         f"{problem}, so that run's detector is not this study's. Run it first. To export the old one, add "
         f"--run {results.run}, or in Python give `open_store` that `run=`."
     )
+
+
+def _with_checked_probes(results: Results, backbone: Backbone) -> Backbone:
+    """Refuse a factory that has changed since the run, and add probes if the run recorded none."""
+    network = backbone.load()  # which compares the probes, if there are any
+    if backbone.probes:
+        return backbone
+    listings = []
+    if results.definition:
+        with contextlib.suppress(InputError):  # an export needs no images
+            listings = [images.listing for images in scan_inputs(results.definition).images.values()]
+    if agreeing_embeddings(results.view.store, backbone, network, listings) is None:
+        raise InputError(
+            f"{backbone.source.name} no longer gives the embeddings of this run. A module that it imports, "
+            "or a file that it reads, has changed. Restore that, or run the study again."
+        )
+    return backbone.replace(probes=measure_probes(network))
 
 
 def _leads_to_other_inputs(study: Study, view: View) -> bool:

@@ -34,7 +34,10 @@ OWNERS = "study-owners"
 MARKER = "farfield-store.json"
 _IO_THREADS = 8
 FACTORIES = "factory-networks"
-FOLDERS = ("artifacts", "manifests", "runs", "extractors", "leases", "set-aside", THINNED, PINNED, OWNERS)
+FOLDERS = (
+    *("artifacts", "manifests", "runs", "extractors", "leases", "set-aside"),
+    *(THINNED, PINNED, OWNERS, FACTORIES),
+)
 
 # A store may share its folders with a user's files, so upkeep touches only names of these forms.
 KEY = re.compile("[0-9a-f]{32}")

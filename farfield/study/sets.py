@@ -24,6 +24,7 @@ from farfield.study.summary import DatasetInfo, Role
 _COMPARED_ROLES = ("train", "val", "calibration", "ood", "tune")
 _MAX_COMPARED = 40
 _COPIES_LISTED = 20
+_MIN_CHANCE_RATE = 0.1
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,10 @@ def without_copies(name: str, item: AnySet, earlier: Mapping[str, AnySet]) -> An
     }.get(item.role, [])
     kept, left_out = np.ones(len(item.hashes), bool), []
     for source in filter(earlier.__contains__, sources):
-        if len(copies := np.flatnonzero(np.isin(item.hashes, earlier[source].hashes))):
+        copies = np.flatnonzero(np.isin(item.hashes, earlier[source].hashes))
+        if len(copies) and not (
+            item.unit == "row" and _is_chance(len(copies), len(kept), earlier[source].hashes)
+        ):
             kept[copies] = False
             names = tuple(map(item.name_of, copies[:_COPIES_LISTED].tolist()))
             left_out.append(LeftOut(item.unit, len(copies), f"also in {source}", names, warn=True))
@@ -173,6 +177,17 @@ def without_copies(name: str, item: AnySet, earlier: Mapping[str, AnySet]) -> An
             f"Give it {item.unit}s of its own{hint}."
         )
     return item.keep(kept, left_out)
+
+
+def _is_chance(copies: int, count: int, source: Array) -> bool:
+    """Tell whether `count` rows repeat a source about as often as its own rows repeat each other.
+
+    Discrete features do, though the sets are independent. Without those rows only the rare ones would remain.
+    """
+    _, repeats = np.unique(source, return_counts=True)
+    rate = repeats[repeats > 1].sum() / len(source)
+    deviation = np.sqrt(rate * (1 - rate) * (1 / count + 1 / len(source)))
+    return bool(rate > _MIN_CHANCE_RATE and abs(copies / count - rate) <= 4 * deviation + 0.02)
 
 
 def check_labels(sets: Mapping[str, StudySet], *, train_is_labelled: bool) -> None:
@@ -247,7 +262,9 @@ def _overlaps(sets: Mapping[str, StudySet]) -> Iterator[str]:
             )
             more = ", ..." if len(shared) > 2 else ""
             overlap = f"{second} and {first} share {pluralise(len(shared), f'identical {one.unit}')}"
-            if one.role == other.role:
+            if "ood" not in (one.role, other.role) and "tune" not in (one.role, other.role):
+                yield f"{MINOR}{overlap}, as often as discrete features repeat by chance. They are kept."
+            elif one.role == other.role:
                 yield f"{overlap}, so they are not independent tests: {examples}{more}."
             else:
                 yield (

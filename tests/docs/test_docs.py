@@ -68,9 +68,8 @@ def test_examples_run(page, workspace):
         if kind == "python":
             exec(compile(text, page.name, "exec"), names)
         elif kind == "yaml":
-            assert load_study(
-                {"models": ["resnet18"], "train": "a", "val": "b"} | yaml.safe_load(text)
-            ).models
+            images = {} if "embeddings:" in text else {"models": ["resnet18"], "train": "a", "val": "b"}
+            assert load_study(images | yaml.safe_load(text)).models
             if text.startswith("# study.yaml"):
                 (workspace / "study.yaml").write_text(text)
         for line in re.findall(r"(?m)^farfield (.*)", text) if kind in ("bash", "console") else ():

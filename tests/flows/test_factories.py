@@ -1,6 +1,7 @@
 """A factory's network is known by what it computes."""
 
 import contextlib
+import importlib
 import json
 import pickle
 import shutil
@@ -190,3 +191,30 @@ def test_a_pickled_detector_runs_only_the_code_that_was_trusted(study):
     (study.folder / "net.py").write_text("raise SystemExit")
     with pytest.raises(InputError, match="was not run"):
         assert_scores_as_the_study(pickle.loads(pickled), study)
+
+
+@pytest.mark.parametrize("probed", [True, False])
+def test_a_factory_that_changed_since_its_run_is_not_exported(study, probed):
+    if not probed:
+        shutil.rmtree(study.folder / "store" / FACTORIES)
+    assert_scores_as_the_study(farfield.load_detector(export(study), trust_code=True), study)
+    prepare(study, 0.4)
+    with pytest.raises(InputError, match="A module that it imports"):
+        export(study, "other")
+    assert not (study.folder / "other").exists()
+
+
+def test_a_module_that_registers_an_operator_may_be_imported(study):
+    registers = 'import torch\ntorch.library.define("farfield_tests::twice", "(Tensor x) -> Tensor")\n'
+    (study.folder / "prepare.py").write_text(registers + PREPARE.format(0.5))
+    assert study.run()["images_embedded"] == study.run()["images_embedded"] == 0
+    (study.folder / "prepare.py").write_text(registers + PREPARE.format(0.4))
+    assert "multiple times" in study.run(may_fail=True)["failed"][0]["error"]  # and not the stale module
+
+
+def test_the_callers_later_import_finds_its_own_module(study, tmp_path, monkeypatch):
+    (tmp_path / "prepare.py").write_text("transform = 'mine'")
+    monkeypatch.syspath_prepend(tmp_path)
+    farfield.load_detector(export(study), trust_code=True)
+    assert importlib.import_module("prepare").transform == "mine"
+    del sys.modules["prepare"]

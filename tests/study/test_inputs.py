@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.special import expit, softmax
 
 import farfield
 from farfield.errors import InputError
@@ -97,6 +98,23 @@ def test_copies_of_train_rows_leave_val(arrays):
     left_out = arrays.results().inputs().set_index("dataset")["left_out"]
     assert "3 rows, also in train: row 0, row 8, row 62" in left_out["val"]
     assert "Every row of val is also in train" in with_sets(arrays, val="m0-train.npz").scan().faults["m0"]
+
+
+def test_discrete_rows_that_match_by_chance_stay(arrays):
+    rows = np.random.default_rng(0).random((2500, 12)) < 0.15
+    for name, part in zip("ab", np.split(rows.astype(float), [2000]), strict=True):
+        np.save(arrays.folder / f"{name}.npy", part)
+    inputs = with_sets(arrays, train="a.npy", val="b.npy", ood={}).scan()
+    assert inputs.embeddings["m0"]["val"].file.rows == 500 and "by chance" in " ".join(inputs.notes)
+
+
+@pytest.mark.parametrize("squash", [expit, lambda logits: 100 * softmax(logits, axis=1)])
+def test_sigmoids_and_percentages_are_no_logits(arrays, squash):
+    val = dict(np.load(arrays.folder / "m0-val.npz"))
+    np.savez(
+        arrays.folder / "m0-val.npz", **val, logits=squash(np.random.default_rng(0).normal(0, 3, (60, 3)))
+    )
+    assert "holds probabilities" in arrays.scan().faults["m0"]
 
 
 def test_sparse_rows_are_not_taken_for_copies(arrays):

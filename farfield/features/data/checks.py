@@ -18,7 +18,7 @@ _BATCH = re.compile(
     r"(batch|part|shard|chunk|fold|folder|images?|imgs?|data|set)[\W_]*\d*|\d{5,}", re.IGNORECASE
 )
 _UNLABELLED = re.compile(r"_*(un|no)[\W_]?label+(ed)?|_*unsorted", re.IGNORECASE)
-_MISSING = {"nan", "na", "n/a", "#n/a", "null", "none", "?"}
+_MISSING = re.compile(r"NA|None|(?i:nan|#?n/a|null|\?)")  # `na` and `none` are ordinary classes
 _NOT_PICTURES = {
     *("ground_truth", "groundtruth", "mask", "masks"),
     *("annotations", "labels", "segmentations", "trimaps"),
@@ -172,7 +172,7 @@ def _folder_problems(paths: Array) -> Iterator[str]:
 def _name_problems(names: Sequence[str]) -> Iterator[str]:
     """Say if a class name means no label, or several labels."""
     for name in names:
-        if _UNLABELLED.fullmatch(name) or name.lower() in _MISSING:
+        if _UNLABELLED.fullmatch(name) or _MISSING.fullmatch(name):
             yield (
                 f"{name!r} looks like the lack of a label, and not like a class. Name the classes to "
                 "keep with `classes:`, or leave its files out with `exclude:`."

@@ -32,7 +32,7 @@ from farfield.features.data.names import has_usual_name, is_label_array, natural
 from farfield.features.data.options import LABEL_OPTIONS, EmbeddingFile, refuse_options
 from farfield.features.data.trees import scan_folder
 
-_CACHE_VERSION = "3"
+_CACHE_VERSION = "4"
 _BLOCK_BYTES = 4 << 20
 _CHECKED_LOGIT_ROWS = 256
 _EMBEDDING_NAMES = (
@@ -277,9 +277,11 @@ def _width(path: str, name: str, array: FileArray, embedding: FileArray) -> int:
 
 
 def _refuse_probabilities(path: str, logits: Array) -> None:
-    """Raise `InputError` if logits (n, K) have been through a softmax or a log-softmax."""
+    """Raise `InputError` if logits (n, K) have been through a softmax, a log-softmax or a sigmoid."""
     values = np.asarray(logits, np.float64)
-    if values.min() >= 0 and np.allclose(values.sum(axis=1), 1, atol=0.01):
+    sums_to_whole = any(np.allclose(values.sum(axis=1), whole, rtol=0.01) for whole in (1, 100))
+    is_sigmoid = values.min() < 0.1 and 0.9 < values.max() <= 1
+    if values.min() >= 0 and (sums_to_whole or is_sigmoid):
         kind = "probabilities"
     elif values.max() <= 0 and np.allclose(np.exp(values).sum(axis=1), 1, atol=0.01):
         kind = "log-probabilities"

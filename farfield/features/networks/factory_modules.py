@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import importlib
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -14,6 +15,9 @@ from farfield._utils.forks import TORCH_LOCK
 from farfield._utils.plugins import load_plugin, source_file
 
 _MARK = "__farfield_digest__"  # as on a plug-in's module, so that the loader pickles these by value too
+_REGISTERED_TWICE = re.compile(r"already|multiple times|duplicate|twice", re.IGNORECASE)
+_EXECUTED: dict[tuple[str, bytes], ModuleType] = {}
+"""The last run of each module in this process, by its name and its source."""
 
 
 class FactoryModules:
@@ -32,6 +36,8 @@ class FactoryModules:
         self._folders = [str(root)] if not self._is_installed else [folder] if folder else []
         self._modules: dict[str, ModuleType] = {}
         self._outer_path: list[str] | None = None
+        self._hidden: dict[str, ModuleType] = {}
+        self.has_failed = False
 
     def function(self, digest: str) -> Any:
         """Import the factory, whose file has this digest. Call this, and the factory, within `active`."""
@@ -43,14 +49,20 @@ class FactoryModules:
         """List the files of the modules that were imported so far."""
         return [file for module in self._modules.values() if (file := vars(module).get("__file__"))]
 
+    def callers_module(self, name: str, source: bytes) -> ModuleType | None:
+        """Return the caller's own module of this name, if its file holds this source."""
+        module = self._hidden.get(name)
+        file = getattr(module, "__file__", None)
+        return module if file and Path(file).read_bytes() == source else None
+
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Make imports find these modules. They then stay, but for those whose names the caller uses."""
+        """Make imports find these modules. They then stay, but for those whose names the caller has."""
         with TORCH_LOCK:
             if self._outer_path is not None:
                 yield
                 return
-            hidden = self._hide_others()
+            self._hidden = hidden = self._hide_others()
             sys.modules.update(self._modules)
             self._outer_path = outer_path = list(sys.path)
             sys.path += [folder for folder in self._folders if folder not in outer_path]
@@ -66,7 +78,7 @@ class FactoryModules:
                 self._outer_path = None
                 self._modules = {name: item for name, item in _imported() if _owner(item) is self}
                 for name in self._modules:
-                    if name.partition(".")[0] in hidden:
+                    if (top := name.partition(".")[0]) in hidden or self._caller_has_another(top):
                         del sys.modules[name]
                 sys.modules.update(hidden)
 
@@ -95,6 +107,11 @@ class FactoryModules:
         is_library = module and not _owner(module) and not self._has(name.partition(".")[0])
         with contextlib.nullcontext() if is_library and not is_relative else self.active():
             return builtins.__import__(name, *arguments, **options)
+
+    def _caller_has_another(self, name: str) -> bool:
+        """Tell whether the caller's own `import` of one of these modules should find another file."""
+        theirs, own = PathFinder.find_spec(name), self._modules.get(name)
+        return bool(theirs and own and own.__spec__ and _folder_of(theirs) != _folder_of(own.__spec__))
 
     def _has(self, name: str) -> bool:
         return any(Path(folder, f"{name}{end}").exists() for folder in self._folders for end in ("", ".py"))
@@ -133,13 +150,26 @@ class FactoryModules:
 
 
 class _FreshLoader(SourceFileLoader):
-    """Runs a module's source as it is now. Cached bytecode would miss an edit within one second."""
+    """Runs a module's source as it is now. Cached bytecode would miss an edit within one second.
+
+    A module that registers something, such as a torch operator, cannot run twice in a process. If its source
+    is unchanged, it gets the contents of its earlier run.
+    """
 
     def exec_module(self, module: ModuleType) -> None:
         owner = _owner(module)
         assert owner
         vars(module).update({"__builtins__": vars(builtins) | {"__import__": owner.import_late}, _MARK: None})
-        exec(compile(Path(self.path).read_bytes(), self.path, "exec", dont_inherit=True), vars(module))
+        source = Path(self.path).read_bytes()
+        try:
+            exec(compile(source, self.path, "exec", dont_inherit=True), vars(module))
+        except Exception as error:
+            earlier = _EXECUTED.get((self.name, source)) or owner.callers_module(self.name, source)
+            if earlier is None or owner.has_failed or not _REGISTERED_TWICE.search(str(error)):
+                owner.has_failed = True  # so that no module that imports this one falls back either
+                raise
+            vars(module).update({name: item for name, item in vars(earlier).items() if name[:2] != "__"})
+        _EXECUTED[self.name, source] = module
 
 
 def _imported() -> list[tuple[str, ModuleType]]:

@@ -104,7 +104,7 @@ def recognise(store: Store, backbone: Backbone, network: "Network", listings: Se
         return backbone.replace(stored_digest=later[0], probes=same[later[0]])
     first = backbone.replace(stored_digest=None, probes=same.get(identity, found))
     if identity in same or identity not in known:
-        keys = _agreeing_embeddings(store, first, network, listings)
+        keys = agreeing_embeddings(store, first, network, listings)
         if keys is not None and (identity in same or record_probes(store, identity, identity, found)):
             for key in keys:
                 mark_checked(store, identity, key)
@@ -117,7 +117,7 @@ def recognise(store: Store, backbone: Backbone, network: "Network", listings: Se
     return backbone.replace(stored_digest=digest, probes=found)
 
 
-def _agreeing_embeddings(
+def agreeing_embeddings(
     store: Store, backbone: Backbone, network: "Network", listings: Sequence[Listing]
 ) -> set[str] | None:
     """Check the embeddings that were made without probes, and that have images of these sets.

@@ -109,12 +109,13 @@ def container(kind, labels):
 
 def study_classes(entry):
     """Return train's classes as `run` and `plan` read them."""
-    study = load_study({"models": [TINY], "train": entry, "val": entry})
+    study = load_study({"models": [TINY], "train": entry, "val": write("val", {"0.png": png(99)})})
     return scan_inputs(study).images["train"].labels.names
 
 
 def precomputed_classes(entry):
-    study = load_study({"models": [{"name": "m", "embeddings": {"train": entry, "val": entry}}]})
+    np.save("val.npy", np.ones((1, 5)))
+    study = load_study({"models": [{"name": "m", "embeddings": {"train": entry, "val": "val.npy"}}]})
     inputs = scan_inputs(study)
     if inputs.faults:
         raise InputError(inputs.faults["m"])
@@ -186,7 +187,8 @@ def test_the_commands_print_those_classes():
 
 
 def plan_of(path):
-    Path("tiny.yaml").write_text(json.dumps({"models": [TINY], "train": path, "val": path}))
+    val = write("val", {"0.png": png(99)})
+    Path("tiny.yaml").write_text(json.dumps({"models": [TINY], "train": path, "val": val}))
     return cli("plan", "tiny.yaml")
 
 
