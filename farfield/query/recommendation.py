@@ -88,7 +88,8 @@ def recommendation(view: View) -> Recommendation:
     sets = len(advice["sources"])
     if sets > 1:
         basis = (
-            f"That is what to expect on a new OOD set: each of the {sets} was left out of the choice in turn."
+            f"That is what to expect on a new OOD set: each of the {sets} was left out of the choice in "
+            f"turn. On the sets that chose it, its mean is {advice['in_sample']:.3f}."
         )
     else:
         basis = "The figure is optimistic, since the only OOD set both chose it and measured it."

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from farfield._utils.names import CALIBRATION, TRAIN, VAL
 from farfield.errors import InputError, abbreviate, pluralise
-from farfield.features.data.checks import content_notes
+from farfield.features.data.checks import content_notes, refuse_masks
 from farfield.features.data.listing import Listing, ReadReport
 from farfield.features.data.options import Dataset, ReadingOptions, refuse_options
 from farfield.features.data.reader import read_corrupted, read_dataset
@@ -38,6 +38,7 @@ def read_image_sets(study: Study, *, download: bool) -> dict[str, ImageSet]:
     reader.add_task(TRAIN, study.train, roles[TRAIN], companions)
     for name, ood in study.ood.items():
         reader.add(name, reader.whole(name, ood, roles[name]))
+        reader.drop_copies(name)
     for name, shifted in study.shifted.items():
         reader.add(name, reader.shifted(name, shifted, roles[name]))
         reader.drop_copies(name)  # corrupted sets have other names, and are no copies
@@ -148,6 +149,7 @@ class _Reader:
     def _read(self, options: Dataset, info: DatasetInfo) -> ImageSet:
         options = self._with_defaults(options, info.role)
         listing = read_dataset(options, download=self.download, needs_labels=info.role != "ood")
+        refuse_masks(listing, options)
         return ImageSet.of(info, listing, options)
 
     def _with_defaults(self, options: AnyDataset, role: Role) -> AnyDataset:

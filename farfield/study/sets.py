@@ -2,8 +2,8 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
 import numpy as np
@@ -32,6 +32,8 @@ class StudySet(ABC):
     """One data set of a study, with what the checks need to know of its N samples."""
 
     info: DatasetInfo
+    copy_notes: tuple[str, ...] = field(default=(), kw_only=True)
+    """The notes on its copies of other sets, which were left out."""
 
     @property
     def role(self) -> Role:
@@ -61,8 +63,8 @@ class StudySet(ABC):
         """Return what a sample is called."""
 
     @abstractmethod
-    def keep(self, mask: Array, left_out: Sequence[LeftOut]) -> Self:
-        """Select the samples of a mask (N,), and add `left_out` to the report of how the set was read."""
+    def keep(self, mask: Array, report: ReadReport) -> Self:
+        """Select the samples of a mask (N,), with a new report of how the set was read."""
 
 
 AnySet = TypeVar("AnySet", bound=StudySet)
@@ -101,8 +103,7 @@ class ImageSet(StudySet):
     def unit(self) -> str:
         return "image"
 
-    def keep(self, mask: Array, left_out: Sequence[LeftOut]) -> Self:
-        report = self.report.replace(left_out=(*self.report.left_out, *left_out))
+    def keep(self, mask: Array, report: ReadReport) -> Self:
         return replace(self, listing=self.listing.take(mask).replace(report=report))
 
 
@@ -132,8 +133,7 @@ class EmbeddingSet(StudySet):
     def unit(self) -> str:
         return "row"
 
-    def keep(self, mask: Array, left_out: Sequence[LeftOut]) -> Self:
-        report = self.report.replace(left_out=(*self.report.left_out, *left_out))
+    def keep(self, mask: Array, report: ReadReport) -> Self:
         return replace(self, file=replace(self.file.keep(mask), report=report))
 
 
@@ -147,28 +147,32 @@ def set_roles(entries: Study | Embeddings) -> dict[str, DatasetInfo]:
 
 
 def without_copies(name: str, item: AnySet, earlier: Mapping[str, AnySet]) -> AnySet:
-    """Leave out of an ID set the exact copies of its train set, and out of calibration those of val too.
+    """Leave out of a set the exact copies of those that it must be independent of.
 
-    A detector scores what it has seen too well, which would flatter every metric and raise the threshold.
-    For the same reason, a tuning set loses the copies of the OOD sets that test what it chooses.
+    A detector scores what it has seen too well, and an image cannot be both ID and OOD. An OOD set that is
+    nothing but copies is taken for a control, and stays.
     """
     sources = {
         "val": [TRAIN],
         "shifted": [TRAIN],
         "calibration": [TRAIN, VAL],
         "probe_test": [f"{item.info.family}/{TRAIN}"],
+        "ood": [TRAIN, VAL, CALIBRATION],
         "tune": [other for other in earlier if earlier[other].role == "ood"],
     }.get(item.role, [])
-    kept, left_out = np.ones(len(item.hashes), bool), []
+    kept, report, notes = np.ones(len(item.hashes), bool), item.report, [*item.copy_notes]
     for source in filter(earlier.__contains__, sources):
-        copies = np.flatnonzero(np.isin(item.hashes, earlier[source].hashes))
-        if len(copies) and not (
-            item.unit == "row" and _is_chance(len(copies), len(kept), earlier[source].hashes)
-        ):
-            kept[copies] = False
-            names = tuple(map(item.name_of, copies[:_COPIES_LISTED].tolist()))
-            left_out.append(LeftOut(item.unit, len(copies), f"also in {source}", names, warn=True))
-    if not left_out:
+        hashes = earlier[source].hashes
+        copies = np.flatnonzero(np.isin(item.hashes, hashes))
+        if not len(copies) or _is_chance(item, len(copies), hashes):
+            continue
+        kept[copies] = False
+        names = tuple(map(item.name_of, copies[:_COPIES_LISTED].tolist()))
+        left_out = LeftOut(item.unit, len(copies), f"also in {source}", names)
+        report = report.replace(left_out=(*report.left_out, left_out))
+        overlap = _describe_overlap(source, earlier[source], name, item, copies)
+        notes.append(f"{SERIOUS}{overlap}. {name} is measured without them.")
+    if kept.all() or (item.role == "ood" and not kept.any()):
         return item
     if not kept.any():
         hint = ", or use `hold_out: 0.2`" if item.unit == "image" and item.role != "tune" else ""
@@ -176,18 +180,22 @@ def without_copies(name: str, item: AnySet, earlier: Mapping[str, AnySet]) -> An
             f"Every {item.unit} of {name} is also in {' or '.join(sources)}, so it measures nothing. "
             f"Give it {item.unit}s of its own{hint}."
         )
-    return item.keep(kept, left_out)
+    return replace(item.keep(kept, report), copy_notes=tuple(notes))
 
 
-def _is_chance(copies: int, count: int, source: Array) -> bool:
-    """Tell whether `count` rows repeat a source about as often as its own rows repeat each other.
+def _is_chance(item: StudySet, copies: int, source: Array) -> bool:
+    """Tell whether precomputed rows repeat a source by chance, as discrete features do.
 
-    Discrete features do, though the sets are independent. Without those rows only the rare ones would remain.
+    The source must often repeat its own rows, and an ID set must repeat it at about that rate. Without those
+    rows, only the rare ones would remain.
     """
+    if item.unit != "row":
+        return False
     _, repeats = np.unique(source, return_counts=True)
-    rate = repeats[repeats > 1].sum() / len(source)
+    rate, count = repeats[repeats > 1].sum() / len(source), len(item.hashes)
     deviation = np.sqrt(rate * (1 - rate) * (1 / count + 1 / len(source)))
-    return bool(rate > _MIN_CHANCE_RATE and abs(copies / count - rate) <= 4 * deviation + 0.02)
+    is_as_often = abs(copies / count - rate) <= 4 * deviation + 0.02
+    return bool(rate > _MIN_CHANCE_RATE and (is_as_often or item.role in ("ood", "tune")))
 
 
 def check_labels(sets: Mapping[str, StudySet], *, train_is_labelled: bool) -> None:
@@ -242,6 +250,7 @@ def _require_train_classes(name: str, item: StudySet, train: Labels) -> None:
 
 def notes_across(sets: Mapping[str, StudySet]) -> Iterator[str]:
     """Warn about samples that two sets share, and about a train set without classes."""
+    yield from (note for item in sets.values() for note in item.copy_notes)
     yield from _overlaps({name: item for name, item in sets.items() if item.role in _COMPARED_ROLES})
     if len(sets[TRAIN].labels.names) < 2:
         yield f"{MINOR}train has no classes, so `md` and `mmd` are the same and `rmd` is left out."
@@ -255,19 +264,21 @@ def _overlaps(sets: Mapping[str, StudySet]) -> Iterator[str]:
         shared = ascending[second][ascending[first][places] == ascending[second]]
         if len(shared):
             one, other = sets[first], sets[second]
-            rows = np.flatnonzero(np.isin(other.hashes, shared))[:2].tolist()
-            twins = [int(np.argmax(one.hashes == other.hashes[row])) for row in rows]
-            examples = ", ".join(
-                f"{other.name_of(row)} = {one.name_of(twin)}" for row, twin in zip(rows, twins, strict=True)
+            overlap = _describe_overlap(
+                first, one, second, other, np.flatnonzero(np.isin(other.hashes, shared))
             )
-            more = ", ..." if len(shared) > 2 else ""
-            overlap = f"{second} and {first} share {pluralise(len(shared), f'identical {one.unit}')}"
-            if "ood" not in (one.role, other.role) and "tune" not in (one.role, other.role):
-                yield f"{MINOR}{overlap}, as often as discrete features repeat by chance. They are kept."
-            elif one.role == other.role:
-                yield f"{overlap}, so they are not independent tests: {examples}{more}."
+            is_ood = [item.role in ("ood", "tune") for item in (one, other)]
+            if all(is_ood):
+                yield f"{overlap}. So they are not independent tests."
+            elif any(is_ood):
+                yield f"{SERIOUS}{overlap}. They count as both ID and OOD, which no detector can get right."
             else:
-                yield (
-                    f"{SERIOUS}{overlap}, counted as both in-distribution and OOD, which makes every "
-                    f"detector look worse: {examples}{more}. Remove them from the wrong set."
-                )
+                yield f"{MINOR}{overlap}. Discrete features repeat that often by chance, so they are kept."
+
+
+def _describe_overlap(first: str, one: StudySet, second: str, other: StudySet, rows: Array) -> str:
+    """Say how many `rows` of the second set repeat the first, with two examples."""
+    twins = {row: int(np.argmax(one.hashes == other.hashes[row])) for row in rows[:2].tolist()}
+    examples = ", ".join(f"{other.name_of(row)} = {one.name_of(twin)}" for row, twin in twins.items())
+    more = ", and others" if len(rows) > 2 else ""
+    return f"{second} and {first} share {pluralise(len(rows), f'identical {one.unit}')}: {examples}{more}"

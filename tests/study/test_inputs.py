@@ -145,6 +145,14 @@ def test_copies_of_a_tested_set_leave_the_tuning_set(images):
     assert [len(inputs.images[name].listing) for name in ("tuned", "odd")] == [1, 6]
 
 
+@pytest.mark.parametrize(("name", "folder"), [("train", "train/cat"), ("odd", "odd/fern")])
+def test_masks_are_not_measured_as_samples(images, name, folder):
+    image = next((images.folder / "data" / folder).iterdir())
+    Image.new("L", (8, 8)).save(image.with_stem(f"{image.stem}_mask"))
+    with pytest.raises(InputError, match=rf"{name}: What looks like masks.*labels_from: top_folder"):
+        images.scan()
+
+
 def test_a_train_set_whose_labels_may_lie_unread_beside_it_is_refused(images):
     (images.folder / "data/train/cat/labels.csv").write_text("path,label\n0000.png,cat\n")
     with pytest.raises(InputError, match=r"labels\.csv may hold labels"):
@@ -159,6 +167,9 @@ def test_precomputed_rows_that_two_sets_share(arrays):
     (note,) = with_sets(arrays, ood={"odd": "odd.npy"}).scan().notes
     assert note.startswith("Serious: m0: ")
     assert "odd and val share 2 identical rows" in note and "row 4 = row 7, row 5 = row 8" in note
+    assert arrays.scan().embeddings["m0"]["odd"].file.dropped == (4, 5)
+    control = with_sets(arrays, ood={"odd": "m0-val.npz"}).scan()
+    assert control.embeddings["m0"]["odd"].file.rows == len(val) and "both ID and OOD" in control.notes[0]
 
 
 def test_embeddings_in_parts_are_imported(arrays):

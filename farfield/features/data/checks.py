@@ -87,7 +87,7 @@ def look_like_batches(names: Sequence[str]) -> bool:
 
 
 def check_layout(listing: Listing, options: Dataset) -> ReadReport:
-    """Return the listing's report, with a fatal warning for masks, and for odd folders or class names.
+    """Return the listing's report, with a warning for masks, and a fatal one for odd folders or class names.
 
     `labels_from` confirms them all, and `classes` confirms the folders and names.
     """
@@ -103,8 +103,6 @@ def check_layout(listing: Listing, options: Dataset) -> ReadReport:
             ]
     if (masks := _mask_warning(listing.own_paths)) and not options.labels_from:
         report = report.with_warning(masks)
-        if _is_by_top_folder(report):
-            problems.append(f"{masks} If they are samples, set `labels_from: top_folder`.")
     for problem in problems:
         report = report.with_label_warning(problem, fatal=True)
     in_folders = listing.storage == "files" and options.labelled and not names
@@ -114,6 +112,14 @@ def check_layout(listing: Listing, options: Dataset) -> ReadReport:
             "set `labels_from: parent_folder`."
         )
     return report
+
+
+def refuse_masks(listing: Listing, options: Dataset) -> None:
+    """Raise `InputError` if masks would be measured as samples, unless an option confirms the set."""
+    if options.labelled and not options.labels_from and (masks := _mask_warning(listing.own_paths)):
+        source = "top_folder" if _is_by_top_folder(listing.report) else "label_files"
+        confirm = f"labels_from: {source}" if listing.classes.names else "labelled: false"
+        raise InputError(f"{masks} If they are samples, set `{confirm}`.")
 
 
 def _mask_warning(paths: Array) -> str | None:

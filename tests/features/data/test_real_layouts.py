@@ -250,7 +250,7 @@ def test_folders_that_are_no_class_or_one_class():
 
 def test_masks_among_the_images_as_in_busi():
     images("set/benign/benign (1).png", "set/benign/benign (1)_mask.png", "set/normal/normal (1).png")
-    assert "exclude: '*_mask.*'" in refusal("set") and len(read("set", labels_from="top_folder")) == 3
+    assert "exclude: '*_mask.*'" in notes("set")
     assert len(read("set", exclude="*_mask.*")) == 2
     images("other/a/ski_mask.png", "other/b/ski_pole.png")
     assert not notes("other")
