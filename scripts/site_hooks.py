@@ -11,7 +11,7 @@ from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parent.parent
 TOP_PAGES = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md", "CHANGELOG.md": "changelog.md"}
-LINKED_FILES = ("examples/*.*", "prefect.yaml", "LICENSE", "farfield/flows/graph.py")
+LINKED_FILES = ("examples/*.*", "prefect.yaml", "LICENSE")
 PACKAGES = ("", ".detectors", ".evaluation", ".geometry", ".anchoring", ".report")
 RETURNED = (
     "farfield.deploy.detector.Verdict",
@@ -27,7 +27,8 @@ def on_files(files, config):
     for source, page in TOP_PAGES.items():
         text = (ROOT / source).read_text(encoding="utf-8").replace("](docs/", "](")
         files.append(File.generated(config, page, content=text))
-    for file in (file for pattern in LINKED_FILES for file in ROOT.glob(pattern)):
+    sources = re.findall(r"\]\(\.\./(farfield/.+?\.py)\)", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    for file in (file for pattern in {*LINKED_FILES, *sources} for file in ROOT.glob(pattern)):
         files.append(File.generated(config, file.relative_to(ROOT).as_posix(), abs_src_path=str(file)))
     files.append(File.generated(config, "api.md", content=api_reference()))
     return files
