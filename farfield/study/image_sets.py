@@ -38,7 +38,6 @@ def read_image_sets(study: Study, *, download: bool) -> dict[str, ImageSet]:
     reader.add_task(TRAIN, study.train, roles[TRAIN], companions)
     for name, ood in study.ood.items():
         reader.add(name, reader.whole(name, ood, roles[name]))
-        reader.drop_copies(name)
     for name, shifted in study.shifted.items():
         reader.add(name, reader.shifted(name, shifted, roles[name]))
         reader.drop_copies(name)  # corrupted sets have other names, and are no copies

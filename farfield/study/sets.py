@@ -149,15 +149,14 @@ def set_roles(entries: Study | Embeddings) -> dict[str, DatasetInfo]:
 def without_copies(name: str, item: AnySet, earlier: Mapping[str, AnySet]) -> AnySet:
     """Leave out of a set the exact copies of those that it must be independent of.
 
-    A detector scores what it has seen too well, and an image cannot be both ID and OOD. An OOD set that is
-    nothing but copies is taken for a control, and stays.
+    A detector scores what it has seen too well, which would flatter every metric. A tested OOD set stays
+    whole, since only the user knows which side of an overlap with it is mislabelled.
     """
     sources = {
         "val": [TRAIN],
         "shifted": [TRAIN],
         "calibration": [TRAIN, VAL],
         "probe_test": [f"{item.info.family}/{TRAIN}"],
-        "ood": [TRAIN, VAL, CALIBRATION],
         "tune": [other for other in earlier if earlier[other].role == "ood"],
     }.get(item.role, [])
     kept, report, notes = np.ones(len(item.hashes), bool), item.report, [*item.copy_notes]
@@ -172,7 +171,7 @@ def without_copies(name: str, item: AnySet, earlier: Mapping[str, AnySet]) -> An
         report = report.replace(left_out=(*report.left_out, left_out))
         overlap = _describe_overlap(source, earlier[source], name, item, copies)
         notes.append(f"{SERIOUS}{overlap}. {name} is measured without them.")
-    if kept.all() or (item.role == "ood" and not kept.any()):
+    if kept.all():
         return item
     if not kept.any():
         hint = ", or use `hold_out: 0.2`" if item.unit == "image" and item.role != "tune" else ""
@@ -186,7 +185,7 @@ def without_copies(name: str, item: AnySet, earlier: Mapping[str, AnySet]) -> An
 def _is_chance(item: StudySet, copies: int, source: Array) -> bool:
     """Tell whether precomputed rows repeat a source by chance, as discrete features do.
 
-    The source must often repeat its own rows, and an ID set must repeat it at about that rate. Without those
+    The source must often repeat its own rows, and the set must repeat it at about that rate. Without those
     rows, only the rare ones would remain.
     """
     if item.unit != "row":
@@ -194,8 +193,7 @@ def _is_chance(item: StudySet, copies: int, source: Array) -> bool:
     _, repeats = np.unique(source, return_counts=True)
     rate, count = repeats[repeats > 1].sum() / len(source), len(item.hashes)
     deviation = np.sqrt(rate * (1 - rate) * (1 / count + 1 / len(source)))
-    is_as_often = abs(copies / count - rate) <= 4 * deviation + 0.02
-    return bool(rate > _MIN_CHANCE_RATE and (is_as_often or item.role in ("ood", "tune")))
+    return bool(rate > _MIN_CHANCE_RATE and abs(copies / count - rate) <= 4 * deviation + 0.02)
 
 
 def check_labels(sets: Mapping[str, StudySet], *, train_is_labelled: bool) -> None:
@@ -271,7 +269,7 @@ def _overlaps(sets: Mapping[str, StudySet]) -> Iterator[str]:
             if all(is_ood):
                 yield f"{overlap}. So they are not independent tests."
             elif any(is_ood):
-                yield f"{SERIOUS}{overlap}. They count as both ID and OOD, which no detector can get right."
+                yield f"{SERIOUS}{overlap}. They count as both ID and OOD: remove them from the wrong set."
             else:
                 yield f"{MINOR}{overlap}. Discrete features repeat that often by chance, so they are kept."
 

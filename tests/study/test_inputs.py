@@ -167,9 +167,7 @@ def test_precomputed_rows_that_two_sets_share(arrays):
     (note,) = with_sets(arrays, ood={"odd": "odd.npy"}).scan().notes
     assert note.startswith("Serious: m0: ")
     assert "odd and val share 2 identical rows" in note and "row 4 = row 7, row 5 = row 8" in note
-    assert arrays.scan().embeddings["m0"]["odd"].file.dropped == (4, 5)
-    control = with_sets(arrays, ood={"odd": "m0-val.npz"}).scan()
-    assert control.embeddings["m0"]["odd"].file.rows == len(val) and "both ID and OOD" in control.notes[0]
+    assert len(arrays.scan().embeddings["m0"]["odd"].hashes) == 6 and "both ID and OOD" in note
 
 
 def test_embeddings_in_parts_are_imported(arrays):
