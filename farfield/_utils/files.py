@@ -4,7 +4,10 @@ import contextlib
 import json
 import os
 import re
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from farfield.errors import InputError
 
@@ -40,3 +43,16 @@ def cache_folder(name: str) -> Path:
     if chosen := os.environ.get("FARFIELD_CACHE"):
         return Path(chosen, name)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "farfield", name)
+
+
+@contextlib.contextmanager
+def writing_to_cache(file: Path) -> Iterator[IO[bytes]]:
+    """Open a file of the cache for writing. Other processes see it only once it is whole."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    staged = file.with_name(f".{uuid.uuid4().hex}")
+    try:
+        with staged.open("wb") as stream:
+            yield stream
+        staged.replace(file)
+    finally:
+        staged.unlink(missing_ok=True)

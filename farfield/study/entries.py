@@ -4,14 +4,13 @@ import itertools
 import json
 import logging
 import os
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from farfield._utils.files import cache_folder
+from farfield._utils.files import cache_folder, writing_to_cache
 from farfield._utils.hashing import digest_json
 from farfield.errors import InputError, abbreviate
 from farfield.features.data.checks import content_notes
@@ -55,10 +54,8 @@ def _write_list(files: Iterable[str | os.PathLike[str]]) -> Path:
     paths = [os.fspath(file) for file in listed]
     manifest = cache_folder("lists") / digest_json([str(Path.cwd()), paths]) / "files.jsonl"
     if not manifest.exists():
-        manifest.parent.mkdir(parents=True, exist_ok=True)
-        staged = manifest.with_name(uuid.uuid4().hex)
-        staged.write_text("".join(json.dumps({"path": path}) + "\n" for path in paths))
-        staged.replace(manifest)
+        with writing_to_cache(manifest) as stream:
+            stream.writelines(f"{json.dumps({'path': path})}\n".encode() for path in paths)
     return manifest
 
 

@@ -57,8 +57,7 @@ def check_spellings(
         problem = (
             f"{', '.join(lines[second])}: the label {second!r} is spelled {first!r} on {lines[first][1]}."
         )
-    source = "top_folder" if _is_by_top_folder(report) else "label_files"
-    remedy = "rename one" if to_label(first) == to_label(second) else f"set `labels_from: {source}`"
+    remedy = "rename one" if to_label(first) == to_label(second) else f"set `{_confirming_option(report)}`"
     return report.with_label_warning(
         f"{problem} Spell one class one way. If they are two, {remedy}.", fatal=True
     )
@@ -81,6 +80,11 @@ def _is_by_top_folder(report: ReadReport) -> bool:
     return (report.labels_from or "").startswith(FOLDER_SOURCES["top_folder"])
 
 
+def _confirming_option(report: ReadReport) -> str:
+    """Spell the option that confirms a set's labels as they were read."""
+    return "labels_from: top_folder" if _is_by_top_folder(report) else "labels_from: label_files"
+
+
 def look_like_batches(names: Sequence[str]) -> bool:
     """Tell whether all folders are named like `batch3`, `images` or `00017`."""
     return all(_BATCH.fullmatch(name) for name in names)
@@ -96,9 +100,8 @@ def check_layout(listing: Listing, options: Dataset) -> ReadReport:
         if _is_by_top_folder(report):
             problems += _folder_problems(listing.own_paths)
         if len(names) > 1:
-            source = "top_folder" if _is_by_top_folder(report) else "label_files"
             problems += [
-                f"{problem} If it is a class, set `labels_from: {source}`."
+                f"{problem} If it is a class, set `{_confirming_option(report)}`."
                 for problem in _name_problems(names)
             ]
     if (masks := _mask_warning(listing.own_paths)) and not options.labels_from:
@@ -117,8 +120,7 @@ def check_layout(listing: Listing, options: Dataset) -> ReadReport:
 def refuse_masks(listing: Listing, options: Dataset) -> None:
     """Raise `InputError` if masks would be measured as samples, unless an option confirms the set."""
     if options.labelled and not options.labels_from and (masks := _mask_warning(listing.own_paths)):
-        source = "top_folder" if _is_by_top_folder(listing.report) else "label_files"
-        confirm = f"labels_from: {source}" if listing.classes.names else "labelled: false"
+        confirm = _confirming_option(listing.report) if listing.classes.names else "labelled: false"
         raise InputError(f"{masks} If they are samples, set `{confirm}`.")
 
 

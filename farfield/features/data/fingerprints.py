@@ -5,7 +5,6 @@ import io
 import json
 import os
 import time
-import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from farfield._utils.arrays import Array, spans
-from farfield._utils.files import cache_folder
+from farfield._utils.files import cache_folder, writing_to_cache
 from farfield._utils.hashing import DIGEST_BYTES, digest_bytes, digest_file, digest_json
 from farfield._utils.progress import tracking
 from farfield.errors import InputError
@@ -198,13 +197,7 @@ def _load_cached(name: Any) -> dict[str, Array] | None:
 
 
 def _save_cached(name: Any, arrays: Mapping[str, Array]) -> None:
-    folder = cache_folder("digests")
-    staged = folder / f".{uuid.uuid4().hex}"
-    with contextlib.suppress(OSError):  # without a cache, files are merely read again
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            with staged.open("wb") as file:
-                np.savez(file, allow_pickle=False, **arrays)
-            staged.replace(folder / digest_json(name))
-        finally:
-            staged.unlink(missing_ok=True)
+    file = cache_folder("digests") / digest_json(name)
+    # Without a cache, files are merely read again.
+    with contextlib.suppress(OSError), writing_to_cache(file) as stream:
+        np.savez(stream, allow_pickle=False, **arrays)
