@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -27,14 +28,24 @@ HALF_OF_VAL = "the half of val"
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Calibration:
+    """The ID samples that set a threshold. They had no part in the export's own choice of detector."""
+
+    dataset: str
+    rows: Array
+    """Their numbers in that set, in ascending order."""
+    scores: Array
+    source: str
+    """Where they come from, in words."""
+    alternatives: Iterator[Array] | None
+    """Every candidate's scores on them, if the caller may have chosen by the results on these samples."""
+
+
 def choose_and_calibrate(
     results: Results, model: str | None, detector: str | None, beta: float | None, *, for_onnx: bool = False
-) -> tuple[Candidate, Array, str, Iterator[Array] | None]:
-    """Choose the best detector among those asked for, and ID scores to set its threshold on.
-
-    The scores had no part in this choice. The third result says in words where they come from. If the caller
-    may have chosen by the results on those same samples, the fourth yields every candidate's scores on them.
-    """
+) -> tuple[Candidate, Calibration]:
+    """Choose the best detector among those asked for, and ID samples to set its threshold on."""
     view = results.view
     candidates = _candidates(results, model, detector, beta)
     everyone = _candidates(results, None, None, None) if len(results.metrics()) else candidates
@@ -86,7 +97,8 @@ def choose_and_calibrate(
         return values[halves(len(values))[1]] if splits else values
 
     scores = scores_of(chosen, dataset)
-    _refuse_repeats(view, chosen.model, dataset, for_calibrating(np.arange(len(scores))))
+    rows = for_calibrating(np.arange(len(scores)))
+    _refuse_repeats(view, chosen.model, dataset, rows)
     if has_calibration_set:
         source = "the calibration set"
     elif fused and len(candidates) == 1:
@@ -96,7 +108,8 @@ def choose_and_calibrate(
     else:
         source = "all of val"
     seen = (for_calibrating(scores_of(candidate, VAL)) for candidate in everyone)
-    return chosen, for_calibrating(scores), source, seen if narrowed and not has_calibration_set else None
+    alternatives = seen if narrowed and not has_calibration_set else None
+    return chosen, Calibration(dataset, rows, scores[rows], source, alternatives)
 
 
 def _candidates(

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from farfield._utils.arrays import Array
 from farfield._utils.names import FUSED, INNER_LAYER, LAST_LAYER, PLAIN, TRAIN, VAL, beta_name
 from farfield._utils.plugins import source_file
-from farfield.deploy.choosing import HALF_OF_VAL, choose_and_calibrate
+from farfield.deploy.choosing import HALF_OF_VAL, Calibration, choose_and_calibrate
 from farfield.deploy.detector import Detector
 from farfield.deploy.folder import ONNX, Card, add_prefix, checksum_of, for_card, remember_paths, write_folder
 from farfield.detectors.recommendation import Candidate
@@ -92,10 +92,10 @@ def export(
     _refuse_another_studys_run(results)
     if onnx and (absent := [name for name in _ONNX_PACKAGES if not importlib.util.find_spec(name)]):
         raise InputError(f"Exporting to ONNX needs {', '.join(absent)}: pip install 'farfield[onnx]'.")
-    chosen, scores, source, candidates = choose_and_calibrate(results, model, detector, beta, for_onnx=onnx)
-    threshold = _calibrate(results, chosen.model, scores, source, accept, confidence)
-    if candidates:
-        plain, threshold = threshold, threshold.after_choice(candidates)
+    chosen, calibration = choose_and_calibrate(results, model, detector, beta, for_onnx=onnx)
+    threshold = _calibrate(results, chosen.model, calibration, accept, confidence)
+    if calibration.alternatives:
+        plain, threshold = threshold, threshold.after_choice(calibration.alternatives)
         if threshold.rank < plain.rank:
             log.info(
                 "The threshold is lowered, as val may have chosen this detector. A `calibration` set "
@@ -136,7 +136,7 @@ def export(
             accept=threshold.accept,
             confidence=confidence,
             threshold=threshold.value,
-            calibrated_on=source,
+            calibrated_on=calibration.source,
             backbone=backbone,
             origin={"study": results.study, "run": results.run, **results.view.catalog.provenance},
             **fields,
@@ -207,9 +207,10 @@ def _as_os_errors() -> Iterator[None]:
 
 
 def _calibrate(
-    results: Results, model: str, scores: Array, source: str, accept: float, confidence: float | None
+    results: Results, model: str, calibration: Calibration, accept: float, confidence: float | None
 ) -> Threshold:
     """Set the threshold, or say how many more samples which set needs."""
+    scores, source = calibration.scores, calibration.source
     try:
         return Threshold.calibrate(scores, accept, confidence)
     except TooFewSamplesError as error:

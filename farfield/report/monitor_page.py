@@ -19,14 +19,13 @@ from farfield._utils.names import TRAIN
 from farfield.features.data.listing import Listing
 from farfield.query.training_images import TrainImages
 from farfield.report.drawing import COLOURS, INK, NotebookFigure, distinct, rendered, styled, with_legend
-from farfield.report.rendering import listing_at_hand, svg_url, thumbnails, write_page
+from farfield.report.rendering import Tile, listing_at_hand, svg_url, tiles, write_page
 from farfield.writing import Destination
 
 if TYPE_CHECKING:
     from farfield.monitoring.history import Monitoring, TestedBatch
 
 _IMAGES_PER_BATCH = 4
-_THUMBNAIL_SIDE = 128  # pixels
 _MAX_PICTURED = 60  # batches whose most unusual images are shown
 _MAX_PLOTTED = 200  # batches in the figures
 _MAX_EXPANDED = 3  # alarms whose images are visible without a click
@@ -37,22 +36,13 @@ _GREY = "#bbbbbb"
 
 
 @dataclass(frozen=True)
-class _Thumbnail:
-    """An image's path and class. `source` is its data URL, or None if its file cannot be read."""
-
-    path: str
-    label: str | None
-    source: str | None
-
-
-@dataclass(frozen=True)
 class _Unusual:
     """One of a batch's lowest-scoring images, with the nearest train image if that is known."""
 
-    image: _Thumbnail
+    image: Tile
     score: float
     is_ood: bool
-    nearest: _Thumbnail | None = None
+    nearest: Tile | None = None
 
 
 def write_monitor_page(
@@ -108,17 +98,8 @@ def _figure_urls(draw: Callable[..., Figure], result: Monitoring) -> list[str]:
 
 def _unusual(verdicts: pd.DataFrame, listing: Listing | None) -> list[_Unusual]:
     """Pair each of these verdicts with its image's thumbnail."""
-    pictures = _thumbnails(verdicts.rename(columns={"nearest_class": "label"}), listing)
+    pictures = tiles(verdicts.rename(columns={"nearest_class": "label"}), listing)
     return list(map(_Unusual, pictures, verdicts["score"], verdicts["is_ood"]))
-
-
-def _thumbnails(rows: pd.DataFrame, listing: Listing | None) -> list[_Thumbnail]:
-    """Make a thumbnail for each row of a table with `path`, `label` and `digest`."""
-    sources = thumbnails(listing, list(rows["digest"]), _THUMBNAIL_SIDE)
-    return [
-        _Thumbnail(path, label if isinstance(label, str) else None, source)
-        for path, label, source in zip(rows["path"], rows["label"], sources, strict=True)
-    ]
 
 
 def _with_nearest(
@@ -135,7 +116,7 @@ def _with_nearest(
             rows[name] = embedding.load(store).values.take(verdicts.index.to_numpy())
     if not rows:
         return {}
-    nearest = iter(_thumbnails(train.nearest(np.concatenate(list(rows.values()))), listing))
+    nearest = iter(tiles(train.nearest(np.concatenate(list(rows.values()))), listing))
     return {
         name: [dataclasses.replace(case, nearest=next(nearest)) for case in unusual[name]] for name in rows
     }

@@ -4,10 +4,12 @@ import base64
 import hashlib
 import io
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib import resources
 
 import jinja2
 import numpy as np
+import pandas as pd
 
 from farfield._utils.names import TRAIN, VAL
 from farfield.errors import FarfieldError
@@ -17,6 +19,18 @@ from farfield.features.data.listing import Listing
 from farfield.features.data.reader import read_dataset
 from farfield.query import Results
 from farfield.writing import Destination
+
+_TILE_SIDE = 128  # pixels
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One image on a page, which the macro `tile` draws. `source` is a data URL, or None for no picture."""
+
+    path: str
+    digest: bytes | None
+    label: str | None
+    source: str | None
 
 
 def write_page(template: str, destination: Destination, **values: object) -> None:
@@ -58,6 +72,17 @@ def listing_at_hand(results: Results, dataset: str) -> Listing | None:
         return read_dataset(options.model_copy(update=decoding), needs_labels=False)
     except FarfieldError:
         return None
+
+
+def tiles(rows: pd.DataFrame, listing: Listing | None) -> list[Tile]:
+    """Make a tile for each row of a table with `path`, `label` and `digest`."""
+    sources = thumbnails(listing, list(rows["digest"]), _TILE_SIDE)
+    return [
+        Tile(path, digest, label if isinstance(label, str) else None, source)
+        for path, digest, label, source in zip(
+            rows["path"], rows["digest"], rows["label"], sources, strict=True
+        )
+    ]
 
 
 def thumbnails(listing: Listing | None, digests: Sequence[bytes], side: int) -> list[str | None]:
