@@ -8,6 +8,7 @@ from ._utils.version import __version__ as __version__
 from .deploy import Detector as Detector
 from .deploy import export as export
 from .deploy import load_detector as load_detector
+from .flows.audit import audit as audit
 from .flows.embed import embed as embed
 from .flows.plan import plan as plan
 from .flows.study import run as run

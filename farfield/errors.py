@@ -80,7 +80,11 @@ def abbreviate(items: Sequence[object], max_items: int = 8, separator: str = ", 
 
 def pluralise(number: int, noun: str) -> str:
     """Format a count with its noun: `1 file`, `1,200 files`."""
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+    if number == 1:
+        return f"1 {noun}"
+    if noun.endswith("copy"):
+        return f"{number:,} {noun[:-1]}ies"
+    return f"{number:,} {noun}{'es' if noun.endswith('s') else 's'}"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -6,6 +6,9 @@ VARIANTS = ("md", "rmd", "mmd")
 FUSED = "fused"
 """The detector that a model's `fuse` adds."""
 
+TRIMMED = "_trimmed"
+"""Ends the name of a detector that is fitted without train's stray rows."""
+
 LAST_LAYER, INNER_LAYER = "last", "inner"
 """The `part` in the catalog of the fused detector's steps for each of its two layers."""
 

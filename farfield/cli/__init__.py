@@ -11,6 +11,7 @@ import typer
 
 from farfield._utils.display import printable, showing_progress
 from farfield.cli import (
+    audit_command,
     demo,
     deploy_commands,
     result_commands,
@@ -32,6 +33,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     setup_commands.init,
+    audit_command.audit,
     run_commands.plan,
     run_commands.run,
     run_commands.embed,

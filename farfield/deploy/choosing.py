@@ -1,6 +1,7 @@
 """Which detector to export, and which ID scores may set its threshold."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,17 +12,21 @@ from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_bytes
 from farfield._utils.names import CALIBRATION, FUSED, TRAIN, VAL, VARIANTS, beta_name
 from farfield.detectors.recommendation import Candidate, choose, halves
-from farfield.errors import InputError, pluralise, require_known
+from farfield.detectors.registry import RIVALS
+from farfield.errors import InputError, NotComputedError, pluralise, require_known
 from farfield.features.data.fingerprints import as_digests, find_rows
 from farfield.query import Results
 from farfield.query.view import View
+from farfield.steps.heads import LINEAR_PROBE, Head
 from farfield.steps.metrics import Metrics
 from farfield.steps.networks import Resolve
 from farfield.steps.rivals import ScoreRival
 from farfield.steps.rows import Embedding
 from farfield.steps.safety import Accuracy
 from farfield.steps.scores import Score, Scores
+from farfield.steps.strays import FindStrays, FindTwins
 from farfield.steps.tuning import Tune
+from farfield.study.summary import Origin
 
 HALF_OF_VAL = "the half of val"
 
@@ -49,16 +54,18 @@ def choose_and_calibrate(
     view = results.view
     candidates = _candidates(results, model, detector, beta)
     everyone = _candidates(results, None, None, None) if len(results.metrics()) else candidates
-    narrowed = len(candidates) < len(everyone)
+    narrowed, several = len(candidates) < len(everyone), len(candidates) > 1
+    if detector is None and beta is None:
+        candidates = _without_strays(view, candidates)
     if for_onnx:
         candidates = _convertible(view, candidates)
     has_calibration_set = all(
         view.entry(Score, candidate.model, CALIBRATION, beta_name(0)) for candidate in candidates
     )
-    tuned = any(view.entry(Tune, item.model, None, item.detector) for item in candidates)
+    tuned = any(view.entry(Tune, item.model, None, origin_of(view, item).detector) for item in candidates)
     # `fused` too has used the half to choose on, for its scales.
-    fused = view.summary.detectors.get(candidates[0].detector) == FUSED
-    splits = (len(candidates) > 1 or tuned or fused) and not has_calibration_set
+    fused = view.summary.kinds.get(candidates[0].detector) == FUSED
+    splits = (several or tuned or fused) and not has_calibration_set
 
     @functools.lru_cache(maxsize=256)
     def stored(model: str, dataset: str, rival: str | None, beta: float | None) -> dict[str | None, Array]:
@@ -93,12 +100,12 @@ def choose_and_calibrate(
 
     dataset = CALIBRATION if has_calibration_set else VAL
 
-    def for_calibrating(values: Array) -> Array:
-        return values[halves(len(values))[1]] if splits else values
-
+    _warn_of_strays(view, chosen)
     scores = scores_of(chosen, dataset)
-    rows = for_calibrating(np.arange(len(scores)))
+    rows = halves(len(scores))[1] if splits else np.arange(len(scores))
     _refuse_repeats(view, chosen.model, dataset, rows)
+    is_copy = _near_copies(view, chosen.model, dataset, len(scores))[rows]
+    rows = rows[~is_copy]
     if has_calibration_set:
         source = "the calibration set"
     elif fused and len(candidates) == 1:
@@ -107,7 +114,11 @@ def choose_and_calibrate(
         source = f"{HALF_OF_VAL} that the choice did not see"
     else:
         source = "all of val"
-    seen = (for_calibrating(scores_of(candidate, VAL)) for candidate in everyone)
+    if is_copy.any():
+        source += f", less {pluralise(int(is_copy.sum()), 'near copy')} of train"
+    # Another model's val may have other rows. `after_choice` then takes its scores to be independent.
+    on_val = (scores_of(candidate, VAL) for candidate in everyone)
+    seen = (values[rows] if len(values) == len(scores) else values[:0] for values in on_val)
     alternatives = seen if narrowed and not has_calibration_set else None
     return chosen, Calibration(dataset, rows, scores[rows], source, alternatives)
 
@@ -116,7 +127,7 @@ def _candidates(
     results: Results, model: str | None, detector: str | None, beta: float | None
 ) -> list[Candidate]:
     """List the exportable detectors that have results and match what was asked for, in the study's order."""
-    view, kinds = results.view, results.view.summary.detectors
+    view, kinds = results.view, results.view.summary.kinds
     view.check_names(model)
     if detector is not None:
         require_known("detector", detector, [*VARIANTS, *kinds])
@@ -151,6 +162,58 @@ def _candidates(
     return sorted(candidates, key=lambda c: (results.models.index(c.model), c.beta is None, c.beta or 0))
 
 
+def origin_of(view: View, candidate: Candidate) -> Candidate:
+    """Return the detector that a trimmed one was made from. Any other is its own origin."""
+    origin = (view.summary.trimmed or {}).get(candidate.detector)
+    return Candidate(candidate.model, *origin) if origin else candidate
+
+
+def _without_strays(view: View, candidates: list[Candidate]) -> list[Candidate]:
+    """Keep the candidates that were not fitted on stray rows. Raise if a model's search for those failed."""
+    kept = []
+    for model, of_model in itertools.groupby(candidates, lambda candidate: candidate.model):
+        if view.entry(FindStrays, model, TRAIN) and not view.find(FindStrays, model, TRAIN):
+            continue
+        kept += [candidate for candidate in of_model if not _fitted_strays(view, candidate)]
+    if not kept:
+        raise NotComputedError(
+            f"No detector of {candidates[0].model} is known to be fitted without stray rows, as the run did "
+            "not finish. Run the study again, or name a detector."
+        )
+    return kept
+
+
+def _fitted_strays(view: View, candidate: Candidate) -> int:
+    """Count the stray train rows that a detector was fitted on."""
+    strays = view.find(FindStrays, candidate.model, TRAIN)
+    if not strays or origin_of(view, candidate) != candidate:
+        return 0
+    rival = RIVALS.get(view.summary.kinds.get(candidate.detector, ""))
+    if rival and not rival.needs.train and view.load(Head, candidate.model).source != LINEAR_PROBE:
+        return 0
+    return strays.count
+
+
+def _warn_of_strays(view: View, chosen: Candidate) -> None:
+    if not view.entry(FindStrays, chosen.model, TRAIN):
+        log.warning(
+            "This run did not look for stray rows or near copies. Run the study again, and export again."
+        )
+    elif count := _fitted_strays(view, chosen):
+        log.warning(
+            "%s is fitted on all of train, as you asked. That has %s, and junk among them would make it "
+            "accept similar junk. The default export leaves them out.",
+            *(chosen.detector, pluralise(count, "stray row")),
+        )
+
+
+def _near_copies(view: View, model: str, dataset: str, rows: int) -> Array:
+    """Return a mask of a set's near copies of train, which score too well to set a threshold."""
+    if not view.entry(FindTwins, model, dataset):
+        return np.zeros(rows, bool)
+    return view.load(FindTwins, model, dataset).is_copy
+
+
 def _convertible(view: View, candidates: list[Candidate]) -> list[Candidate]:
     """Keep the candidates that an ONNX file can hold."""
     on_networks = [item for item in candidates if view.entry(Resolve, item.model)]
@@ -159,8 +222,10 @@ def _convertible(view: View, candidates: list[Candidate]) -> list[Candidate]:
             f"{candidates[0].model} came as precomputed embeddings, so there is no network to convert "
             "to ONNX."
         )
-    kinds = view.summary.detectors
-    kept = [item for item in on_networks if item.beta is not None or kinds[item.detector] == FUSED]
+    kinds = view.summary.kinds
+    kept = [
+        item for item in on_networks if item.beta is not None or kinds[item.detector] in (*VARIANTS, FUSED)
+    ]
     if not kept:
         raise InputError(
             f"{on_networks[0].detector} cannot be converted to ONNX. md, rmd, mmd and fused can."
@@ -171,15 +236,14 @@ def _convertible(view: View, candidates: list[Candidate]) -> list[Candidate]:
 
 
 def _unmeasured_choice(view: View, model: str, detector: str | None, beta: float | None) -> Candidate:
-    """Choose without OOD sets: what was asked for, or else `fused`, or else `md` at beta = 1."""
-    kinds = view.summary.detectors
-    if (
-        detector is None
-        and beta is None
-        and kinds.get(FUSED) == FUSED
-        and view.find(ScoreRival, model, VAL, FUSED)
-    ):
-        detector = FUSED
+    """Choose without OOD sets: what was asked for, or else `fused`, or else `md` at beta = 1.
+
+    The last two are trimmed if train has strays.
+    """
+    kinds = view.summary.kinds
+    if detector is None and beta is None:
+        defaults = [Origin(FUSED, None).trimmed_name, FUSED, Origin("md", 1.0).trimmed_name]
+        detector = next((name for name in defaults if view.find(ScoreRival, model, VAL, name)), None)
     if detector and detector in kinds:
         return Candidate(model, detector, None)
     return Candidate(model, detector or "md", 1.0 if beta is None else beta)

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from farfield._utils.arrays import Array
 from farfield._utils.names import FUSED, INNER_LAYER, LAST_LAYER, PLAIN, TRAIN, VAL, beta_name
 from farfield._utils.plugins import source_file
-from farfield.deploy.choosing import HALF_OF_VAL, Calibration, choose_and_calibrate
+from farfield.deploy.choosing import HALF_OF_VAL, Calibration, choose_and_calibrate, origin_of
 from farfield.deploy.detector import Detector
 from farfield.deploy.folder import ONNX, Card, add_prefix, checksum_of, for_card, remember_paths, write_folder
 from farfield.detectors.recommendation import Candidate
@@ -33,11 +33,12 @@ from farfield.query.same_study import InputDigests
 from farfield.query.view import View
 from farfield.steps.embedding.recognition import agreeing_embeddings
 from farfield.steps.fits import Fit, StoredFit
-from farfield.steps.fused import FitLayer, FusedScales
+from farfield.steps.fused import FitLayer, FusedScales, fused_part
 from farfield.steps.heads import Head
 from farfield.steps.networks import Resolve
 from farfield.steps.rivals import FitRival, LogitOffset, ScoreRival, blocks_with_logits
 from farfield.steps.training import WEIGHTS, Train
+from farfield.steps.trimmed import Trim
 from farfield.study import Study, StudyLike
 from farfield.study.inputs import scan_inputs
 from farfield.study.ownership import is_file_of, recorded_owner
@@ -109,13 +110,13 @@ def export(
         )
     if not (model or detector or onnx or beta is not None) and has_recommendation(results.view):
         advised = results.recommendation()
-        if chosen != (advised.model, advised.detector, advised.beta):
+        if origin_of(results.view, chosen) != (advised.model, advised.detector, advised.beta):
             log.info(
                 "All of val recommends %s. This choice saw only half of it, and differs.", advised.choice
             )
 
-    is_fused = results.view.summary.detectors.get(chosen.detector) == FUSED
-    fields, arrays = _fused(results.view, chosen.model) if is_fused else _fitted(results, chosen)
+    is_fused = results.view.summary.kinds.get(chosen.detector) == FUSED
+    fields, arrays = _fused(results.view, chosen) if is_fused else _fitted(results, chosen)
     with writing(destination) as (staged,), _as_os_errors():
         staged.mkdir()
         local = backbone = _backbone(results, chosen.model, with_inner_layer=is_fused)
@@ -219,7 +220,8 @@ def _calibrate(
                 f"{error.shortfall} They are {source}, which needs {error.needed - len(scores):,} more. "
                 "Or ask for less."
             ) from None
-        more = 2 * error.needed - 1 - results.view.embedding(model, VAL).rows
+        val_rows = results.view.embedding(model, VAL).rows
+        more = 2 * (error.needed - len(scores)) - 1 + val_rows % 2
         raise InputError(
             f"{error.shortfall} They are {source}, so val needs {more:,} more. Or add a `calibration` set "
             f"of {error.needed:,}, or ask for less."
@@ -245,26 +247,38 @@ def _fitted(results: Results, chosen: Candidate) -> tuple[dict[str, Any], dict[s
     fits: dict[str, StoredFit | None] = {"gaussians": view.plain_fit(chosen.model), "whitening": None}
     fields: dict[str, Any] = {"kind": chosen.detector, "arguments": {}}
     arrays: dict[str, Array] = {}
-    if chosen.beta is not None:
+    origin = origin_of(view, chosen)
+    if origin != chosen and origin.beta is not None:
+        fields["kind"] = origin.detector
+        fits = {
+            "gaussians": view.load(Fit, chosen.model, TRAIN, chosen.detector),
+            "whitening": view.find(Fit, chosen.model, TRAIN, f"{chosen.detector} {PLAIN}"),
+        }
+    elif chosen.beta is not None:
         fits = {
             "gaussians": view.load(Fit, chosen.model, TRAIN, beta_name(chosen.beta)),
             "whitening": view.find(Fit, chosen.model, TRAIN, PLAIN),
         }
     else:
-        kind = view.summary.detectors[chosen.detector]
+        kind = view.summary.kinds[chosen.detector]
         needs, scores = RIVALS[kind].needs, view.load(ScoreRival, chosen.model, VAL, chosen.detector)
         fields = {"kind": kind, "arguments": scores.arguments}
         if needs.positive_logits:
             _refuse_inverted(view, chosen)
         if needs.logits:
-            head = view.load(Head, chosen.model)
+            head = view.find(Head, chosen.model, None, chosen.detector) or view.load(Head, chosen.model)
             arrays |= add_prefix("head", {"weight": head.weight, "bias": head.bias, "columns": head.columns})
         if needs.fits_train:
             arrays |= add_prefix(
                 "state", view.load(FitRival, chosen.model, TRAIN, chosen.detector).state or {}
             )
         if needs.searches_train:
-            arrays["bank"] = view.embedding(chosen.model, TRAIN).values[:]
+            train = (
+                view.embedding(chosen.model, TRAIN)
+                if origin == chosen
+                else view.load(Trim, chosen.model, TRAIN)
+            )
+            arrays["bank"] = train.values[:]
     for name, fit in fits.items():
         fields[name] = fit and fit.record()
         arrays |= add_prefix(name, vars(fit.gaussians)) if fit else {}
@@ -284,14 +298,15 @@ def _refuse_inverted(view: View, chosen: Candidate) -> None:
         )
 
 
-def _fused(view: View, model: str) -> tuple[dict[str, Any], dict[str, Array]]:
+def _fused(view: View, chosen: Candidate) -> tuple[dict[str, Any], dict[str, Array]]:
     """Collect the card's fields and the arrays of a fused detector."""
-    last = view.load(FitLayer, model, TRAIN, LAST_LAYER)
+    model, part = chosen.model, functools.partial(fused_part, chosen.detector)
+    last = view.load(FitLayer, model, TRAIN, part(LAST_LAYER))
     fields: dict[str, Any] = {"kind": FUSED, "arguments": {}, "gaussians": last.scalars, "whitening": None}
     arrays = add_prefix("gaussians", last.matrices) | add_prefix(
-        "fusion", vars(view.load(FusedScales, model, VAL).fusion)
+        "fusion", vars(view.load(FusedScales, model, VAL, part(None)).fusion)
     )
-    if inner := view.find(FitLayer, model, TRAIN, INNER_LAYER):
+    if inner := view.find(FitLayer, model, TRAIN, part(INNER_LAYER)):
         fields["inner"] = inner.scalars
         arrays |= add_prefix("inner", inner.matrices)
     return fields, arrays

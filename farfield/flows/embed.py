@@ -5,7 +5,7 @@ import functools
 import json
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
@@ -13,24 +13,26 @@ from typing import TYPE_CHECKING
 from farfield._utils.display import showing_progress
 from farfield._utils.names import TRAIN
 from farfield._utils.options import Location, Options
-from farfield.errors import InputError, RunFailedError, abbreviate, pluralise, require_posix
+from farfield.errors import InputError, abbreviate, pluralise, require_posix
 from farfield.features.data.fingerprints import find_rows
 from farfield.features.data.options import Dataset
 from farfield.flows.engines import execute
 from farfield.flows.factories import probing_workers
 from farfield.flows.run import Plan, Run
+from farfield.steps.core.base import AnyJob, Ref
 from farfield.steps.core.graph import Graph
 from farfield.steps.core.workers import Compute
 from farfield.steps.datasets import Index, RowIndex, add_indexes
 from farfield.steps.embedding.planner import Embed, add_embeddings
 from farfield.steps.embedding.recognition import recognise_factory
 from farfield.steps.networks import Resolve, ResolvedNetwork
-from farfield.steps.rows import Embedding
+from farfield.steps.rows import EmbeddedSet, Embedding
 from farfield.storage.pins import MONITOR, Pin, list_pins, pin_paths, write_pin
 from farfield.storage.store import Store
 from farfield.study import Model
 from farfield.study.entries import DataLike, EntryLike, parse_dataset, parse_model, read_single_set
 from farfield.study.loading import validate
+from farfield.study.sets import ImageSet
 from farfield.study.summary import Reading
 
 if TYPE_CHECKING:
@@ -127,6 +129,14 @@ class CachedFeatures:
     images_embedded: int
     reading: Reading
     notes: tuple[str, ...]
+    images: ImageSet
+    jobs: Sequence[AnyJob]
+
+    @property
+    def embedded(self) -> EmbeddedSet:
+        """Refer to the rows and their index, for further steps."""
+        rows, index = Ref(self.embedding.artifact.key, Embedding), Ref(self.index.artifact.key, RowIndex)
+        return EmbeddedSet(self.images.info, rows, index, self.index.labels)
 
     def features(self) -> "xr.Dataset":
         from farfield.query.arrays import as_features
@@ -166,11 +176,7 @@ def cache_features(request: EmbedRequest, compute: Compute) -> CachedFeatures:
         job.step.check()
     if run.plan().todo or not store.backend.exists(_pin(request, run.plan().graph).path):
         execute(run)
-    if run.failed:
-        job, error = next(iter(run.failed.values()))
-        failure = {"step": job.step.name, "model": job.model, "dataset": job.dataset, "error": error}
-        record = {"images_embedded": run.images_embedded, "failed": [failure], "notes": notes}
-        raise RunFailedError(f"{job.title} failed: {error}", record)
+    run.raise_first_failure(notes)
 
     graph = run.plan().graph
     index = next(graph.jobs_of(Index)).step.ref.load(store)
@@ -180,7 +186,9 @@ def cache_features(request: EmbedRequest, compute: Compute) -> CachedFeatures:
         log.warning(notes[-1])
     embedding = next(graph.jobs_of(Embed)).step.ref.load(store)
     resolved = next(graph.jobs_of(Resolve)).step.ref.load(store)
-    return CachedFeatures(request, embedding, index, resolved, run.images_embedded, reading, tuple(notes))
+    return CachedFeatures(
+        request, embedding, index, resolved, run.images_embedded, reading, tuple(notes), images, graph.jobs
+    )
 
 
 def _pin(request: EmbedRequest, graph: Graph) -> Pin:

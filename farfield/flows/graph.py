@@ -2,16 +2,16 @@
 
 from collections.abc import Collection
 
-from farfield._utils.names import VAL
+from farfield._utils.names import FUSED, VAL
 from farfield.errors import require_known
 from farfield.flows.run import Plan, distinct, missing_jobs
 from farfield.steps.comparison import add_comparisons
 from farfield.steps.core.graph import Graph
-from farfield.steps.datasets import add_indexes
+from farfield.steps.datasets import IndexedSets, add_indexes
 from farfield.steps.descriptions import describe_model, describe_waiting
 from farfield.steps.embedding.planner import add_network_model
 from farfield.steps.fits import add_fits
-from farfield.steps.fused import add_fused
+from farfield.steps.fused import add_fused_scores, with_inner_layer
 from farfield.steps.geometry import add_ablations, add_geometry
 from farfield.steps.heads import add_head
 from farfield.steps.metrics import IdOnly, add_metrics
@@ -21,7 +21,10 @@ from farfield.steps.rivals import add_rivals
 from farfield.steps.rows import ModelGraph
 from farfield.steps.safety import add_accuracy, add_probes, add_sensitivity
 from farfield.steps.scores import add_scores
+from farfield.steps.strays import add_leak_checks
+from farfield.steps.trimmed import add_trimmed
 from farfield.steps.tuning import add_beta_tuning, add_grid_search
+from farfield.study import Model
 from farfield.study.inputs import StudyInputs
 
 
@@ -47,13 +50,18 @@ def build_graph(inputs: StudyInputs) -> Graph:
     for model in inputs.study.models:
         if model.name in inputs.faults:
             continue
-        if model.embeddings:
-            add_analysis(add_imports(graph, inputs, model.name))  # index, import
-        elif embedded := add_network_model(graph, inputs, model, indexed):  # train -> resolve -> embed
+        if embedded := add_model(graph, inputs, model, indexed):
             add_analysis(embedded)
-        else:
+        elif not model.embeddings:
             describe_waiting(graph, inputs, model)
     return graph
+
+
+def add_model(graph: Graph, inputs: StudyInputs, model: Model, indexed: IndexedSets) -> ModelGraph | None:
+    """Add the steps that give a model's rows. Return None while their keys are not known."""
+    if model.embeddings:
+        return add_imports(graph, inputs, model.name)  # index, import
+    return add_network_model(graph, inputs, model, indexed)  # train -> resolve -> embed
 
 
 def add_analysis(model: ModelGraph) -> None:
@@ -66,10 +74,16 @@ def add_analysis(model: ModelGraph) -> None:
 
     head = add_head(model)
     entries = add_grid_search(model, head)  # tune, on the tuning sets
-    rivals = add_rivals(model, entries, head) | add_plugins(model, entries, head)  # rival_fit -> rival_score
-    fused = add_fused(model)  # resolve -> embed the inner layer -> fused_fit -> fused_scales -> rival_score
-    for name, rival_scores in (rivals | fused).items():
+    rivals = add_rivals(model, entries, head)  # rival_fit -> rival_score
+    plugins, fused = add_plugins(model, entries, head), {}
+    if layered := with_inner_layer(model):  # resolve -> embed the inner layer
+        fused[FUSED] = add_fused_scores(layered)  # fused_fit -> fused_scales -> rival_score
+    trimmed = add_trimmed(
+        layered or model, scores, rivals | fused, entries, head
+    )  # strays -> shortlist -> trim
+    for name, rival_scores in (rivals | plugins | fused | trimmed).items():
         add_metrics(model, rival_scores, name)
+    add_leak_checks(model)  # twins
 
     add_accuracy(model, fits, head)
     add_sensitivity(model, head)

@@ -59,7 +59,9 @@ def publish_catalog(inputs: StudyInputs, plan: Plan, errors: Mapping[str, str]) 
 
 def _outline(inputs: StudyInputs, plan: Plan) -> JsonObject:
     return dataclasses.replace(
-        summarise(inputs), notes=by_urgency([*inputs.notes, *plan.graph.notes])
+        summarise(inputs),
+        notes=by_urgency([*inputs.notes, *plan.graph.notes]),
+        trimmed=plan.graph.trimmed or None,
     ).to_json()
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from farfield.errors import JobsFailedError, explain
+from farfield.errors import JobsFailedError, RunFailedError, explain
 from farfield.flows.scheduler import JobGroup, StartGroup, next_stage, schedule
 from farfield.steps.core.base import AnyJob, RunContext
 from farfield.steps.core.graph import Graph
@@ -90,6 +90,13 @@ class Run:
         self.images_embedded = sum(ctx.images_embedded)
         lease.check()
         self.publish(self)
+
+    def raise_first_failure(self, notes: Sequence[str] = ()) -> None:
+        """Raise `RunFailedError` if a job has failed."""
+        for job, error in self.failed.values():
+            failure = {"step": job.step.name, "model": job.model, "dataset": job.dataset, "error": error}
+            record = {"images_embedded": self.images_embedded, "failed": [failure], "notes": list(notes)}
+            raise RunFailedError(f"{job.title} failed: {error}", record)
 
     def do_jobs(self, jobs: Sequence[AnyJob], start: StartGroup, lease: Lease) -> None:
         """Do these jobs, and record how each ended."""

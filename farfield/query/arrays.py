@@ -100,7 +100,7 @@ def as_features(
 def scores(view: View, model: str, dataset: str, detector: str | None) -> xr.DataArray:
     """Load the scores of one data set, or say why there are none. See `Results.scores`."""
     if detector is not None:
-        require_known("detector", detector, [*VARIANTS, *view.summary.detectors])
+        require_known("detector", detector, [*VARIANTS, *view.summary.kinds])
     if detector is None or detector in VARIANTS:
         betas = view.summary.betas
         values = np.stack([view.load(Score, model, dataset, beta_name(beta)).score for beta in betas], 1)
@@ -109,7 +109,11 @@ def scores(view: View, model: str, dataset: str, detector: str | None) -> xr.Dat
         )
         return sweep if detector is None else sweep.sel(detector=detector)
     view.check_names(model, dataset)
-    is_fused = view.summary.detectors[detector] == FUSED
+    if detector not in view.summary.detectors and not view.entry(ScoreRival, model, VAL, detector):
+        raise NotComputedError(
+            f"{model} has no {detector}: its train set has no strays, or another detector is better."
+        )
+    is_fused = view.summary.kinds[detector] == FUSED
     if (
         is_fused
         and not view.entry(ScoreRival, model, VAL, detector)

@@ -160,7 +160,7 @@ def samples(view: View, model: str, dataset: str, beta: float) -> pd.DataFrame:
     scores = {
         row.detector: row.values for row in view.load(Score, model, dataset, beta_name(beta)).by_detector()
     }
-    for name in view.summary.detectors:
+    for name in view.summary.kinds:
         with contextlib.suppress(NotComputedError):  # not defined for this model, which the notes say
             scores[name] = detector_scores(view, model, dataset, name, beta)
     return pd.concat([table, pd.DataFrame(scores)], axis=1).rename_axis("sample")

@@ -87,7 +87,7 @@ def headline_table(results: Results) -> pd.DataFrame:
     means = {name: rows.groupby("model")[metric].mean() for name, rows in columns.items() if len(rows)}
     table = pd.DataFrame(means).map("{:.3f}".format, na_action="ignore")
     others = (
-        rivals[rivals["detector"] != FUSED]
+        rivals[~rivals["detector"].isin([FUSED, *(results.view.summary.trimmed or ())])]
         .groupby(["model", "detector"], as_index=False, sort=False)[[metric]]
         .mean()
     )

@@ -74,9 +74,9 @@ def listing_at_hand(results: Results, dataset: str) -> Listing | None:
         return None
 
 
-def tiles(rows: pd.DataFrame, listing: Listing | None) -> list[Tile]:
+def tiles(rows: pd.DataFrame, listing: Listing | None, *, pictures: bool = True) -> list[Tile]:
     """Make a tile for each row of a table with `path`, `label` and `digest`."""
-    sources = thumbnails(listing, list(rows["digest"]), _TILE_SIDE)
+    sources = thumbnails(listing if pictures else None, list(rows["digest"]), _TILE_SIDE)
     return [
         Tile(path, digest, label if isinstance(label, str) else None, source)
         for path, digest, label, source in zip(

@@ -295,7 +295,10 @@ def add_comparisons(graph: Graph, inputs: StudyInputs, available: Collection[str
 
 
 def _finished_models(graph: Graph, inputs: StudyInputs, available: Collection[str]) -> list[_ModelResults]:
-    """Collect the results of each distinct, finished model. Plug-ins are left out, as never recommended."""
+    """Collect the results of each distinct, finished model.
+
+    Plug-ins are never recommended. Nor are trimmed detectors, which were chosen by these same results.
+    """
     geometry = {job.model: job.step.ref for job in graph.jobs_of(Geometry) if job.dataset == TRAIN}
     accuracy = {job.model: job.step.ref for job in graph.jobs_of(Accuracy) if job.dataset == VAL}
     models = {
@@ -303,7 +306,7 @@ def _finished_models(graph: Graph, inputs: StudyInputs, available: Collection[st
         for job in graph.jobs_of(IdOnly)
     }
     for job, bootstrap in zip(graph.jobs_of(Metrics), graph.jobs_of(Bootstrap), strict=True):
-        if job.part not in inputs.plugins:
+        if job.part not in inputs.plugins and job.part not in graph.trimmed:
             models[job.model].measured[job.dataset or "", job.part or ""] = job.step.ref, bootstrap.step.ref
     # Two names for the same embeddings are one model, or the regression would test on its training rows.
     distinct: dict[str, _ModelResults] = {}

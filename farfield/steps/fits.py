@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 
@@ -156,6 +156,7 @@ class Fit(Step[StoredFit], name="fit"):
 
     fills_a_machine = True
     per_beta = True
+    saves_moments: ClassVar[bool] = True
 
     beta: float
     shrinkage: str | float
@@ -187,7 +188,7 @@ class Fit(Step[StoredFit], name="fit"):
             intensities, zero_rows = run_on_device(_fit, [job.step for job in jobs], ctx)
             advance(len(jobs))
         warn_of_zero_rows(jobs[0], zero_rows)
-        if (shrunk := list(filter(None, intensities))) and jobs[0].step.shrinkage == "auto":
+        if cls is Fit and (shrunk := list(filter(None, intensities))) and jobs[0].step.shrinkage == "auto":
             log.info(
                 "%s has under four train rows for each dimension, so its covariance is shrunk by "
                 "%.2g to %.2g.",
@@ -205,7 +206,7 @@ def _fit(steps: Sequence[Fit], ctx: RunContext, device: Device) -> tuple[list[fl
 
     def fit_at(index: int, moments: "Moments") -> float:
         step = steps[index]
-        if step.beta == 0 and not ctx.store.has(step.moments.key):
+        if step.beta == 0 and step.saves_moments and not ctx.store.has(step.moments.key):
             ctx.save(step.moments_step, StoredMoments.of(moments))
         intensity = shrinkage_intensity(step.shrinkage, moments, step.beta, train)
         stored = StoredFit.of(fit_gaussians(moments, step.beta, intensity, relative_cut(step.cut, width)))
@@ -238,30 +239,34 @@ class Fits:
     whitening: Ref[StoredFit] | None
 
 
+def fit_step(kind: type[Fit], model: ModelGraph, beta: float, whitening: Ref[StoredFit] | None) -> Fit:
+    """Make the step that fits a model's train rows at one beta."""
+    study, train = model.inputs.study, model.train
+    labels, rows, index = train.labels.digest, train.rows, train.index
+    moments = SumMoments(beta=beta, labels=labels, rows=rows, whitening=whitening, index=index, after=None)
+    return kind(
+        beta=beta,
+        shrinkage=study.shrinkage,
+        cut=study.cut,
+        labels=labels,
+        rows=rows,
+        moments=moments.ref,
+        whitening=whitening,
+        index=index,
+    )
+
+
 def add_fits(model: ModelGraph) -> Fits:
     """Add a fit for each of the study's betas, and under `whiten_first` the one that whitens the rows."""
-    study, train = model.inputs.study, model.train
+    study = model.inputs.study
 
     def add(beta: float, part: str, whitening: Ref[StoredFit] | None) -> Fitted:
         """Add the fit at one beta, and at beta = 0 the step for its moments too."""
-        labels, rows, index = train.labels.digest, train.rows, train.index
-        moments_step = SumMoments(
-            beta=beta, labels=labels, rows=rows, whitening=whitening, index=index, after=None
-        )
-        fit = Fit(
-            beta=beta,
-            shrinkage=study.shrinkage,
-            cut=study.cut,
-            labels=labels,
-            rows=rows,
-            moments=moments_step.ref,
-            whitening=whitening,
-            index=index,
-        )
+        fit = fit_step(Fit, model, beta, whitening)
         model.add(fit, TRAIN, part)
         if beta == 0:
             model.add(fit.moments_step, TRAIN, part)
-        return Fitted(moments_step.ref, fit.ref)
+        return Fitted(fit.moments, fit.ref)
 
     plain = add(0.0, PLAIN if study.whiten_first else beta_name(0), None)
     whitening = plain.fit if study.whiten_first else None

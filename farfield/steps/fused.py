@@ -1,5 +1,6 @@
 """The fused detector: a fit for each layer, scales from half of val, and the scores."""
 
+import dataclasses
 from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -131,17 +132,31 @@ def _distances(
     return layers
 
 
-def add_fused(model: ModelGraph) -> dict[str, ScoresBySet]:
-    """Add the fused scores, if the model has `fuse`. Precomputed embeddings have no inner layer."""
-    study, train = model.inputs.study, model.train
-    entry = next(entry for entry in study.models if entry.name == model.name)
+def with_inner_layer(model: ModelGraph) -> ModelGraph | None:
+    """Give a model's sets their inner layer. Return None without `fuse`, or until that is resolved."""
+    entry = next(entry for entry in model.inputs.study.models if entry.name == model.name)
     if not entry.fuse:
-        return {}
-    inner = add_inner_embeddings(model, entry.inner_feature) if model.resolved else {}
-    if inner is None:
-        return {}
-    fits = {}
-    for layer, rows in {LAST_LAYER: train.rows, INNER_LAYER: inner.get(TRAIN)}.items():
+        return None
+    if not model.resolved:
+        model.graph.notes.append(
+            f"{MINOR}{model.name}: precomputed embeddings have no inner layer, so `fused` uses one layer."
+        )
+        return model
+    if (inner := add_inner_embeddings(model, entry.inner_feature)) is None:
+        return None
+    sets = {name: dataclasses.replace(item, inner=inner.get(name)) for name, item in model.sets.items()}
+    return dataclasses.replace(model, sets=sets)
+
+
+def fused_part(detector: str, part: str | None) -> str | None:
+    """Name a part of `fused` in the catalog, or that of its trimmed fit."""
+    return part if detector == FUSED else f"{detector} {part or ''}".strip()
+
+
+def add_fused_scores(model: ModelGraph, detector: str = FUSED) -> ScoresBySet:
+    """Add the fits, scales and scores of the fused detector, under a name."""
+    study, train, fits = model.inputs.study, model.train, {}
+    for layer, rows in {LAST_LAYER: train.rows, INNER_LAYER: train.inner}.items():
         if rows:
             fit = FitLayer(
                 shrinkage=study.shrinkage,
@@ -150,16 +165,13 @@ def add_fused(model: ModelGraph) -> dict[str, ScoresBySet]:
                 rows=rows,
                 index=train.index,
             )
-            fits[layer] = model.add(fit, TRAIN, layer)
-    if not inner:
-        model.graph.notes.append(
-            f"{MINOR}{model.name}: precomputed embeddings have no inner layer, so `fused` uses one layer."
-        )
-    scales = model.add(FusedScales(fits=fits, rows=model.val.rows, inner=inner.get(VAL)), VAL)
+            fits[layer] = model.add(fit, TRAIN, fused_part(detector, layer))
+    scaling = FusedScales(fits=fits, rows=model.val.rows, inner=model.val.inner)
+    scales = model.add(scaling, VAL, fused_part(detector, None))
     scores = {}
     for name, embedded in model.scored_sets.items():
         step = ScoreFused(
-            detector=FUSED, arguments={}, rows=embedded.rows, inner=inner.get(name), fits=fits, scales=scales
+            detector=FUSED, arguments={}, rows=embedded.rows, inner=embedded.inner, fits=fits, scales=scales
         )
-        scores[name] = {RIVAL_PART: model.add(step, name, FUSED)}
-    return {FUSED: scores}
+        scores[name] = {RIVAL_PART: model.add(step, name, detector)}
+    return scores

@@ -15,6 +15,7 @@ from farfield.steps.datasets import RowIndex
 from farfield.steps.networks import ResolvedNetwork
 from farfield.steps.rows import BLOCK_BYTES, EmbeddedSet, Embedding, LogitSource, ModelGraph
 
+LINEAR_PROBE = "linear probe"
 _MAX_PROBE_ROWS = 50_000
 
 
@@ -66,7 +67,7 @@ class ProbeHead(Head):
         firsts = np.unique(labels.codes, return_index=True)[1]  # so that no class is missing from the sample
         chosen = np.union1d(firsts, sample_rows(len(labels.codes), _MAX_PROBE_ROWS - len(firsts)))
         weight, bias = linear_probe(ctx.load(self.rows).values.take(chosen), labels.codes[chosen])
-        return StoredHead(source="linear probe", classes=labels.names, weight=weight, bias=bias)
+        return StoredHead(source=LINEAR_PROBE, classes=labels.names, weight=weight, bias=bias)
 
 
 class _MaskedHead(Head):

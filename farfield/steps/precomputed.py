@@ -17,6 +17,7 @@ from farfield.steps.datasets import IndexLabels
 from farfield.steps.rows import LOGITS, ROWS, EmbeddedSet, Embedding, LogitSource, ModelGraph
 from farfield.storage.records import Recipe
 from farfield.study.inputs import StudyInputs
+from farfield.study.sets import EmbeddingSet
 
 _CHUNK_ROWS, _CHUNK_BYTES = 2048, 32 << 20
 _DIMENSIONS = {ROWS: ("sample", "feature"), LOGITS: ("sample", "logit")}
@@ -78,16 +79,20 @@ def _import(job: Job[Import], ctx: RunContext) -> None:
     target.finish(job.step.recipe, Embedding(rows=file.rows, width=file.widths[ROWS]).record())
 
 
+def add_import(graph: Graph, model: str, name: str, given: EmbeddingSet) -> EmbeddedSet:
+    """Add the steps that bring in one set of precomputed embeddings."""
+    labels = given.file.labels
+    index = graph.add(IndexLabels(labels=labels.digest, given=labels), model, name)
+    source = given.file.for_workers()
+    dropped = digest_json(source.dropped) if source.dropped else None
+    rows = graph.add(Import(file=source.content, dropped=dropped, source=source), model, name)
+    return EmbeddedSet(given.info, rows, index, labels)
+
+
 def add_imports(graph: Graph, inputs: StudyInputs, model: str) -> ModelGraph:
     """Add the steps that bring in a model's precomputed embeddings."""
-    files, sets = inputs.embeddings[model], {}
-    for name, given in files.items():
-        labels = given.file.labels
-        index = graph.add(IndexLabels(labels=labels.digest, given=labels), model, name)
-        source = given.file.for_workers()
-        dropped = digest_json(source.dropped) if source.dropped else None
-        rows = graph.add(Import(file=source.content, dropped=dropped, source=source), model, name)
-        sets[name] = EmbeddedSet(given.info, rows, index, labels)
+    files = inputs.embeddings[model]
+    sets = {name: add_import(graph, model, name, given) for name, given in files.items()}
 
     logits = None
     counts = {given.file.widths.get(LOGITS) for name, given in files.items() if name != TRAIN}

@@ -221,9 +221,9 @@ def add_rivals(
         if rival.is_plugin:
             continue
         if not RIVALS[rival.detector].needs.logits:
-            scores[rival.name] = _add_built_in(model, rival, None)
+            scores[rival.name] = add_built_in(model, rival, None)
         elif head:
-            scores[rival.name] = _add_built_in(model, rival, head)
+            scores[rival.name] = add_built_in(model, rival, head)
     return scores
 
 
@@ -244,7 +244,8 @@ def _add_offset(model: ModelGraph, head: Ref[StoredHead]) -> Ref[StoredOffset]:
     return measured
 
 
-def _add_built_in(model: ModelGraph, rival: DetectorEntry, head: Ref[StoredHead] | None) -> ScoresBySet:
+def add_built_in(model: ModelGraph, rival: DetectorEntry, head: Ref[StoredHead] | None) -> ScoresBySet:
+    """Add one built-in rival's scores, and its fit if it has one."""
     train, fit = model.train, None
     needs = RIVALS[rival.detector].needs
     if needs.train:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from farfield._utils.arrays import Array, spans
@@ -14,7 +14,7 @@ from farfield.steps.core.graph import Graph
 from farfield.steps.core.outputs import Output, setting
 from farfield.steps.datasets import RowIndex
 from farfield.steps.networks import ResolvedNetwork
-from farfield.storage.store import GROUP
+from farfield.storage.store import GROUP, Artifact
 from farfield.study.inputs import StudyInputs
 from farfield.study.summary import DatasetInfo, Role
 
@@ -44,17 +44,25 @@ class Embedding(Output):
 
     @functools.cached_property
     def values(self) -> "StoredArray":
-        return self.artifact.array(ROWS)
+        return self._array(ROWS)
 
     @functools.cached_property
     def logits(self) -> "StoredArray | None":
         """Open the logits that came with precomputed rows, if there were any."""
-        return self.artifact.array(LOGITS) if self.artifact.has_array(LOGITS) else None
+        return self._array(LOGITS) if self._stored.has_array(LOGITS) else None
 
     @functools.cached_property
     def digests(self) -> "StoredArray | None":
         """Open the digests of the images. Precomputed rows have none."""
-        return self.artifact.array(DIGESTS) if self.artifact.has_array(DIGESTS) else None
+        return self._array(DIGESTS) if self._stored.has_array(DIGESTS) else None
+
+    @property
+    def _stored(self) -> Artifact:
+        """Return the artifact that holds the arrays."""
+        return self.artifact
+
+    def _array(self, name: str) -> "StoredArray":
+        return self._stored.array(name)
 
     def blocks(
         self, whitening: "Gaussians | None" = None, part: slice = slice(0, None), size: int = BLOCK_BYTES
@@ -78,6 +86,8 @@ class EmbeddedSet:
     rows: Ref[Embedding]
     index: Ref[RowIndex]
     labels: Labels
+    inner: Ref[Embedding] | None = field(default=None, kw_only=True)
+    """Its rows of the inner layer, once `fuse` has added them."""
 
 
 @dataclass(frozen=True)

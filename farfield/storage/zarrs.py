@@ -5,6 +5,7 @@ atomically nor sync.
 """
 
 import asyncio
+import dataclasses
 import math
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
@@ -122,6 +123,22 @@ class StoredArray:
             span, wanted = self.layout.rows_of(int(block)), blocks == block
             taken[wanted] = self[span][rows[wanted] - span.start]
         return taken
+
+    def without(self, dropped: Array) -> "StoredArray":
+        """Return a view that lacks these rows."""
+        return _WithoutRows(self, dropped)
+
+
+class _WithoutRows(StoredArray):
+    """Some of an array's rows. It is indexed by slices of rows only."""
+
+    def __init__(self, whole: StoredArray, dropped: Array) -> None:
+        self._whole, self._kept = whole, np.delete(np.arange(len(whole)), dropped)
+        self.shape, self.dtype, self.ndim = (len(self._kept), *whole.shape[1:]), whole.dtype, whole.ndim
+        self.layout = dataclasses.replace(whole.layout, shape=self.shape)
+
+    def __getitem__(self, selection: slice) -> Array:
+        return self._whole.take(self._kept[selection])
 
 
 class _StrictStore(ZarrStore):

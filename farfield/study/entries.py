@@ -17,12 +17,14 @@ from farfield.features.data.checks import content_notes
 from farfield.features.data.labels import objects
 from farfield.features.data.listing import Listing
 from farfield.features.data.names import is_image
-from farfield.features.data.options import LABEL_OPTIONS, Dataset, Decoding, refuse_options
+from farfield.features.data.options import LABEL_OPTIONS, Dataset, Decoding, EmbeddingFile, refuse_options
+from farfield.features.data.precomputed import inspect
 from farfield.features.data.reader import EmptyDatasetError, has_dataset_suffix, read_dataset
 from farfield.study import yaml_text
-from farfield.study.loading import validate
+from farfield.study.inputs import open_zarr
+from farfield.study.loading import arrays_as_files, validate
 from farfield.study.models import Model
-from farfield.study.sets import ImageSet, require_labels
+from farfield.study.sets import EmbeddingSet, ImageSet, require_labels
 from farfield.study.summary import DatasetInfo, Reading
 
 EntryLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -96,6 +98,23 @@ def read_single_set(options: Dataset, *, for_training: bool) -> tuple[ImageSet, 
         )
     notes = [*listing.notes, *content_notes(listing, labels_are_used=True)]
     return ImageSet.of(DatasetInfo("train"), listing, options), notes
+
+
+def read_single_embedding(data: Any, spool: Path) -> tuple[EmbeddingFile, EmbeddingSet]:
+    """Read one set of precomputed embeddings: a file, its entry, or arrays, which are saved in `spool`."""
+    if isinstance(data, str) and data.startswith("{") and not os.path.lexists(data):
+        data = yaml_text.parse(data, "The data set")[0]
+    hint = "If these are images, say which model is to embed them."
+    if isinstance(data, list):
+        raise InputError(f"A list is not an array of embeddings. {hint}")
+    try:
+        file = validate(EmbeddingFile, arrays_as_files(data, spool), "The data set")
+        rows = inspect(file, open_zarr)
+    except InputError as error:
+        raise InputError(f"{error} {hint}" if isinstance(data, str | os.PathLike) else str(error)) from None
+    if not rows.rows:
+        raise InputError(f"{file.path} has 0 rows.")
+    return file, EmbeddingSet(DatasetInfo("train"), rows)
 
 
 def datasets_among(entries: Sequence[str]) -> list[Dataset]:

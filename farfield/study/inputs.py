@@ -153,7 +153,7 @@ def _read_embedding_sets(
         try:
             if not is_ood:
                 refuse_options(file, ["group", "role"], "outside `ood`")
-            given = inspect(file, _open_zarr, needs_labels=not is_ood)
+            given = inspect(file, open_zarr, needs_labels=not is_ood)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
         if not given.rows:
@@ -189,7 +189,8 @@ def _embedding_notes(model: str, sets: Mapping[str, EmbeddingSet]) -> Iterator[s
     yield from (about(model, note) for note in notes_across(sets))
 
 
-def _open_zarr(path: str) -> Any:
+def open_zarr(path: str) -> Any:
+    """Open a user's zarr array or group. zarr is imported only then."""
     from farfield.storage.zarrs import open_foreign
 
     return open_foreign(path)

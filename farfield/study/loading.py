@@ -74,38 +74,39 @@ def _message(detail: ErrorDetails, lines: Mapping[yaml_text.Place, int], source:
 
 
 def _with_files(study: Mapping[str, Any], spool: Path | None) -> dict[str, Any]:
-    """Replace the arrays under `embeddings` by files in `spool`, or by a placeholder if that is None."""
-
-    def as_file(value: Any) -> Any:
-        if isinstance(value, tuple):
-            value = dict(zip(("embedding", "label", "logits"), value, strict=False))
-        elif hasattr(value, "__array__"):
-            value = {"embedding": value}
-        if not isinstance(value, Mapping):
-            return value
-        if not hasattr(value.get("embedding"), "__array__"):
-            return {name: as_file(inner) for name, inner in value.items()}
-        if spool is None:
-            return "arrays.npz"
-        arrays = {
-            name: np.asarray(inner)
-            for name, inner in value.items()
-            if name not in _ARRAY_OPTIONS and inner is not None
-        }
-        file = spool / f"arrays-{len(list(spool.iterdir()))}.npz"
-        np.savez(
-            file,
-            allow_pickle=False,
-            **{n: a.astype(str) if a.dtype.hasobject else a for n, a in arrays.items()},
-        )
-        return {"path": str(file)} | {name: value[name] for name in _ARRAY_OPTIONS if name in value}
-
+    """Replace the arrays under each model's `embeddings` by files."""
     fields = dict(study)
     if isinstance(fields.get("models"), list):
         fields["models"] = [
-            {**model, "embeddings": as_file(model["embeddings"])}
+            {**model, "embeddings": arrays_as_files(model["embeddings"], spool)}
             if isinstance(model, Mapping) and "embeddings" in model
             else model
             for model in fields["models"]
         ]
     return fields
+
+
+def arrays_as_files(value: Any, spool: Path | None) -> Any:
+    """Replace arrays by files in `spool`, or by a placeholder if that is None."""
+    if isinstance(value, tuple):
+        value = dict(zip(("embedding", "label", "logits"), value, strict=False))
+    elif hasattr(value, "__array__"):
+        value = {"embedding": value}
+    if not isinstance(value, Mapping):
+        return value
+    if not hasattr(value.get("embedding"), "__array__"):
+        return {name: arrays_as_files(inner, spool) for name, inner in value.items()}
+    if spool is None:
+        return "arrays.npz"
+    arrays = {
+        name: np.asarray(inner)
+        for name, inner in value.items()
+        if name not in _ARRAY_OPTIONS and inner is not None
+    }
+    file = spool / f"arrays-{len(list(spool.iterdir()))}.npz"
+    np.savez(
+        file,
+        allow_pickle=False,
+        **{n: a.astype(str) if a.dtype.hasobject else a for n, a in arrays.items()},
+    )
+    return {"path": str(file)} | {name: value[name] for name in _ARRAY_OPTIONS if name in value}

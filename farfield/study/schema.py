@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from farfield._utils.names import CORRUPTIONS, FUSED, VARIANTS
+from farfield._utils.names import CORRUPTIONS, FUSED, TRIMMED, VARIANTS
 from farfield._utils.options import Location, Options, base_folder
 from farfield.detectors.registry import DEFAULT_RIVALS, RIVALS
 from farfield.errors import suggestion
@@ -255,6 +255,14 @@ class Study(ReadingOptions):
             name, count = Counter(names).most_common(1)[0]
             if count > 1:
                 raise ValueError(f"the {kind} name {name!r} is repeated. Give each a `name:` of its own")
+        for name in detectors:
+            if name.endswith(TRIMMED) and name.removesuffix(TRIMMED).split("_beta")[0] in [
+                *detectors,
+                *RIVALS,
+            ]:
+                raise ValueError(
+                    f"{name!r} is the name of a detector without stray rows. Choose another `name:`"
+                )
         require_distinct(self.ood, self.shifted, self.probes)
         for model in self.models:
             if model.embeddings:

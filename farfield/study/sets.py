@@ -28,12 +28,23 @@ _MIN_CHANCE_RATE = 0.1
 
 
 @dataclass(frozen=True)
+class ExactCopy:
+    """A sample that repeats another set, and was left out. An image has a `path`, and a row its number."""
+
+    path: str | None
+    sample: int | None
+    label: str | None
+    hash: int
+
+
+@dataclass(frozen=True)
 class StudySet(ABC):
     """One data set of a study, with what the checks need to know of its N samples."""
 
     info: DatasetInfo
     copy_notes: tuple[str, ...] = field(default=(), kw_only=True)
     """The notes on its copies of other sets, which were left out."""
+    copies: tuple[ExactCopy, ...] = field(default=(), kw_only=True)
 
     @property
     def role(self) -> Role:
@@ -121,9 +132,13 @@ class EmbeddingSet(StudySet):
     def hashes(self) -> Array:
         return self.file.row_hashes
 
+    @property
+    def row_numbers(self) -> Array:
+        """Return each row's number in the files, which also hold the rows that were left out."""
+        return np.delete(np.arange(self.file.rows + len(self.file.dropped)), list(self.file.dropped))
+
     def name_of(self, row: int) -> str:
-        in_files = np.delete(np.arange(self.file.rows + len(self.file.dropped)), list(self.file.dropped))
-        return f"row {in_files[row]}"
+        return f"row {self.row_numbers[row]}"
 
     @property
     def report(self) -> ReadReport:
@@ -179,7 +194,23 @@ def without_copies(name: str, item: AnySet, earlier: Mapping[str, AnySet]) -> An
             f"Every {item.unit} of {name} is also in {' or '.join(sources)}, so it measures nothing. "
             f"Give it {item.unit}s of its own{hint}."
         )
-    return replace(item.keep(kept, report), copy_notes=tuple(notes))
+    return replace(item.keep(kept, report), copy_notes=tuple(notes), copies=_describe_copies(item, ~kept))
+
+
+def _describe_copies(item: StudySet, mask: Array) -> tuple[ExactCopy, ...]:
+    rows = np.flatnonzero(mask).tolist()
+    if isinstance(item, EmbeddingSet):
+        places: list[tuple[str | None, int | None]] = [
+            (None, number) for number in item.row_numbers[rows].tolist()
+        ]
+    else:
+        places = [(item.name_of(row), None) for row in rows]
+    return tuple(
+        ExactCopy(*place, label, value)
+        for place, label, value in zip(
+            places, item.labels.per_row()[rows], item.hashes[rows].tolist(), strict=True
+        )
+    )
 
 
 def _is_chance(item: StudySet, copies: int, source: Array) -> bool:

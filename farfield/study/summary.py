@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from farfield._utils.hashing import Json, JsonObject
+from farfield._utils.names import TRIMMED, beta_name
 from farfield.errors import pluralise
 from farfield.features.data.listing import ReadReport
 
@@ -79,6 +80,19 @@ class DatasetInfo:
         return fields | {"group": self.group} if self.role == "ood" else fields
 
 
+class Origin(NamedTuple):
+    """The detector that a trimmed one repeats without the stray rows. Only md, rmd and mmd have a beta."""
+
+    detector: str
+    beta: float | None
+
+    @property
+    def trimmed_name(self) -> str:
+        """Name the trimmed detector, as in `md_trimmed` at beta = 1, or `rmd_beta2_trimmed`."""
+        beta = "" if self.beta is None or self.beta == 1 else f"_beta{beta_name(self.beta)}"
+        return f"{self.detector}{beta}{TRIMMED}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class StudySummary:
     """A study as one run saw it. The field names are stored, so a new field needs a default."""
@@ -100,6 +114,14 @@ class StudySummary:
     grids: Mapping[str, Sequence[str]] | None = None
     """For each tuned rival, its candidates in words."""
     readings: Sequence[Reading] = ()
+    trimmed: Mapping[str, Origin] | None = None
+    """The detectors that were fitted without the strays, by their names."""
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """Return the kind of each detector that has no beta, the trimmed ones included, by its name."""
+        origins = (self.trimmed or {}).items()
+        return {**self.detectors, **{name: self.detectors.get(of, of) for name, (of, _) in origins}}
 
     def to_json(self) -> dict[str, Json]:
         """Serialise the fields that differ from their defaults, so that a new field republishes nothing."""
@@ -116,7 +138,8 @@ class StudySummary:
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         datasets = {name: DatasetInfo(**info) for name, info in fields["datasets"].items()}
         readings = tuple(Reading(**reading) for reading in fields.get("readings", ()))
-        return cls(**{**fields, "datasets": datasets, "readings": readings})
+        trimmed = {name: Origin(*origin) for name, origin in fields.get("trimmed", {}).items()} or None
+        return cls(**{**fields, "datasets": datasets, "readings": readings, "trimmed": trimmed})
 
     def datasets_with_role(self, *roles: Role) -> list[str]:
         return [name for name, info in self.datasets.items() if info.role in roles]

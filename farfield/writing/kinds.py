@@ -66,6 +66,13 @@ def _is_verdicts(file: Path) -> bool:
     return bool(re.match(rb'path,score,p_value,|\{"path": .*"p_value": ', start))
 
 
+def _is_issues(file: Path) -> bool:
+    start = file_start(file)
+    if start.startswith(b"PAR1"):
+        return _parquet_columns(file)[:4] == ["dataset", "sample", "path", "issue"]
+    return bool(re.match(rb'dataset,sample,path,issue,|\{"dataset": .*"issue": ', start))
+
+
 def _is_feature_parquet(file: Path) -> bool:
     return set(_parquet_columns(file)) - {"label"} == _FEATURE_COLUMNS
 
@@ -110,6 +117,7 @@ def _export_members(folder: Path) -> str:
 
 TABLE = OutputKind("table", _is_table)
 VERDICTS = OutputKind("table of verdicts", _is_verdicts)
+ISSUES = OutputKind("table of an audit", _is_issues)
 PAGE = OutputKind("page", lambda file: bool(re.search(rb": farfield \w+</title>", file_start(file))))
 FIGURE = OutputKind("figure", _is_figure, named_by_user=False)
 FEATURE_PARQUET = OutputKind("file of features", _is_feature_parquet)

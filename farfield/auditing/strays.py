@@ -1,0 +1,117 @@
+"""Stray rows: those far from the train rows of their own class, and of the class that they most resemble.
+
+A few junk images give a covariance a direction, along which all such junk then looks typical. So the fit's
+own scores cannot find them, but neighbours can. Near copies count once, or a group of junk would support
+itself.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from farfield._utils.arrays import Array
+from farfield.auditing.rows import Blocks, sample_of_each_class, unit_blocks, unit_rows
+
+FENCE = 1.4
+"""A row is a stray above this score, in interquartile ranges above the third quartile.
+
+That is a little under Tukey's 1.5, since a fit loses less by a real row too few than by junk.
+"""
+
+_MIN_ROWS = 20  # fewer give no quartiles to trust
+_COPY_RADIUS = 0.45  # of the usual distance to a neighbour
+_MIN_STRAY_DISTANCE = 1.1  # of the median, so that a set of very even distances has no strays
+_MAX_CLASS_MEDIAN, _SUSPECT = 0.5, 1.0  # as scores
+
+
+@dataclass(frozen=True)
+class Neighbourhoods:
+    """A sample of each train class without near copies, and the scale of the distances to those samples."""
+
+    members: list[Array]
+    means: Array
+    copy_radius: float
+    quartile: float
+    spread: float
+    allowances: Array
+    """For each class, how much further than others its rows may lie. So no class is a stray as a whole."""
+
+    def scores(self, rows: Array, codes: Array) -> Array:
+        """Score rows (n, d) at length 1, of the classes `codes`. A row without a class has the code -1."""
+        distances = _distances(rows, codes, self.members, self.means, self.copy_radius, self.quartile)
+        allowances = np.where(codes >= 0, self.allowances[codes], 0)
+        return np.asarray((distances - allowances - self.quartile) / self.spread)
+
+
+def stray_scores(train: Blocks, train_codes: Array, blocks: Blocks, codes: Array) -> Array:
+    """Score a set's rows against train's, which may be the same set. Above `FENCE` a row is a stray."""
+    if len(train_codes) < _MIN_ROWS:
+        return np.zeros(len(codes))
+    fitted = fit_neighbourhoods(train, train_codes)
+    return np.concatenate([fitted.scores(block, codes[span]) for span, block in unit_blocks(blocks)])
+
+
+def fit_neighbourhoods(train: Blocks, codes: Array) -> Neighbourhoods:
+    """Sample each class of train, and measure how far its rows usually lie. Classes count from 0."""
+    classes = int(codes.max()) + 1
+    sampled = sample_of_each_class(codes, max(4096 // classes, int(np.clip(65_536 // classes, 8, 64))))
+    rows, codes = unit_rows(train, sampled), codes[sampled]
+    by_class = _rows_by_class(codes, classes)
+    usual = np.concatenate([_kth_distance(rows[own], rows[own], 1e-2) for own in by_class])
+    radius = max(1e-2, _COPY_RADIUS * float(np.median(usual)))  # float32 cannot tell less from 0
+    distinct = np.zeros(len(rows), bool)
+    for own in by_class:
+        distinct[own] = ~np.tril(rows[own] @ rows[own].T > 1 - radius**2 / 2, -1).any(1)
+    rows, codes = rows[distinct], codes[distinct]
+    # Kinds of junk resemble each other a little, so the second fit leaves out what the first suspects.
+    first = _fit(rows, codes, np.ones(len(rows), bool), radius)
+    return _fit(rows, codes, first.scores(rows, codes) <= _SUSPECT, radius)
+
+
+def _fit(rows: Array, codes: Array, is_member: Array, radius: float) -> Neighbourhoods:
+    by_class = _rows_by_class(codes, int(codes.max()) + 1)
+    members = [rows[own[is_member[own]]] for own in by_class]
+    means = np.stack([own.mean(0) for own in members])
+    distances = _distances(rows, codes, members, means, radius, 0.0)
+    low, median, high = np.quantile(distances, [0.25, 0.5, 0.75]).tolist()
+    spread = max(high - low, (_MIN_STRAY_DISTANCE * median - high) / FENCE, radius / 10)
+    medians = np.array([np.median(distances[own]) for own in by_class])
+    allowances = np.maximum(0, medians - high - _MAX_CLASS_MEDIAN * spread)
+    return Neighbourhoods(members, means, radius, high, spread, allowances)
+
+
+def _distances(
+    rows: Array, codes: Array, members: list[Array], means: Array, radius: float, near_enough: float
+) -> Array:
+    """Measure each row against its class, and if that is not `near_enough`, against the nearest one too.
+
+    So a row that only has the wrong label is no stray.
+    """
+
+    def to_classes(rows: Array, codes: Array) -> Array:
+        distances = np.full(len(rows), np.inf)
+        for own, chosen in zip(members, _rows_by_class(codes, len(members)), strict=True):
+            if len(chosen):
+                distances[chosen] = _kth_distance(rows[chosen], own, radius)
+        return distances
+
+    distances = to_classes(rows, codes)
+    far = np.flatnonzero(distances > near_enough)
+    for part in np.array_split(far, 1 + len(far) * len(means) // (1 << 22)):
+        nearest = (rows[part] @ means.T - (means**2).sum(1) / 2).argmax(1)
+        distances[part] = np.minimum(distances[part], to_classes(rows[part], nearest))
+    return distances
+
+
+def _rows_by_class(codes: Array, classes: int) -> list[Array]:
+    order = np.argsort(codes, kind="stable")
+    return np.split(order, np.searchsorted(codes[order], np.arange(classes)))[1:]
+
+
+def _kth_distance(rows: Array, members: Array, radius: float) -> Array:
+    """Measure each row's distance to the nearest tenth of `members`, leaving out its own near copies."""
+    distances = np.sqrt(np.maximum(0, 2 - 2 * rows @ members.T))
+    is_copy = distances < radius
+    k = min(len(members), int(np.clip(len(members) // 10, 2, 20)))
+    kth = np.partition(np.where(is_copy, np.inf, distances), k - 1, axis=1)[:, k - 1]
+    return np.where(np.isfinite(kth), kth, distances.max(1))

@@ -1,0 +1,95 @@
+"""An audit's page: the counts, and then each kind's images from the most suspect down."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pandas as pd
+
+from farfield.features.data.listing import Listing
+from farfield.query.audit import KINDS, Audit
+from farfield.report.rendering import Tile, tiles, write_page
+from farfield.writing import Destination
+
+_MAX_CASES = 200  # of each kind
+_MAX_MEMBERS = 12  # of a group of duplicates
+
+Sample = tuple[str, int]
+"""A data set's name, and a row's number in it."""
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One finding: its images, and another to compare them with."""
+
+    dataset: str
+    score: float
+    images: list[Tile]
+    other: Tile | None = None
+    suggested: str | None = None
+    hidden: int = 0
+    """How many more images its group has."""
+    left_out: bool = False
+    """Whether it is an exact copy, which the study has already left out."""
+
+
+def write_audit_page(
+    audit: Audit, name: str, destination: Destination, listings: Mapping[str, Listing], *, pictures: bool
+) -> None:
+    """Write the page. `listings` has the images of each set, unless its rows are precomputed."""
+    samples = audit.samples.set_index(["dataset", "sample"])
+
+    def tile(dataset: str, sample: int) -> Tile:
+        row = samples.loc[[(dataset, sample)]]
+        row = row.assign(path=row["path"].iloc[0] or f"row {sample}")
+        return tiles(row, listings.get(dataset), pictures=pictures)[0]
+
+    flagged = {str(kind): rows for kind, rows in audit.flagged.groupby("issue")}
+    examples = {label: tile(*sample) for label, sample in _typical_samples(audit).items()}
+    cases: dict[str, list[_Case]] = {kind: [] for kind in KINDS if kind in set(audit.issues["issue"])}
+    totals = {kind: len(rows) for kind, rows in flagged.items()}
+    for kind, rows in flagged.items():
+        if kind == "duplicate":
+            groups = rows.groupby(["dataset", "group"], sort=False)
+            totals[kind] = groups.ngroups
+            for _, members in itertools.islice(groups, _MAX_CASES):
+                shown = [tile(*sample) for sample in members[["dataset", "sample"]].to_numpy()[:_MAX_MEMBERS]]
+                dataset, score = members[["dataset", "score"]].iloc[0]
+                cases[kind].append(_Case(dataset, score, shown, hidden=len(members) - len(shown)))
+            continue
+        for row in rows.head(_MAX_CASES).to_dict("records"):
+            other = examples.get(row["suggested_label"])
+            if kind == "leak" and pd.notna(row["other_sample"]):
+                other = tile(row["other_dataset"], row["other_sample"])
+            left_out = pd.isna(row["sample"]) or (row["dataset"], row["sample"]) not in samples.index
+            if left_out:
+                image = Tile(
+                    row["path"] or f"row {row['sample']}", None, row["label"], other.source if other else None
+                )
+            else:
+                image = tile(row["dataset"], row["sample"])
+            cases[kind].append(
+                _Case(row["dataset"], row["score"], [image], other, row["suggested_label"], left_out=left_out)
+            )
+    write_page(
+        "audit.html",
+        destination,
+        audit=audit,
+        name=name,
+        counts=audit.count_cells(),
+        cases=cases,
+        totals=totals,
+    )
+
+
+def _typical_samples(audit: Audit) -> dict[str, Sample]:
+    """Choose the least unusual image of each class that the page suggests, among those without a flag."""
+    suggested = set(audit.flagged["suggested_label"].dropna().head(_MAX_CASES))
+    issues = audit.issues
+    doubted = pd.MultiIndex.from_frame(audit.flagged.query("issue == 'label'")[["dataset", "sample"]])
+    usual = issues[(issues["issue"] == "outlier") & issues["label"].isin(suggested)]
+    usual = usual[~pd.MultiIndex.from_frame(usual[["dataset", "sample"]]).isin(doubted)]
+    best = usual.drop_duplicates("label", keep="last")
+    return {
+        label: (dataset, sample) for label, dataset, sample in best[["label", "dataset", "sample"]].to_numpy()
+    }

@@ -1,0 +1,130 @@
+"""What every run checks: stray rows in train, and near copies of train in the held-out ID sets."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from farfield._utils.arrays import Array
+from farfield._utils.notes import MINOR, SERIOUS
+from farfield.auditing.copies import COPY_DISTANCE, nearest_rows, usual_square
+from farfield.auditing.rows import Blocks, sketch
+from farfield.auditing.strays import FENCE, stray_scores
+from farfield.errors import pluralise
+from farfield.geometry.devices import Device
+from farfield.steps.analysis import run_on_device
+from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
+from farfield.steps.core.outputs import Output, array
+from farfield.steps.datasets import RowIndex, codes_among
+from farfield.steps.rows import EmbeddedSet, Embedding, ModelGraph
+
+_SERIOUS_SHARE = 0.05  # of a held-out set that repeats train
+
+
+def blocks_of(*embeddings: Embedding) -> Blocks:
+    """Return a function that yields the rows of these embeddings, end to end."""
+    return lambda: (block for embedding in embeddings for _, block in embedding.blocks())
+
+
+class Strays(Output):
+    count: int
+    score: Array = array("sample")
+
+    @property
+    def is_stray(self) -> Array:
+        return self.score > FENCE
+
+
+class FindStrays(Step[Strays], name="strays"):
+    """Score how far each row of a set lies from the train rows. The set may be train itself."""
+
+    cause_when_new = "the default export leaves out stray rows"
+
+    labels: list[str]
+    train: Ref[Embedding]
+    rows: Ref[Embedding]
+    train_index: Ref[RowIndex] = unkeyed()
+    index: Ref[RowIndex] = unkeyed()
+
+    @classmethod
+    def of(cls, train: EmbeddedSet, scored: EmbeddedSet) -> Self:
+        return cls(
+            labels=[train.labels.digest, scored.labels.digest],
+            train=train.rows,
+            rows=scored.rows,
+            train_index=train.index,
+            index=scored.index,
+        )
+
+    def run(self, ctx: RunContext) -> Strays:
+        train, own = ctx.load(self.train_index).labels, ctx.load(self.index).labels
+        # Rows without a label form a class of their own in train, and have none in another set.
+        train_codes = np.unique(train.codes, return_inverse=True)[1]
+        if self.index == self.train_index:
+            codes = train_codes
+        else:
+            codes = (
+                codes_among(own, train.names) if train.names and own.names else np.full(len(own.codes), -1)
+            )
+        score = stray_scores(
+            blocks_of(ctx.load(self.train)), train_codes, blocks_of(ctx.load(self.rows)), codes
+        )
+        return Strays(count=int(np.count_nonzero(score > FENCE)), score=score.astype(np.float32))
+
+
+class Twins(Output):
+    """Each row's nearest rows. `count` says how many are near copies by their embeddings alone."""
+
+    count: int
+    unit: float
+    """The squared distance that counts as 1."""
+    distance: Array = array("sample", "rank")
+    twin: Array = array("sample", "rank")
+
+    @property
+    def is_copy(self) -> Array:
+        return self.distance[:, 0] < COPY_DISTANCE
+
+
+class FindTwins(Step[Twins], name="twins"):
+    """Find each row's nearest rows `among` another set, or without one, in its own."""
+
+    cause_when_new = "an export is not calibrated on near copies of train"
+    fills_a_machine = True
+
+    rows: Ref[Embedding]
+    among: Ref[Embedding] | None
+
+    @classmethod
+    def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
+        for job in jobs:
+            run_on_device(_find_twins, job.step, ctx)
+
+
+def _find_twins(step: FindTwins, ctx: RunContext, device: Device) -> None:
+    queries, *others = sketches([ctx.load(ref) for ref in (step.rows, step.among) if ref])
+    reference = others[0] if others else None
+    unit = usual_square(queries if reference is None else reference)
+    squares, twin = nearest_rows(queries, reference, device.threads)
+    count = int(np.count_nonzero(squares[:, 0] / unit < COPY_DISTANCE))
+    ctx.save(step, Twins(count=count, unit=unit, distance=squares / unit, twin=twin))
+
+
+def sketches(embeddings: Sequence[Embedding]) -> list[Array]:
+    """Read some sets at length 1, all projected alike if together they are large."""
+    total = sum(embedding.rows for embedding in embeddings)
+    return [sketch(blocks_of(item), (item.rows, item.width), total) for item in embeddings]
+
+
+def add_leak_checks(model: ModelGraph) -> None:
+    """Add the search for near copies of train in val and in any calibration set, with a note on each."""
+    for name, embedded in model.with_role("val", "calibration").items():
+        twins = model.graph.finished(model.add(FindTwins(rows=embedded.rows, among=model.train.rows), name))
+        if twins and twins.count:
+            rows = len(embedded.labels.codes)
+            rank = SERIOUS if twins.count >= _SERIOUS_SHARE * rows else MINOR
+            model.graph.notes.append(
+                f"{rank}{model.name}: {name} has {pluralise(twins.count, 'near copy')} "
+                f"of train among its {rows:,} rows. They flatter the metrics, and an export is not "
+                "calibrated on them. `farfield audit` shows those of val."
+            )

@@ -1,0 +1,220 @@
+"""The detectors that `export` picks when train has stray rows: the best ones, fitted again without those.
+
+Each is stored as a rival, so it has its own scores and its own row in the leaderboard.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from farfield._utils.arrays import Array, require_finite
+from farfield._utils.names import FUSED, INNER_LAYER, PLAIN, TRAIN, VAL, VARIANTS
+from farfield.detectors.registry import RIVALS
+from farfield.errors import pluralise
+from farfield.steps.core.base import Ref, RunContext, Step, unkeyed
+from farfield.steps.core.outputs import Output, array
+from farfield.steps.datasets import RowIndex
+from farfield.steps.fits import Fit, StoredFit, fit_step, load_whitening
+from farfield.steps.fused import add_fused_scores
+from farfield.steps.heads import ProbeHead, StoredHead
+from farfield.steps.rivals import RIVAL_PART, RivalScores, ScoreRival, add_built_in
+from farfield.steps.rows import Embedding, ModelGraph
+from farfield.steps.scores import Scores, ScoresBySet
+from farfield.steps.strays import FindStrays, Strays
+from farfield.storage.store import Artifact
+from farfield.study.schema import DetectorEntry
+from farfield.study.summary import Origin
+
+if TYPE_CHECKING:
+    from farfield.storage.zarrs import StoredArray
+
+
+class TrimmedRows(Embedding):
+    """An embedding without some of its rows. It stores only their numbers, and reads through its parent."""
+
+    dropped: Array = array("stray")
+
+    @functools.cached_property
+    def _stored(self) -> Artifact:
+        return self.artifact.store.open(self.artifact.manifest.recipe.parents["rows"])
+
+    def _array(self, name: str) -> "StoredArray":
+        return self._stored.array(name).without(self.dropped)
+
+
+class Trim(Step[TrimmedRows], name="trim"):
+    """Leave the stray rows out of train's embedding, or out of its inner layer's."""
+
+    rows: Ref[Embedding]
+    strays: Ref[Strays]
+
+    def run(self, ctx: RunContext) -> TrimmedRows:
+        whole, dropped = ctx.load(self.rows), np.flatnonzero(ctx.load(self.strays).is_stray)
+        return TrimmedRows(rows=whole.rows - len(dropped), width=whole.width, dropped=dropped)
+
+
+class TrimIndex(Step[RowIndex], name="trim_index"):
+    """Store the classes of the train rows that are no strays."""
+
+    strays: Ref[Strays]
+    index: Ref[RowIndex] = unkeyed()
+
+    def run(self, ctx: RunContext) -> RowIndex:
+        whole = ctx.load(self.index)
+        codes = whole.codes[~ctx.load(self.strays).is_stray]
+        return RowIndex(rows=len(codes), classes=whole.classes, skipped_count=0, codes=codes)
+
+
+class FitTrimmed(Fit):
+    """A fit without the strays. Its own class keeps it out of the sweep's pass over the whole of train."""
+
+    per_beta = False
+    saves_moments = False
+
+
+class ScoreTrimmed(ScoreRival):
+    """Score a set by one Mahalanobis variant of a fit without the strays."""
+
+    detector: str
+    fit: Ref[StoredFit]
+    whitening: Ref[StoredFit] | None = unkeyed()
+
+    def run(self, ctx: RunContext) -> RivalScores:
+        from farfield.detectors.gaussians import Scorer
+
+        scorer = Scorer(ctx.load(self.fit).gaussians)
+        blocks = ctx.load(self.rows).blocks(load_whitening(self.whitening, ctx))
+        scores = np.concatenate(
+            [scorer(block).scores()[VARIANTS.index(self.detector)] for _, block in blocks]
+        )
+        require_finite(scores, f"The {self.detector} score without strays")
+        return RivalScores(score=scores)
+
+
+class Favourite(Output):
+    source: str | None
+    """The key of the best detector's scores of val, or None if no OOD set could be scored."""
+    detector: str | None
+    beta: float | None
+
+
+class Shortlist(Step[Favourite], name="shortlist"):
+    """Choose a model's best detector as `export` would, on the half of val that does not calibrate it."""
+
+    metric: str
+    id: Mapping[int, Ref[Scores]]
+    ood: Mapping[tuple[int, int], Ref[Scores]]
+    """By the numbers of the OOD set and of the scores in `id`."""
+
+    def run(self, ctx: RunContext) -> Favourite:
+        from farfield.detectors.recommendation import Candidate, choose, halves
+
+        sides: dict[Candidate, tuple[Array, dict[str, Array]]] = {}
+        favourites = {}
+        for number, ref in self.id.items():
+            ood = [ctx.load(of_set).by_detector() for (_, own), of_set in self.ood.items() if own == number]
+            for place, (detector, beta, values) in enumerate(ctx.load(ref).by_detector()):
+                candidate = Candidate("", detector or ref.key, beta if detector else None)
+                choosing = values[halves(len(values))[0]] if len(values) > 1 else values
+                sides[candidate] = choosing, {str(n): rows[place].values for n, rows in enumerate(ood)}
+                favourites[candidate] = Favourite(source=ref.key, detector=detector, beta=candidate.beta)
+        return favourites[choose(list(sides), sides.__getitem__, self.metric)]
+
+
+def add_trimmed(
+    model: ModelGraph,
+    sweep: ScoresBySet,
+    rivals: Mapping[str, ScoresBySet],
+    entries: Sequence[DetectorEntry],
+    head: Ref[StoredHead] | None,
+) -> dict[str, ScoresBySet]:
+    """Add the search for strays. If there are any, add the default and the best detector without them.
+
+    `rivals` has the scores of `fused` and of the built-in `entries`.
+    """
+    graph = model.graph
+    search = model.add(FindStrays.of(model.train, model.train), TRAIN)
+    if not (strays := graph.finished(search)) or not strays.count:
+        return {}
+    wanted = [Origin(FUSED, None) if FUSED in rivals else Origin("md", 1.0)]
+    if favourite := _add_shortlist(model, sweep, rivals):
+        wanted.append(favourite)
+
+    trimmed = _without_strays(model, search)
+    by_name = {entry.name: entry for entry in entries}
+    has_probe = any(head == job.step.ref for job in graph.jobs_of(ProbeHead))
+    scores = {}
+    for origin in dict.fromkeys(wanted):
+        name = origin.trimmed_name
+        if origin.beta is not None:
+            scores[name] = _add_variant(trimmed, origin)
+        elif origin.detector == FUSED:
+            scores[name] = add_fused_scores(trimmed, name)
+        else:
+            needs = RIVALS[by_name[origin.detector].detector].needs
+            if not (needs.train or (needs.logits and has_probe)):
+                continue  # nothing of it is fitted on train
+            own_head = trimmed.add(ProbeHead.on(trimmed.train), None, name) if has_probe else head
+            entry = by_name[origin.detector].model_copy(update={"name": name})
+            scores[name] = add_built_in(trimmed, entry, own_head if needs.logits else None)
+        graph.trimmed[name] = origin
+    graph.notes.append(
+        f"{model.name}: train has {pluralise(strays.count, 'stray row')} among its "
+        f"{len(model.train.labels.codes):,}, far from all classes. So that junk cannot blind it, the default "
+        f"export is fitted without them ({', '.join(scores)}). `farfield audit` shows them."
+    )
+    return scores
+
+
+def _add_shortlist(model: ModelGraph, sweep: ScoresBySet, rivals: Mapping[str, ScoresBySet]) -> Origin | None:
+    """Add the choice of the model's best detector, and return it once known. Names stay out of its key."""
+    datasets = sorted(model.with_role("ood"), key=lambda name: model.sets[name].rows.key)
+    if not datasets:
+        return None
+    columns: list[tuple[str | None, ScoresBySet, str]] = [(None, sweep, beta) for beta in sweep[VAL]]
+    others = [(name, by_set, RIVAL_PART) for name, by_set in rivals.items()]
+    columns += sorted(others, key=lambda column: column[1][VAL][RIVAL_PART].key)
+    step = Shortlist(
+        metric=model.inputs.study.metric,
+        id={number: by_set[VAL][part] for number, (_, by_set, part) in enumerate(columns)},
+        ood={
+            (place, number): by_set[dataset][part]
+            for place, dataset in enumerate(datasets)
+            for number, (_, by_set, part) in enumerate(columns)
+        },
+    )
+    if (favourite := model.graph.finished(model.add(step))) is None:
+        return None
+    names = (name for name, by_set, part in columns if by_set[VAL][part].key == favourite.source)
+    return Origin(favourite.detector or str(next(names)), favourite.beta)
+
+
+def _without_strays(model: ModelGraph, strays: Ref[Strays]) -> ModelGraph:
+    """Make the same model with a train set that lacks the strays."""
+    train = model.train
+    trimmed = dataclasses.replace(
+        train,
+        rows=model.add(Trim(rows=train.rows, strays=strays), TRAIN),
+        inner=train.inner and model.add(Trim(rows=train.inner, strays=strays), TRAIN, INNER_LAYER),
+        index=model.add(TrimIndex(strays=strays, index=train.index), TRAIN),
+    )
+    return dataclasses.replace(model, sets={**model.sets, TRAIN: trimmed})
+
+
+def _add_variant(model: ModelGraph, origin: Origin) -> ScoresBySet:
+    """Add the fit and the scores of `md`, `rmd` or `mmd` at one beta."""
+    assert origin.beta is not None
+    name, whitening = origin.trimmed_name, None
+    if model.inputs.study.whiten_first:
+        whitening = model.add(fit_step(FitTrimmed, model, 0.0, None), TRAIN, f"{name} {PLAIN}")
+    fit = model.add(fit_step(FitTrimmed, model, origin.beta, whitening), TRAIN, name)
+    scores = {}
+    for dataset, embedded in model.scored_sets.items():
+        step = ScoreTrimmed(
+            detector=origin.detector, arguments={}, rows=embedded.rows, fit=fit, whitening=whitening
+        )
+        scores[dataset] = {RIVAL_PART: model.add(step, dataset, name)}
+    return scores
