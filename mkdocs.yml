@@ -44,6 +44,7 @@ nav:
       - Tutorial: tutorial.md
       - Concepts: concepts.md
   - How to:
+      - Audit a data set: audit.md
       - Cache features: features.md
       - Deploy a detector: deploying.md
       - Run on a schedule or a cluster: operations.md

@@ -68,6 +68,30 @@ def real_fsync(monkeypatch):
 
 
 @pytest.fixture
+def open_page():
+    """Open an HTML file in Chromium. The test fails if a page logs, raises or fetches anything."""
+    from playwright.sync_api import sync_playwright
+
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if browser is None:
+        pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        page, trouble, requests = playwright.chromium.launch(executable_path=browser).new_page(), [], []
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda item: trouble.append(item))
+        page.on("request", lambda request: requests.append(request.url))
+        opened = set()
+
+        def open_file(file):
+            opened.add(file.as_uri())
+            page.goto(file.as_uri())
+            return page
+
+        yield open_file
+    assert not trouble and {url for url in requests if not url.startswith(("data:", "blob:"))} == opened
+
+
+@pytest.fixture
 def arrays(tmp_path):
     """A study of one precomputed model, not yet run."""
     return embedding_study(tmp_path)

@@ -159,6 +159,31 @@ def image_study(folder, train=8, val=4, classes=CLASSES):
     return Study(folder / "study.yaml").edit(store="store", models=[TINY], betas=[0, 1], **sets)
 
 
+def clustered_rows(count, seed=0, classes=3, width=32, spread=1):
+    """Rows around one centre for each class, and their labels. The centres are the same for every seed."""
+    labels, centres = np.arange(count) % classes, np.random.default_rng(99).normal(0, 1.5, (8, width))
+    noise = np.random.default_rng(seed).normal(0, spread, (count, width))
+    return (centres[labels] + noise + 1).astype(np.float32), labels
+
+
+def junk_rows(count, width=32):
+    """Rows that are nearly alike, and far from those of `clustered_rows`."""
+    generator = np.random.default_rng(98)
+    return (generator.normal(0, 2, width) + generator.normal(0, 0.05, (count, width))).astype(np.float32)
+
+
+def messy_images(folder):
+    """A study with junk and a near duplicate in train, and an exact and a near copy of train in val."""
+    study = image_study(folder, train=20, val=10)
+    train, val = folder / "data/train", folder / "data/val"
+    stripes = np.indices((24, 24))[0] // 3 % 2 * 255
+    Image.fromarray(stripes.astype(np.uint8)).save(train / "cat/junk.png")
+    Image.open(train / "owl/0003.png").save(train / "owl/again.jpg", quality=100, subsampling=0)
+    Image.open(train / "dog/0005.png").save(val / "dog/resaved.jpg", quality=100, subsampling=0)
+    (val / "cat/exact.png").write_bytes((train / "cat/0004.png").read_bytes())
+    return study
+
+
 def save_checkpoint(file, seed=0, classes=3):
     import timm
     import torch

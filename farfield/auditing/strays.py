@@ -112,6 +112,6 @@ def _kth_distance(rows: Array, members: Array, radius: float) -> Array:
     """Measure each row's distance to the nearest tenth of `members`, leaving out its own near copies."""
     distances = np.sqrt(np.maximum(0, 2 - 2 * rows @ members.T))
     is_copy = distances < radius
-    k = min(len(members), int(np.clip(len(members) // 10, 2, 20)))
+    k = int(np.clip(len(members) // 10, 1, 20))
     kth = np.partition(np.where(is_copy, np.inf, distances), k - 1, axis=1)[:, k - 1]
     return np.where(np.isfinite(kth), kth, distances.max(1))

@@ -105,11 +105,17 @@ def read_audit(store: Store, model: str, checks: Checks, given: Mapping[str, Stu
     issues = pd.concat([table.reindex(columns=list(COLUMNS)).astype(COLUMNS) for table in tables])
     texts = [name for name, kind in COLUMNS.items() if kind is object]
     issues[texts] = issues[texts].where(issues[texts].notna(), None)
-    order = np.lexsort([-issues["score"].to_numpy(float), pd.Index(KINDS).get_indexer(pd.Index(issues["issue"]))])
+    order = np.lexsort(
+        [-issues["score"].to_numpy(float), pd.Index(KINDS).get_indexer(pd.Index(issues["issue"]))]
+    )
     everything = pd.concat(samples.values(), ignore_index=True)
     notes = list(_omissions(everything, labels))
     return Audit(
-        model, issues.iloc[order].reset_index(drop=True), everything, labels.agreement if labels else None, notes
+        model,
+        issues.iloc[order].reset_index(drop=True),
+        everything,
+        labels.agreement if labels else None,
+        notes,
     )
 
 
