@@ -8,6 +8,7 @@ from farfield.detectors.registry import RIVALS
 
 if TYPE_CHECKING:
     from farfield.detectors.directions import Directions as Directions
+    from farfield.detectors.few_shot import FewShot as FewShot
     from farfield.detectors.fused import Fused as Fused
     from farfield.detectors.mahalanobis import Mahalanobis as Mahalanobis
     from farfield.detectors.regression import BetaRegressor as BetaRegressor
@@ -20,6 +21,7 @@ else:  # not a stub file as in the other packages, so that the registry names th
         __name__,
         submod_attrs={
             "directions": ["Directions"],
+            "few_shot": ["FewShot"],
             "fused": ["Fused"],
             "mahalanobis": ["Mahalanobis"],
             "regression": ["BetaRegressor"],

@@ -66,15 +66,15 @@ class Fused(RowsEstimator):
         X_val, inner_val
             The embeddings (M, d) and inner features (M, d') of other ID samples.
         """
-        train = _layers(self._rows(X, fitting=True), inner)
+        train = as_layers(self._rows(X, fitting=True), inner)
         self.classes_, codes = class_codes(y, len(train[0]))
         if X_val is not None:
             fitted = np.arange(len(codes))
-            val = _layers(as_rows(X_val, "X_val"), inner_val)
+            val = as_layers(as_rows(X_val, "X_val"), inner_val)
         elif inner_val is not None:
             raise InputError("`inner_val` needs `X_val`, the embeddings of the same samples.")
         else:
-            held_out = _held_out(codes)
+            held_out = held_out_fifth(codes, "fused")
             fitted = np.flatnonzero(~held_out)
             val = [rows[held_out] for rows in train]
         self.gaussians_ = [self._fit_layer(rows, codes, fitted) for rows in train]
@@ -86,7 +86,7 @@ class Fused(RowsEstimator):
 
         The scores have the shape (N,). Higher means more in-distribution.
         """
-        distances = self._distances(_layers(self._rows(X, fitting=False), inner))
+        distances = self._distances(as_layers(self._rows(X, fitting=False), inner))
         return self.fusion_.scores(distances)
 
     def _fit_layer(self, rows: Array, codes: Array, fitted: Array) -> Gaussians:
@@ -111,7 +111,7 @@ class Fused(RowsEstimator):
         return [layer_distances(fit, rows) for fit, rows in zip(self.gaussians_, layers, strict=True)]
 
 
-def _layers(rows: Array, inner: ArrayLike | None) -> list[Array]:
+def as_layers(rows: Array, inner: ArrayLike | None) -> list[Array]:
     """Return the embeddings and, if it is given, the inner layer as checked rows."""
     if inner is None:
         return [rows]
@@ -127,15 +127,15 @@ def _describe(widths: list[int]) -> str:
     return f"embeddings of width {widths[0]} and {inner}"
 
 
-def _held_out(codes: Array) -> Array:
-    """Return a mask (N,) of a seeded fifth of each class, rounded down."""
+def held_out_fifth(codes: Array, detector: str) -> Array:
+    """Return a mask (N,) of a seeded fifth of each class, rounded down. `detector` is named in errors."""
     order = np.lexsort((np.random.default_rng(0).random(len(codes)), codes))
     place_in_class = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
     mask = np.zeros(len(codes), bool)
     mask[order] = place_in_class % _HELD_OUT == _HELD_OUT - 1
     if mask.sum() < 2:
         raise InputError(
-            f"`fused` sets its scales on a fifth of each class, and {len(codes)} sample(s) are too few for "
-            "that. Add rows, or pass `X_val`."
+            f"`{detector}` sets its scales on a fifth of each class, and {len(codes)} sample(s) are too few "
+            "for that. Add rows, or pass `X_val`."
         )
     return mask

@@ -30,9 +30,17 @@ ID_ROWS, OOD_ROWS = (
 OOD_ROWS[np.arange(40), np.arange(40) % 20] += 2
 QUERIES = np.r_[ID_ROWS, OOD_ROWS].astype(np.float32)
 HEAD = 0.3 * (CENTRES - CENTRES.mean(0)), generator.normal(0, 0.1, 4)
+
+
+class TaughtFewShot(detectors.FewShot):
+    def fit(self, X, y=None):
+        return super().fit(X, y, outliers=OOD_ROWS[:3])
+
+
 ALL = {name: detectors.Mahalanobis(name, 0.5) for name in ("md", "rmd", "mmd")} | {
     name: rivals.make_rival(name, {}, HEAD) for name in RIVALS
 }
+ALL |= {f"few_shot on {base}": TaughtFewShot(base) for base in ("md", "fused")}
 
 
 @pytest.fixture(params=ALL)
@@ -91,7 +99,9 @@ def test_fitting_in_blocks_equals_fitting_at_once(name, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("estimator", [detectors.Mahalanobis("rmd", 0.5), detectors.KNN(k=2)])
+@pytest.mark.parametrize(
+    "estimator", [detectors.Mahalanobis("rmd", 0.5), detectors.KNN(k=2), detectors.FewShot()]
+)
 def test_scikit_learns_own_checks(estimator):
     check_estimator(estimator)
 
