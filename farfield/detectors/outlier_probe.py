@@ -3,8 +3,8 @@
     u(s)     = (s - median) / (95th percentile - median),  both over ID rows that no fit has seen
     few_shot = -( u(-base) + GAIN * softplus(SHARPNESS * (u(probe) - ONSET)) / SHARPNESS )
 
-The probe can only add suspicion, and adds almost none below `ONSET`. So an outlier that is unlike the
-examples keeps the base's score, and few ID rows move.
+The probe can only add suspicion, and adds little below `ONSET`, its 95th percentile. So an outlier that is
+unlike the examples keeps the base's score, and few ID rows move.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from farfield._utils.arrays import Array
 from farfield.errors import InputError, pluralise
 from farfield.geometry.radial import radial_map
 
-GAIN, ONSET, SHARPNESS = 2.0, 0.75, 4.0
+GAIN, ONSET, SHARPNESS = 2.0, 1.0, 4.0
 MAX_TRAIN_ROWS = 10_000
 """The probe needs no more train rows than a sample of this size."""
 _STRENGTH = 3.0  # the inverse penalty C
