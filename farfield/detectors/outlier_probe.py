@@ -15,7 +15,7 @@ from farfield._utils.arrays import Array
 from farfield.errors import InputError, pluralise
 from farfield.geometry.radial import radial_map
 
-GAIN, ONSET, SHARPNESS = 2.0, 1.0, 4.0
+GAIN, ONSET, SHARPNESS = 2.5, 1.0, 4.0
 MAX_TRAIN_ROWS = 10_000
 """The probe needs no more train rows than a sample of this size."""
 _STRENGTH = 3.0  # the inverse penalty C

@@ -47,7 +47,7 @@ def test_it_equals_the_plain_formula(base):
     else:
         layers, scored, plain = {}, {}, Mahalanobis(beta=1).fit(X[TRAIN], Y[TRAIN])
     probe = u(unit(X) @ minimize(loss, np.zeros(41), tol=1e-9).x[1:])
-    expected = -u(-plain.score_samples(X, **scored)) - np.log1p(np.exp(4 * probe - 4)) / 2
+    expected = -u(-plain.score_samples(X, **scored)) - 2.5 * np.log1p(np.exp(4 * probe - 4)) / 4
     detector = FewShot(base).fit(X[TRAIN], Y[TRAIN], outliers=SHOWN[:5], X_val=X[VAL], **layers)
     np.testing.assert_allclose(detector.score_samples(X, **scored), expected, atol=0.005)
 
