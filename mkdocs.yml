@@ -49,6 +49,7 @@ nav:
       - Deploy a detector: deploying.md
       - Run on a schedule or a cluster: operations.md
       - Watch new images for drift: monitoring.md
+      - Learn from reviews: reviews.md
       - Train with anchors: anchoring.md
       - Come from OpenOOD or pytorch-ood: migrating.md
   - Reference:

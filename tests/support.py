@@ -184,6 +184,12 @@ def messy_images(folder):
     return study
 
 
+def review(study, *lines):
+    """Give a study a reviews file with these lines."""
+    (study.folder / "reviews.csv").write_text("\n".join(["path,verdict,label,digest", *lines]))
+    return study.edit(reviews="reviews.csv")
+
+
 def save_checkpoint(file, seed=0, classes=3):
     import timm
     import torch

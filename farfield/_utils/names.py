@@ -44,6 +44,9 @@ EXPORT_CARD, EXPORT_ARRAYS = "detector.json", "arrays.safetensors"
 
 TRAIN, VAL, CALIBRATION = "train", "val", "calibration"
 
+REVIEWED = "reviewed"
+"""The set of the outliers that reviews name."""
+
 PLAIN = "plain"
 """Under `whiten_first`, the part that is fitted at beta = 0 on the rows as they are."""
 

@@ -26,7 +26,7 @@ from farfield.steps.safety import Accuracy
 from farfield.steps.scores import Score, Scores
 from farfield.steps.strays import FindStrays, FindTwins
 from farfield.steps.tuning import Tune
-from farfield.study.summary import Origin
+from farfield.study.summary import TrimmedFrom
 
 HALF_OF_VAL = "the half of val"
 
@@ -242,7 +242,7 @@ def _unmeasured_choice(view: View, model: str, detector: str | None, beta: float
     """
     kinds = view.summary.kinds
     if detector is None and beta is None:
-        defaults = [Origin(FUSED, None).trimmed_name, FUSED, Origin("md", 1.0).trimmed_name]
+        defaults = [TrimmedFrom(FUSED, None).trimmed_name, FUSED, TrimmedFrom("md", 1.0).trimmed_name]
         detector = next((name for name in defaults if view.find(ScoreRival, model, VAL, name)), None)
     if detector and detector in kinds:
         return Candidate(model, detector, None)

@@ -9,7 +9,7 @@ from farfield.steps.comparison import add_comparisons
 from farfield.steps.core.graph import Graph
 from farfield.steps.datasets import IndexedSets, add_indexes
 from farfield.steps.descriptions import describe_model, describe_waiting
-from farfield.steps.embedding.planner import add_network_model
+from farfield.steps.embedding.models import add_network_model
 from farfield.steps.fits import add_fits
 from farfield.steps.fused import add_fused_scores, with_inner_layer
 from farfield.steps.geometry import add_ablations, add_geometry
@@ -17,6 +17,7 @@ from farfield.steps.heads import add_head
 from farfield.steps.metrics import IdOnly, add_metrics
 from farfield.steps.plugin_detectors import add_plugins
 from farfield.steps.precomputed import add_imports
+from farfield.steps.reviews import add_review_record
 from farfield.steps.rivals import add_rivals
 from farfield.steps.rows import ModelGraph
 from farfield.steps.safety import add_accuracy, add_probes, add_sensitivity
@@ -47,6 +48,7 @@ def build_graph(inputs: StudyInputs) -> Graph:
     """Lay out each model's own jobs."""
     graph = Graph(inputs.store, inputs.store.keys())
     indexed = add_indexes(graph, inputs.images)  # screen -> index
+    add_review_record(graph, inputs)
     for model in inputs.study.models:
         if model.name in inputs.faults:
             continue

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from farfield._utils.display import html_view
 from farfield._utils.hashing import canonical_json
-from farfield._utils.names import TRAIN
+from farfield._utils.names import REVIEWED, TRAIN
 from farfield._utils.notes import by_urgency
 from farfield.errors import FarfieldError, abbreviate, pluralise
 from farfield.features.data.listing import Listing
@@ -20,6 +20,8 @@ from farfield.steps.core.base import AnyJob, Ref
 from farfield.steps.datasets import Contents, Index, RowIndex, describe_difference
 from farfield.steps.fits import Fit, SumMoments
 from farfield.steps.networks import Resolve
+from farfield.steps.precomputed import Import
+from farfield.steps.reviews import NearestClasses
 from farfield.storage.catalog import Catalog, Entry
 from farfield.storage.records import Recipe
 from farfield.study import StudyLike, load_study
@@ -33,7 +35,10 @@ _STATES = {
     "failed": "failed last time",
     "pending": "not finished last time",
 }
+_REVIEWS_CHANGED = "the reviews changed"
+_OF_SETS = {"images", "labels", "paths"}
 _CHANGES = {
+    "reviews": _REVIEWS_CHANGED,
     "checkpoint": "the checkpoint changed",
     "name": "the network changed",
     "weights": "the weights changed",
@@ -146,6 +151,8 @@ def explain_plan(inputs: StudyInputs, plan: Plan) -> list[Planned]:
             why = f"after {steps} ({causes.of(awaited[0])})"
             if all(isinstance(job.step, Resolve) and job.step.released for job in awaited):
                 lines.append(Planned("later steps, if any", model, None, (), f"after {steps}"))
+            elif isinstance(awaited[0].step, NearestClasses):
+                lines.append(Planned("all later steps", model, None, (), why))
             else:
                 lines.append(Planned("embed and all later steps", model, None, (), why))
     return lines
@@ -157,6 +164,7 @@ class _Causes:
     def __init__(self, inputs: StudyInputs, plan: Plan, earlier: Catalog | None) -> None:
         self._inputs = inputs
         self._summary = StudySummary.from_json(earlier.outline) if earlier else None
+        self._has_new_reviews = bool(self._summary and self._summary.reviews != inputs.reviews_digest)
         self._entries = {entry.slot: entry for entry in earlier.entries} if earlier else {}
         self._todo = {job.key: job for job in plan.todo}
         self._causes: dict[str, str] = {}
@@ -174,9 +182,9 @@ class _Causes:
         if job.model and job.model not in earlier.models:
             return "new model"
         if job.dataset and job.dataset not in earlier.datasets:
-            new = (
-                self._inputs.images.get(job.dataset) or self._inputs.embeddings[job.model or ""][job.dataset]
-            )
+            new = {**self._inputs.embeddings.get(job.model or "", {}), **self._inputs.images}.get(job.dataset)
+            if new is None or (job.dataset == REVIEWED and self._inputs.study.reviews):
+                return _REVIEWS_CHANGED
             return f"new {'OOD' if new.info.role == 'ood' else 'data'} set {job.dataset}"
         if entry and entry.key == job.key:
             return _STATES[entry.state]
@@ -190,7 +198,7 @@ class _Causes:
             return (
                 "the study's models, sets or betas changed" if step.crosses_models else "its inputs changed"
             )
-        return step.cause_when_new
+        return _REVIEWS_CHANGED if isinstance(step, Index) and job.model else step.cause_when_new
 
     def _changed(self, job: AnyJob, entry: Entry) -> str | None:
         """Name the setting or version that differs from the last run's job in the same slot, if any does."""
@@ -199,7 +207,7 @@ class _Causes:
         except FarfieldError:
             return None
         if cause := job.step.cause_when_changed(old):
-            return cause
+            return _REVIEWS_CHANGED if self._has_new_reviews and isinstance(job.step, Import) else cause
         if old.version != job.step.recipe.version:
             return "this release computes the step differently"
         names = [
@@ -209,6 +217,8 @@ class _Causes:
         ]
         if not names:
             return None
+        if self._has_new_reviews and _OF_SETS.issuperset(names):
+            return _REVIEWS_CHANGED
         if {"images", "labels", "paths", "skipped"} & set(names) and job.model not in self._inputs.embeddings:
             return self._difference(job.dataset or TRAIN) + self._new_reading(job, None)
         if names[0] in ("file", "labels"):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from farfield._utils.hashing import JsonObject, canonical_json, digest_json
-from farfield._utils.names import INNER_LAYER, TRAIN
+from farfield._utils.names import INNER_LAYER, REVIEWED, TRAIN
 from farfield._utils.notes import by_urgency
 from farfield.errors import FarfieldError, NotComputedError, pluralise
 from farfield.flows.run import Plan
@@ -24,7 +24,7 @@ from farfield.study import Study
 from farfield.study.inputs import StudyInputs
 from farfield.study.ownership import Owner, latest_catalog
 from farfield.study.schema import describe_arguments
-from farfield.study.summary import StudySummary
+from farfield.study.summary import DatasetInfo, StudySummary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -94,6 +94,8 @@ def _entries(
 def summarise(inputs: StudyInputs) -> StudySummary:
     study = inputs.study
     datasets = {name: image_set.info for name, image_set in inputs.images.items()}
+    if inputs.reviewed.outcome.outliers:
+        datasets[REVIEWED] = DatasetInfo("learn")
     for sets in inputs.embeddings.values():
         for name, given in sets.items():
             known = datasets.get(name, given.info)
@@ -110,6 +112,7 @@ def summarise(inputs: StudyInputs) -> StudySummary:
         detectors={rival.name: rival.detector for rival in study.rivals} | study.fused,
         notes=list(inputs.notes),
         readings=tuple(inputs.readings),
+        reviews=inputs.reviews_digest,
         betas=study.betas,
         metric=study.metric,
         shrinkage=study.shrinkage,
@@ -147,6 +150,8 @@ def version_of(inputs: StudyInputs) -> str:
     rest = inputs.study.model_dump(
         mode="json", include={"detectors", "linear_probe", "sensitivity", "label_space"}
     )
+    if samples := inputs.reviewed.found.samples:
+        rest["reviewed"] = [sample.hash for sample in samples]
     summary = summarise(inputs).to_json()
     return digest_json(
         [summary, images, files, networks, features, inputs.head_classes, inputs.plugins, rest]

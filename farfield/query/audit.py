@@ -98,7 +98,8 @@ def read_audit(store: Store, model: str, checks: Checks, given: Mapping[str, Stu
             found.append(_copy_rows("leak", own, samples[first], item.leaks.load(store)))
         if labels and labels.agreement is not None:
             found.append(_label_rows(own, labels, slice(start, start + len(own))))
-        tables += found
+        is_open = ~np.isin(np.arange(len(own)), item.embedded.confirmed)  # a review has settled the others
+        tables += [rows.assign(flagged=rows["flagged"] & is_open[rows.index]) for rows in found]
         if given[name].copies:
             tables.append(_exact_leaks(name, given[name], given[first], samples[first]))
         start += len(own)
@@ -120,13 +121,13 @@ def read_audit(store: Store, model: str, checks: Checks, given: Mapping[str, Stu
 
 
 def _samples(store: Store, name: str, checks: SetChecks, given: StudySet) -> pd.DataFrame:
-    """Tabulate a set's rows. Precomputed ones go by their numbers in the user's file."""
+    """Tabulate a set's rows. Precomputed ones go by their numbers in the user's file, if they are in it."""
     index = checks.embedded.index.load(store)
-    numbers = given.row_numbers if isinstance(given, EmbeddingSet) else np.arange(index.rows)
+    numbers = given.file.row_numbers if isinstance(given, EmbeddingSet) else np.arange(index.rows)
     columns = {"dataset": name, "path": None, "label": index.labels.per_row(), "digest": None}
     if index.samples is not None:
         columns |= {key: index.samples[key].to_numpy(object) for key in ("path", "digest")}
-    return pd.DataFrame(columns, dtype=object).assign(sample=numbers)
+    return pd.DataFrame(columns, dtype=object).assign(sample=pd.Series(numbers, dtype="Int64"))
 
 
 def _with_twins(own: pd.DataFrame, others: pd.DataFrame, twins: Array) -> pd.DataFrame:

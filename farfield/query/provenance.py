@@ -98,10 +98,12 @@ def _of_datasets(view: View) -> dict[str, JsonObject]:
     """Collect each data set's role, counts and digest."""
     datasets = {name: info.to_json() for name, info in view.summary.datasets.items()}
     for entry, index in view.each(Index):
-        datasets[entry.dataset or ""] |= {
+        facts = datasets[entry.dataset or ""]
+        facts |= {
             "rows": index.rows,
             "classes": len(index.classes),
-            "skipped": index.skipped_count,
+            # A model's own index of train, which reviews give it, follows the shared one and skips none.
+            "skipped": index.skipped_count or facts.get("skipped", 0),
             "digest": index.images,
         }
     return dict(datasets)

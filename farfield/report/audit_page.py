@@ -87,7 +87,9 @@ def _typical_samples(audit: Audit) -> dict[str, Sample]:
     suggested = set(audit.flagged["suggested_label"].dropna().head(_MAX_CASES))
     issues = audit.issues
     doubted = pd.MultiIndex.from_frame(audit.flagged.query("issue == 'label'")[["dataset", "sample"]])
-    usual = issues[(issues["issue"] == "outlier") & issues["label"].isin(suggested)]
+    usual = issues[
+        (issues["issue"] == "outlier") & issues["label"].isin(suggested) & issues["sample"].notna()
+    ]
     usual = usual[~pd.MultiIndex.from_frame(usual[["dataset", "sample"]]).isin(doubted)]
     best = usual.drop_duplicates("label", keep="last")
     return {

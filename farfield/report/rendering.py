@@ -97,6 +97,8 @@ def thumbnails(listing: Listing | None, digests: Sequence[bytes], side: int) -> 
 
 
 def _thumbnail(one_image: Listing, side: int) -> str | None:
+    if not one_image.files[0]:  # it joined train by a review
+        return None
     try:
         image = picture(one_image, *next(read_bytes(one_image)))
     except FarfieldError:

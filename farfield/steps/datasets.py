@@ -153,8 +153,8 @@ def without_undecodable(listing: Listing, screening: Screening) -> tuple[Listing
 
 
 def sample_files(listing: Listing) -> list[str]:
-    """Return the files of the first and the last image."""
-    return list(listing.files[[0, -1]])
+    """Return the files of the first and the last image, of those that have one."""
+    return list(filter(None, listing.files[[0, -1]]))
 
 
 class RowIndex(Output):
@@ -204,6 +204,8 @@ def describe_difference(before: Contents, after: Contents) -> str:
 def codes_among(labels: Labels, classes: Sequence[str]) -> Array:
     """Renumber each row's class by its position in `classes`, which must include all of this set's."""
     position = {name: code for code, name in enumerate(classes)}
+    if unknown := [name for name in labels.names if name not in position]:
+        raise InputError(f"This model's train set lacks the class {unknown[0]!r}, whose images it skips.")
     codes: Array = np.array([position[name] for name in labels.names])[labels.codes]
     return codes
 
@@ -225,6 +227,17 @@ class IndexImages(Index):
     skipped: str
     listing: Listing = unkeyed()
     left_out: Sequence[tuple[str, str]] = unkeyed()
+
+    @classmethod
+    def of(cls, listing: Listing, left_out: Sequence[tuple[str, str]] = ()) -> Self:
+        return cls(
+            images=listing.content,
+            labels=listing.classes.digest,
+            paths=listing.naming,
+            skipped=digest_json(left_out),
+            listing=listing,
+            left_out=left_out,
+        )
 
     def samples(self) -> int:
         return len(self.listing)
@@ -283,13 +296,5 @@ def add_indexes(graph: Graph, images: Mapping[str, ImageSet]) -> IndexedSets:
             listing, left_out = without_undecodable(listing, screening)
             if not len(listing):
                 raise InputError(f"{name} is empty, since none of its images can be decoded.")
-        step = IndexImages(
-            images=listing.content,
-            labels=listing.classes.digest,
-            paths=listing.naming,
-            skipped=digest_json(left_out),
-            listing=listing,
-            left_out=left_out,
-        )
-        indexed.sets[name] = listing, graph.add(step, dataset=name)
+        indexed.sets[name] = listing, graph.add(IndexImages.of(listing, left_out), dataset=name)
     return indexed

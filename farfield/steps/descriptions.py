@@ -21,7 +21,7 @@ def describe_waiting(graph: Graph, inputs: StudyInputs, model: Model) -> None:
     source, _ = inputs.networks[model.name]
     if model.training:
         source = TrainedSource(source.name, preprocessing=source.preprocessing)
-    graph.descriptions[model.name] = describe_unresolved(source, model.feature)
+    graph.descriptions.setdefault(model.name, describe_unresolved(source, model.feature))
 
 
 def describe_model(model: ModelGraph) -> None:

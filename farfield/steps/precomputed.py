@@ -1,6 +1,7 @@
 """Streaming precomputed embeddings into the store."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -14,9 +15,11 @@ from farfield.features.data.precomputed import Precomputed, parts_digest, read_b
 from farfield.steps.core.base import Job, RunContext, Step, unkeyed
 from farfield.steps.core.graph import Graph
 from farfield.steps.datasets import IndexLabels
+from farfield.steps.reviews import add_nearest_classes
 from farfield.steps.rows import LOGITS, ROWS, EmbeddedSet, Embedding, LogitSource, ModelGraph
 from farfield.storage.records import Recipe
 from farfield.study.inputs import StudyInputs
+from farfield.study.reviews import confirmed_rows
 from farfield.study.sets import EmbeddingSet
 
 _CHUNK_ROWS, _CHUNK_BYTES = 2048, 32 << 20
@@ -29,7 +32,19 @@ class Import(Step[Embedding], name="import"):
     file: str
     dropped: str | None = None
     """The digest of the numbers of the rows that are left out, if any are."""
+    appended: str | None = None
+    """The digest of the rows of other files that follow, if any do."""
     source: Precomputed = unkeyed()
+
+    @classmethod
+    def of(cls, source: Precomputed) -> Self:
+        appended = [[part.content, part.row_numbers.tolist()] for part in source.appended]
+        return cls(
+            file=source.content,
+            dropped=digest_json(source.dropped) if source.dropped else None,
+            appended=digest_json(appended) if appended else None,
+            source=source.for_workers(),
+        )
 
     def cause_when_changed(self, old: Recipe) -> str | None:
         return (
@@ -57,11 +72,14 @@ def _import(job: Job[Import], ctx: RunContext) -> None:
         for name, width in file.widths.items()
     }
     target = Blocks.begin(ctx.store, job.key, layouts, {})
-    missing, files = set(target.missing()), [name for part in file.parts for name in files_of(part)]
+    missing, sources = set(target.missing()), (file, *file.appended)
+    files = [name for source in sources for part in source.parts for name in files_of(part)]
     stamps = file_stamps(files)
-    changed = InputError(f"{file.path} changed after it was indexed. Run again to take it in.")
-    if parts_digest([content_digest(part) for part in file.parts], file.array) != file.content:
-        raise changed
+    paths = " or ".join(source.path for source in sources)
+    changed = InputError(f"{paths} changed after it was indexed. Run again to take it in.")
+    for source in sources:
+        if parts_digest([content_digest(part) for part in source.parts], source.array) != source.content:
+            raise changed
     streams = [read_blocks(file, name, target.layout.chunk_rows, open_foreign) for name in layouts]
     for block, arrays in enumerate(zip(*streams, strict=True)):
         if block not in missing:
@@ -83,19 +101,26 @@ def add_import(graph: Graph, model: str, name: str, given: EmbeddingSet) -> Embe
     """Add the steps that bring in one set of precomputed embeddings."""
     labels = given.file.labels
     index = graph.add(IndexLabels(labels=labels.digest, given=labels), model, name)
-    source = given.file.for_workers()
-    dropped = digest_json(source.dropped) if source.dropped else None
-    rows = graph.add(Import(file=source.content, dropped=dropped, source=source), model, name)
-    return EmbeddedSet(given.info, rows, index, labels)
+    return EmbeddedSet(given.info, graph.add(Import.of(given.file), model, name), index, labels)
 
 
-def add_imports(graph: Graph, inputs: StudyInputs, model: str) -> ModelGraph:
-    """Add the steps that bring in a model's precomputed embeddings."""
-    files = inputs.embeddings[model]
-    sets = {name: add_import(graph, model, name, given) for name, given in files.items()}
+def add_imports(graph: Graph, inputs: StudyInputs, model: str) -> ModelGraph | None:
+    """Add the steps that bring in a model's precomputed embeddings. Return None while labels are awaited."""
+    files, sets = inputs.embeddings[model], {}
+    for name, given in files.items():
+        if name == TRAIN and given.file.appended:  # rows have joined it, perhaps without a class
+            rows = graph.add(Import.of(given.file), model, name)
+            if (labels := add_nearest_classes(graph, inputs, model, rows, given.labels)) is None:
+                return None
+            index = graph.add(IndexLabels(labels=labels.digest, given=labels), model, name)
+            embedded = EmbeddedSet(given.info, rows, index, labels)
+        else:
+            embedded = add_import(graph, model, name, given)
+        sets[name] = replace(embedded, confirmed=confirmed_rows(given.hashes, inputs.confirmed[model]))
 
     logits = None
-    counts = {given.file.widths.get(LOGITS) for name, given in files.items() if name != TRAIN}
+    scored = (given for given in files.values() if given.role not in ("train", "learn"))
+    counts = {given.file.widths.get(LOGITS) for given in scored}
     if len(counts) == 1 and (count := counts.pop()):
         numbered = [str(number) for number in range(count)]
         logits = LogitSource(count, numbered if list(sets[TRAIN].labels.names) == numbered else None)

@@ -89,6 +89,9 @@ class EmbeddedSet:
     inner: Ref[Embedding] | None = field(default=None, kw_only=True)
     """Its rows of the inner layer, once `fuse` has added them."""
 
+    confirmed: tuple[int, ...] = ()
+    """The rows that a review marked `in`."""
+
 
 @dataclass(frozen=True)
 class LogitSource:

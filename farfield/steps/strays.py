@@ -43,6 +43,8 @@ class FindStrays(Step[Strays], name="strays"):
     labels: list[str]
     train: Ref[Embedding]
     rows: Ref[Embedding]
+    confirmed: Sequence[int] = ()
+    """The rows that a review has marked `in`, which are no strays."""
     train_index: Ref[RowIndex] = unkeyed()
     index: Ref[RowIndex] = unkeyed()
 
@@ -52,6 +54,7 @@ class FindStrays(Step[Strays], name="strays"):
             labels=[train.labels.digest, scored.labels.digest],
             train=train.rows,
             rows=scored.rows,
+            confirmed=scored.confirmed,
             train_index=train.index,
             index=scored.index,
         )
@@ -69,7 +72,9 @@ class FindStrays(Step[Strays], name="strays"):
         score = stray_scores(
             blocks_of(ctx.load(self.train)), train_codes, blocks_of(ctx.load(self.rows)), codes
         )
-        return Strays(count=int(np.count_nonzero(score > FENCE)), score=score.astype(np.float32))
+        score, confirmed = score.astype(np.float32), list(self.confirmed)
+        score[confirmed] = score[confirmed].clip(max=FENCE)
+        return Strays(count=int(np.count_nonzero(score > FENCE)), score=score)
 
 
 class Twins(Output):

@@ -26,7 +26,7 @@ from farfield.steps.scores import Scores, ScoresBySet
 from farfield.steps.strays import FindStrays, Strays
 from farfield.storage.store import Artifact
 from farfield.study.schema import DetectorEntry
-from farfield.study.summary import Origin
+from farfield.study.summary import TrimmedFrom
 
 if TYPE_CHECKING:
     from farfield.storage.zarrs import StoredArray
@@ -139,7 +139,7 @@ def add_trimmed(
     search = model.add(FindStrays.of(model.train, model.train), TRAIN)
     if not (strays := graph.finished(search)) or not strays.count:
         return {}
-    wanted = [Origin(FUSED, None) if FUSED in rivals else Origin("md", 1.0)]
+    wanted = [TrimmedFrom(FUSED, None) if FUSED in rivals else TrimmedFrom("md", 1.0)]
     if favourite := _add_shortlist(model, sweep, rivals):
         wanted.append(favourite)
 
@@ -169,7 +169,9 @@ def add_trimmed(
     return scores
 
 
-def _add_shortlist(model: ModelGraph, sweep: ScoresBySet, rivals: Mapping[str, ScoresBySet]) -> Origin | None:
+def _add_shortlist(
+    model: ModelGraph, sweep: ScoresBySet, rivals: Mapping[str, ScoresBySet]
+) -> TrimmedFrom | None:
     """Add the choice of the model's best detector, and return it once known. Names stay out of its key."""
     datasets = sorted(model.with_role("ood"), key=lambda name: model.sets[name].rows.key)
     if not datasets:
@@ -189,7 +191,7 @@ def _add_shortlist(model: ModelGraph, sweep: ScoresBySet, rivals: Mapping[str, S
     if (favourite := model.graph.finished(model.add(step))) is None:
         return None
     names = (name for name, by_set, part in columns if by_set[VAL][part].key == favourite.source)
-    return Origin(favourite.detector or str(next(names)), favourite.beta)
+    return TrimmedFrom(favourite.detector or str(next(names)), favourite.beta)
 
 
 def _without_strays(model: ModelGraph, strays: Ref[Strays]) -> ModelGraph:
@@ -204,7 +206,7 @@ def _without_strays(model: ModelGraph, strays: Ref[Strays]) -> ModelGraph:
     return dataclasses.replace(model, sets={**model.sets, TRAIN: trimmed})
 
 
-def _add_variant(model: ModelGraph, origin: Origin) -> ScoresBySet:
+def _add_variant(model: ModelGraph, origin: TrimmedFrom) -> ScoresBySet:
     """Add the fit and the scores of `md`, `rmd` or `mmd` at one beta."""
     assert origin.beta is not None
     name, whitening = origin.trimmed_name, None

@@ -11,9 +11,12 @@ from farfield.features.data.checks import content_notes, refuse_masks
 from farfield.features.data.listing import Listing, ReadReport
 from farfield.features.data.options import Dataset, ReadingOptions, refuse_options
 from farfield.features.data.reader import read_corrupted, read_dataset
+from farfield.features.data.review_files import Review
 from farfield.features.data.selection import exclude, hold_out, select
+from farfield.study.reviewed_images import FoundImages, find_images
+from farfield.study.reviews import ReviewOutcome, apply_reviews
 from farfield.study.schema import ShiftedSet, Study
-from farfield.study.sets import ImageSet, check_labels, notes_across, set_roles, without_copies
+from farfield.study.sets import OOD_ROLES, ImageSet, check_labels, notes_across, set_roles, without_copies
 from farfield.study.summary import DatasetInfo, Reading, Role
 
 AnyDataset = TypeVar("AnyDataset", bound=Dataset)
@@ -28,29 +31,48 @@ _SUBSET_OPTIONS = {
 """The options that apply to a set whose images come from another set."""
 
 
-def read_image_sets(study: Study, *, download: bool) -> dict[str, ImageSet]:
-    """Read every image set by name. The errors of all sets are raised together."""
+@dataclass(frozen=True)
+class ImageReviews:
+    """The images that a study's reviews name, and what the verdicts did."""
+
+    found: FoundImages = field(default_factory=FoundImages)
+    outcome: ReviewOutcome[ImageSet] = field(default_factory=ReviewOutcome)
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.found.notes, *self.outcome.notes]
+
+
+def read_image_sets(
+    study: Study, reviews: Sequence[Review], *, download: bool
+) -> tuple[dict[str, ImageSet], ImageReviews]:
+    """Read every image set by name, and apply the reviews. The errors of all sets are raised together."""
     assert study.train and study.val
-    reader, roles = _Reader(study, download), set_roles(study)
+    reader, roles = _Reader(study, download), set_roles(study, study.learning_sets)
     companions = {
         name: (getattr(study, name), roles[name].role) for name in (VAL, CALIBRATION) if name in roles
     }
     reader.add_task(TRAIN, study.train, roles[TRAIN], companions)
     for name, ood in study.ood.items():
         reader.add(name, reader.whole(name, ood, roles[name]))
+    # After the split, which a verdict must not change. Before copies are dropped, since it may remove one.
+    reviewed = reader.review(reviews)
+    reader.drop_copies(*companions)
     for name, shifted in study.shifted.items():
-        reader.add(name, reader.shifted(name, shifted, roles[name]))
+        parts = reader.shifted(name, shifted, roles[name])
+        reader.add(name, ((part, reviewed.outcome.without_taught(part, item)) for part, item in parts))
         reader.drop_copies(name)  # corrupted sets have other names, and are no copies
     for name, probe in study.probes.items():
         tests: Companions = {
             f"{name}/{test}": (options, "probe_test") for test, options in probe.test.items()
         }
         reader.add_task(f"{name}/{TRAIN}", probe.train, DatasetInfo("probe_train", family=name), tests)
+        reader.drop_copies(*tests)
     if reader.errors:
         raise InputError("\n".join(reader.errors))
     sets = dict(sorted(reader.sets.items(), key=lambda item: (item[0] != TRAIN, item[0] != VAL)))
-    check_labels(sets, train_is_labelled=study.train.labelled)
-    return sets
+    check_labels(sets, train_is_labelled=study.train.labelled, joined_classes=reviewed.outcome.joined_classes)
+    return sets, reviewed
 
 
 @dataclass
@@ -79,12 +101,19 @@ class _Reader:
         for other, (other_options, role) in companions.items():
             if other not in held:
                 self.add(other, self.whole(other, other_options, replace(info, role=role)))
-        for other in companions:
-            self.drop_copies(other)
 
-    def drop_copies(self, name: str) -> None:
-        """Apply `without_copies` to a set, if one of this name was read."""
-        if name in self.sets:
+    def review(self, reviews: Sequence[Review]) -> ImageReviews:
+        """Apply the reviews to the sets so far, unless one could not be read."""
+        if self.errors:
+            return ImageReviews()
+        found = find_images(reviews, {name: item.listing for name, item in self.sets.items()}, self.study)
+        outcome = apply_reviews(found.samples, self.sets)
+        self.sets |= outcome.sets
+        return ImageReviews(found, outcome)
+
+    def drop_copies(self, *names: str) -> None:
+        """Apply `without_copies` to those of these sets that were read."""
+        for name in filter(self.sets.__contains__, names):
             try:
                 self.sets[name] = without_copies(name, self.sets[name], self.sets)
             except InputError as error:
@@ -147,14 +176,14 @@ class _Reader:
 
     def _read(self, options: Dataset, info: DatasetInfo) -> ImageSet:
         options = self._with_defaults(options, info.role)
-        listing = read_dataset(options, download=self.download, needs_labels=info.role != "ood")
+        listing = read_dataset(options, download=self.download, needs_labels=info.role not in OOD_ROLES)
         refuse_masks(listing, options)
         return ImageSet.of(info, listing, options)
 
     def _with_defaults(self, options: AnyDataset, role: Role) -> AnyDataset:
         """Fill in the study's reading options. Its label space is only for sets with train's classes."""
         names = set(ReadingOptions.model_fields)
-        if role in ("ood", "probe_train", "probe_test") or not options.labelled:
+        if role in (*OOD_ROLES, "probe_train", "probe_test") or not options.labelled:
             names.remove("label_space")
         defaults = {name: getattr(self.study, name) for name in names if getattr(options, name) is None}
         return options.model_copy(update=defaults)
@@ -182,7 +211,7 @@ def image_notes(sets: Mapping[str, ImageSet]) -> Iterator[str]:
     for name, members in _by_entry(sets).items():
         first, notes = members[0], [*_report(members).notes]
         if not first.info.derived:
-            notes += content_notes(first.listing, labels_are_used=first.role not in ("ood", "tune"))
+            notes += content_notes(first.listing, labels_are_used=first.role not in OOD_ROLES)
         yield from (f"{name}: {note}" for note in notes)
     yield from notes_across(sets)
 

@@ -62,6 +62,12 @@ class Embeddings(Options):
     ood: dict[Name, EmbeddingFile] = Field(default_factory=dict)
     shifted: dict[Name, EmbeddingFile] = Field(default_factory=dict)
 
+    @property
+    def files(self) -> dict[str, EmbeddingFile]:
+        """Return every set's file by the set's name."""
+        calibration = {CALIBRATION: self.calibration} if self.calibration else {}
+        return {TRAIN: self.train, VAL: self.val, **self.ood, **self.shifted, **calibration}
+
     @model_validator(mode="after")
     def _distinct(self) -> Self:
         require_distinct(self.ood, self.shifted)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError
+from farfield.features.data.review_files import read_reviews, reviews_digest
 from farfield.storage.catalog import Catalog, find_catalog
 from farfield.storage.owners import read_owner, write_owner
 from farfield.storage.store import Store
@@ -38,6 +39,21 @@ def differing_keys(study: Study, other: Study) -> list[str]:
 
 def changed_keys(study: Study, summary: StudySummary) -> list[str]:
     """Return the keys of a study that differ from what a run read. Comments and layout do not count."""
+    edited = ["reviews"] if _has_other_reviews(study, summary) else []
+    return list(dict.fromkeys([*_changed_definitions(study, summary), *edited]))
+
+
+def _has_other_reviews(study: Study, summary: StudySummary) -> bool:
+    """Compare the verdicts with a run's, if their files are at hand. A query needs none of its inputs."""
+    if not all(map(os.path.isfile, study.reviews)):
+        return False
+    try:
+        return reviews_digest(read_reviews(study.reviews), study.folder) != summary.reviews
+    except InputError:
+        return True
+
+
+def _changed_definitions(study: Study, summary: StudySummary) -> list[str]:
     if study.definition and summary.definition:
         keys = {**summary.definition, **study.definition}
         return [key for key in keys if study.definition.get(key) != summary.definition.get(key)]
@@ -45,7 +61,7 @@ def changed_keys(study: Study, summary: StudySummary) -> list[str]:
     ood = {*study.ood, *(name for model in study.models if model.embeddings for name in model.embeddings.ood)}
     pairs = {
         "models": ([model.name for model in study.models], list(summary.models)),
-        "ood": (ood, set(summary.datasets_with_role("ood", "tune"))),
+        "ood": (ood, set(summary.datasets_with_role("ood", "tune", "learn"))),
         "detectors": ({entry.name for entry in study.rivals}, set(summary.detectors) - {"fused"}),
         "betas": (study.betas, list(summary.betas)),
         "metric": (study.metric, summary.metric),

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import os
 from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from farfield._utils.names import CORRUPTIONS, FUSED, TRIMMED, VARIANTS
+from farfield._utils.names import CORRUPTIONS, FUSED, REVIEWED, TRIMMED, VARIANTS
 from farfield._utils.options import Location, Options, base_folder
 from farfield.detectors.registry import DEFAULT_RIVALS, RIVALS
 from farfield.errors import suggestion
@@ -30,8 +31,9 @@ class OodSet(Dataset):
 
     group: str | None = None
     """A name such as `near` or `far` to report it under."""
-    role: Literal["test", "tune"] = "test"
-    """A `tune` set chooses beta and the arguments in a `grid`, and enters no average."""
+    role: Literal["test", "tune", "learn"] = "test"
+    """A `tune` set chooses beta and the arguments in a `grid`, and a `learn` set teaches `few_shot`.
+    Neither enters an average."""
 
 
 class ShiftedSet(Dataset):
@@ -169,6 +171,8 @@ class Study(ReadingOptions):
     ood: dict[Name, OodSet] = Field(default_factory=dict)
     shifted: dict[Name, ShiftedSet] = Field(default_factory=dict)
     probes: dict[Name, Probe] = Field(default_factory=dict)
+    reviews: list[Location] = Field(default_factory=list)
+    """A file of verdicts on images, or a list of files, in which a later verdict wins."""
     betas: Annotated[list[Beta], Field(max_length=MAX_BETAS)] = Field(
         default_factory=BetaRange, validate_default=True
     )
@@ -202,9 +206,16 @@ class Study(ReadingOptions):
 
     @property
     def tuning_sets(self) -> set[str]:
+        return self._ood_sets_with_role("tune")
+
+    @property
+    def learning_sets(self) -> set[str]:
+        return self._ood_sets_with_role("learn")
+
+    def _ood_sets_with_role(self, role: str) -> set[str]:
         given = [item for model in self.models if model.embeddings for item in model.embeddings.ood.items()]
-        of_files = {name for name, file in given if file.role == "tune"}
-        return of_files | {name for name, images in self.ood.items() if images.role == "tune"}
+        of_files = {name for name, file in given if file.role == role}
+        return of_files | {name for name, images in self.ood.items() if images.role == role}
 
     @property
     def folder(self) -> str:
@@ -222,6 +233,11 @@ class Study(ReadingOptions):
     def fused(self) -> dict[str, str]:
         """Return the name and the kind of the fused detector, if any model has `fuse`."""
         return {FUSED: FUSED} if any(model.fuse for model in self.models) else {}
+
+    @field_validator("reviews", mode="before", json_schema_input_type=list[str] | str)
+    @classmethod
+    def _as_list(cls, files: Any) -> Any:
+        return [files] if isinstance(files, str | os.PathLike) else files
 
     @field_validator("betas", mode="before", json_schema_input_type=list[float] | BetaRange)
     @classmethod
@@ -287,6 +303,15 @@ class Study(ReadingOptions):
         for name, dataset in (splittable | whole | self.shifted).items():
             if dataset:
                 _check_source(name, dataset, may_hold_out=name in splittable)
+        return self
+
+    @model_validator(mode="after")
+    def _check_known_outliers(self) -> Self:
+        if both := self.tuning_sets & self.learning_sets:
+            raise ValueError(f"the OOD set {min(both)!r} has both the roles `tune` and `learn`. Keep one")
+        names = [name for model in self.models if model.embeddings for name in model.embeddings.files]
+        if self.reviews and REVIEWED in (*names, *self.ood, *self.shifted, *self.probes):
+            raise ValueError(f"the data set name {REVIEWED!r} is reserved with `reviews`. Choose another")
         return self
 
     @model_validator(mode="after")

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
@@ -21,6 +21,8 @@ from farfield.study.models import Embeddings
 from farfield.study.schema import Study
 from farfield.study.summary import DatasetInfo, Role
 
+ID_ROLES = ("train", "val", "calibration")
+OOD_ROLES = ("ood", "tune", "learn")
 _COMPARED_ROLES = ("train", "val", "calibration", "ood", "tune")
 _MAX_COMPARED = 40
 _COPIES_LISTED = 20
@@ -77,6 +79,9 @@ class StudySet(ABC):
     def keep(self, mask: Array, report: ReadReport) -> Self:
         """Select the samples of a mask (N,), with a new report of how the set was read."""
 
+    @abstractmethod
+    def with_labels(self, labels: Labels) -> Self: ...
+
 
 AnySet = TypeVar("AnySet", bound=StudySet)
 
@@ -117,6 +122,9 @@ class ImageSet(StudySet):
     def keep(self, mask: Array, report: ReadReport) -> Self:
         return replace(self, listing=self.listing.take(mask).replace(report=report))
 
+    def with_labels(self, labels: Labels) -> Self:
+        return replace(self, listing=self.listing.with_classes(labels))
+
 
 @dataclass(frozen=True)
 class EmbeddingSet(StudySet):
@@ -132,13 +140,9 @@ class EmbeddingSet(StudySet):
     def hashes(self) -> Array:
         return self.file.row_hashes
 
-    @property
-    def row_numbers(self) -> Array:
-        """Return each row's number in the files, which also hold the rows that were left out."""
-        return np.delete(np.arange(self.file.rows + len(self.file.dropped)), list(self.file.dropped))
-
     def name_of(self, row: int) -> str:
-        return f"row {self.row_numbers[row]}"
+        numbers = self.file.row_numbers
+        return f"row {numbers[row]}" if row < len(numbers) else "a reviewed row"
 
     @property
     def report(self) -> ReadReport:
@@ -151,13 +155,17 @@ class EmbeddingSet(StudySet):
     def keep(self, mask: Array, report: ReadReport) -> Self:
         return replace(self, file=replace(self.file.keep(mask), report=report))
 
+    def with_labels(self, labels: Labels) -> Self:
+        return replace(self, file=replace(self.file, labels=labels))
 
-def set_roles(entries: Study | Embeddings) -> dict[str, DatasetInfo]:
+
+def set_roles(entries: Study | Embeddings, learning_sets: Collection[str]) -> dict[str, DatasetInfo]:
     """Give each set of a study, or of a model's `embeddings`, its role. Tuning sets start as OOD sets."""
     roles = {TRAIN: DatasetInfo("train"), VAL: DatasetInfo("val")}
     if entries.calibration:
         roles[CALIBRATION] = DatasetInfo("calibration")
-    roles |= {name: DatasetInfo("ood", group=entry.group) for name, entry in entries.ood.items()}
+    for name, entry in entries.ood.items():
+        roles[name] = DatasetInfo("learn" if name in learning_sets else "ood", group=entry.group)
     return roles | {name: DatasetInfo("shifted", family=name) for name in entries.shifted}
 
 
@@ -201,7 +209,7 @@ def _describe_copies(item: StudySet, mask: Array) -> tuple[ExactCopy, ...]:
     rows = np.flatnonzero(mask).tolist()
     if isinstance(item, EmbeddingSet):
         places: list[tuple[str | None, int | None]] = [
-            (None, number) for number in item.row_numbers[rows].tolist()
+            (None, number) for number in item.file.row_numbers[rows].tolist()
         ]
     else:
         places = [(item.name_of(row), None) for row in rows]
@@ -227,10 +235,45 @@ def _is_chance(item: StudySet, copies: int, source: Array) -> bool:
     return bool(rate > _MIN_CHANCE_RATE and abs(copies / count - rate) <= 4 * deviation + 0.02)
 
 
-def check_labels(sets: Mapping[str, StudySet], *, train_is_labelled: bool) -> None:
+def without_rows(name: str, item: AnySet, mask: Array, reason: str) -> AnySet:
+    """Leave the rows of a mask (N,) out of a set, and report them. Raise `InputError` if none is left."""
+    if not mask.any():
+        return item
+    if mask.all():
+        raise InputError(
+            f"Every {item.unit} of {name} is {reason}, so it is empty. Remove the set from the study, or "
+            f"give it {item.unit}s of its own."
+        )
+    rows = np.flatnonzero(mask)
+    left_out = LeftOut(item.unit, len(rows), reason, tuple(map(item.name_of, rows[:3].tolist())))
+    return item.keep(~mask, item.report.replace(left_out=(*item.report.left_out, left_out)))
+
+
+def apart_from_learning_sets(sets: Mapping[str, AnySet]) -> dict[str, AnySet]:
+    """Keep what teaches `few_shot` from measuring or calibrating it.
+
+    A learning set loses its copies of ID samples, and the other OOD sets lose their copies of what is left.
+    """
+    apart = dict(sets)
+    for name in (name for name, item in sets.items() if item.role == "learn"):
+        for other in (other for other, item in sets.items() if item.role in (*ID_ROLES, "shifted")):
+            item, source = apart[name], sets[other]
+            if (is_copy := np.isin(item.hashes, source.hashes)).any():
+                overlap = _describe_overlap(other, source, name, item, np.flatnonzero(is_copy))
+                notes = (*item.copy_notes, f"{SERIOUS}{overlap}. `few_shot` does not learn from them.")
+                apart[name] = replace(without_rows(name, item, is_copy, f"also in {other}"), copy_notes=notes)
+        for other in (other for other, item in sets.items() if item.role in ("ood", "tune")):
+            is_copy = np.isin(apart[other].hashes, apart[name].hashes)
+            apart[other] = without_rows(other, apart[other], is_copy, f"also in the learning set {name}")
+    return apart
+
+
+def check_labels(
+    sets: Mapping[str, StudySet], *, train_is_labelled: bool, joined_classes: Collection[str]
+) -> None:
     """Raise `InputError` if an ID sample lacks the class that it needs, or has one that train lacks.
 
-    `train_is_labelled` is train's option `labelled`.
+    `train_is_labelled` is train's option `labelled`, and `joined_classes` are those that reviews add to it.
     """
     if train_is_labelled and not sets[TRAIN].labels.names:
         for name in (VAL, CALIBRATION):
@@ -243,10 +286,10 @@ def check_labels(sets: Mapping[str, StudySet], *, train_is_labelled: bool) -> No
         if unread := sets[TRAIN].report.label_warnings:
             raise InputError(f"train: {unread[0].text} To fit one Gaussian, set `labelled: false` on it.")
     for name, item in sets.items():
-        if item.role != "ood":
+        if item.role not in OOD_ROLES:
             require_labels(name, item)
             train = sets[f"{item.info.family}/{TRAIN}" if item.role.startswith("probe") else TRAIN]
-            _require_train_classes(name, item, train.labels)
+            _require_train_classes(name, item, {*train.labels.names, *joined_classes})
 
 
 def require_labels(name: str, item: StudySet) -> None:
@@ -261,13 +304,13 @@ def require_labels(name: str, item: StudySet) -> None:
         )
 
 
-def _require_train_classes(name: str, item: StudySet, train: Labels) -> None:
-    unknown = sorted(set(item.labels.names) - set(train.names))
-    if not unknown or (not train.names and item.role in ("val", "calibration")):
+def _require_train_classes(name: str, item: StudySet, classes: set[str]) -> None:
+    unknown = sorted(set(item.labels.names) - classes)
+    if not unknown or (not classes and item.role in ("val", "calibration")):
         return
     if not isinstance(item, ImageSet):
         hint = "Labels line up by name."
-    elif all(map(str.isdigit, unknown)) != all(map(str.isdigit, train.names)):
+    elif all(map(str.isdigit, unknown)) != all(map(str.isdigit, classes)):
         hint = "Give the integers their names with `class_names:` or `label_space: imagenet-1k`."
     else:
         hint = "Labels line up by name. Keep the shared ones with `classes:`."

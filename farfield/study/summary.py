@@ -10,7 +10,7 @@ from farfield._utils.names import TRIMMED, beta_name
 from farfield.errors import pluralise
 from farfield.features.data.listing import ReadReport
 
-Role = Literal["train", "val", "calibration", "ood", "tune", "shifted", "probe_train", "probe_test"]
+Role = Literal["train", "val", "calibration", "ood", "tune", "learn", "shifted", "probe_train", "probe_test"]
 _NAMES_SHOWN = 4
 
 
@@ -80,7 +80,7 @@ class DatasetInfo:
         return fields | {"group": self.group} if self.role == "ood" else fields
 
 
-class Origin(NamedTuple):
+class TrimmedFrom(NamedTuple):
     """The detector that a trimmed one repeats without the stray rows. Only md, rmd and mmd have a beta."""
 
     detector: str
@@ -114,7 +114,9 @@ class StudySummary:
     grids: Mapping[str, Sequence[str]] | None = None
     """For each tuned rival, its candidates in words."""
     readings: Sequence[Reading] = ()
-    trimmed: Mapping[str, Origin] | None = None
+    reviews: str | None = None
+    """A digest of the verdicts, to notice that they have changed since."""
+    trimmed: Mapping[str, TrimmedFrom] | None = None
     """The detectors that were fitted without the strays, by their names."""
 
     @property
@@ -138,7 +140,7 @@ class StudySummary:
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         datasets = {name: DatasetInfo(**info) for name, info in fields["datasets"].items()}
         readings = tuple(Reading(**reading) for reading in fields.get("readings", ()))
-        trimmed = {name: Origin(*origin) for name, origin in fields.get("trimmed", {}).items()} or None
+        trimmed = {name: TrimmedFrom(*origin) for name, origin in fields.get("trimmed", {}).items()} or None
         return cls(**{**fields, "datasets": datasets, "readings": readings, "trimmed": trimmed})
 
     def datasets_with_role(self, *roles: Role) -> list[str]:

@@ -53,7 +53,10 @@ def test_precomputed_rows_go_by_their_numbers_in_the_users_arrays(tmp_path, caps
 def test_one_array_without_labels_gets_the_other_checks(tmp_path, capsys):
     X = np.r_[clustered_rows(200)[0], junk_rows(2)]
     issues = farfield.audit(X, store=tmp_path / "store")
-    assert set(issues["issue"]) == {"duplicate", "outlier"} and "no labels were checked" in capsys.readouterr().err
+    assert (
+        set(issues["issue"]) == {"duplicate", "outlier"}
+        and "no labels were checked" in capsys.readouterr().err
+    )
     assert {200, 201} <= set(flagged(issues, "outlier")["sample"])
 
 

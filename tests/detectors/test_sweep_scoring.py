@@ -7,7 +7,7 @@ import reference
 from farfield.detectors import sweep
 from farfield.detectors.gaussians import Scorer, fit_gaussians
 from farfield.detectors.sweep import SweepScorer, pruning
-from farfield.detectors.sweep.float32 import Tile
+from farfield.detectors.sweep.float32 import RowTile
 from farfield.geometry import Moments, radial_map
 from farfield.geometry.devices import NUMPY, Device
 
@@ -22,7 +22,7 @@ def fitted(train, labels, betas=BETAS):
 def force_pruning(scorer, sample, size):
     """Prune with this many basis vectors, whatever it costs."""
     fits = list(scorer.rounded.values())
-    frame = pruning.Frame(fits, Tile(sample, scorer.origin), NUMPY)
+    frame = pruning.Frame(fits, RowTile(sample, scorer.origin), NUMPY)
     scorer.pruner = pruning.Pruner(fits, frame, np.linalg.eigh(frame.correlations)[1][:, -size:], NUMPY)
     return scorer.pruner
 
@@ -60,7 +60,7 @@ def test_no_class_is_closer_than_its_ceiling(kind, size, monkeypatch):
     monkeypatch.setattr(sweep, "_MIN_ACCURATE", 0)
     scorer = SweepScorer(fits, queries, MANY_ROWS)
     pruner = force_pruning(scorer, queries, size)
-    tile = Tile(queries, scorer.origin)
+    tile = RowTile(queries, scorer.origin)
     projected = pruner.project(tile)
     for index, (fit, distances) in enumerate(zip(fits, scorer(queries), strict=True)):
         lengths = tile.set_beta(fit.beta)

@@ -109,6 +109,7 @@ VALUES = {
     "embeddings": FILES,
     "training": TRAINING,
     "detectors": ["knn"],
+    "reviews": ["reviews.csv"],
     "checkpoint": "best.pt",
     "layer": "other",
     "pool": "max",
@@ -142,6 +143,7 @@ def folder(tmp_path_factory):
     write_embeddings(folder, "m", 0, logits=True)
     draw(0, size=900).crop((0, 0, 900, 700)).save(folder / "large.jpg")
     save_checkpoint(folder / "best.pt")
+    (folder / "reviews.csv").write_text("path,verdict\ntrain/0/0000.png,drop\n")
     (folder / "options_code.py").write_text(CODE)
     sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1, "intermediate_size": 8}
     model = transformers.ViTForImageClassification(

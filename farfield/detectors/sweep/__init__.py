@@ -10,7 +10,7 @@ import numpy as np
 
 from farfield._utils.arrays import Array, even_spans
 from farfield.detectors.gaussians import Distances, Gaussians, Scorer
-from farfield.detectors.sweep.float32 import Float32Fit, Tile
+from farfield.detectors.sweep.float32 import Float32Fit, RowTile
 from farfield.detectors.sweep.pruning import Pruner, plan_pruning
 from farfield.geometry.devices import NUMPY, Device, DeviceArray
 from farfield.geometry.radial import row_norms
@@ -46,7 +46,9 @@ class SweepScorer:
             rounded = device.map(lambda fit: self._round_if_safe(fit, sample), fits)
             self.rounded = {index: fit for index, fit in enumerate(rounded) if fit}
         if self.rounded:
-            self.pruner = plan_pruning(list(self.rounded.values()), Tile(sample, self.origin), rows, device)
+            self.pruner = plan_pruning(
+                list(self.rounded.values()), RowTile(sample, self.origin), rows, device
+            )
 
     def __call__(self, rows: DeviceArray) -> list[Distances]:
         """Compute the squared distances of rows (N, d) at each beta, in the order of the fits."""
@@ -56,7 +58,7 @@ class SweepScorer:
 
         def in_float32(span: slice) -> None:
             with np.errstate(over="ignore", invalid="ignore"):  # such rows are redone in float64
-                tile = Tile(rows[span], self.origin)
+                tile = RowTile(rows[span], self.origin)
                 projected = self.pruner and self.pruner.project(tile)
                 for position, (index, fit) in enumerate(self.rounded.items()):
                     search = None
@@ -83,7 +85,7 @@ class SweepScorer:
             return None
         with np.errstate(over="ignore", invalid="ignore"):
             rounded = Float32Fit(fit, self.origin)
-            _, accurate = rounded.score(Tile(sample[::3], self.origin))
+            _, accurate = rounded.score(RowTile(sample[::3], self.origin))
         return rounded if accurate.mean() >= _MIN_ACCURATE else None
 
     def _float64_tasks(self, inexact: Array) -> list[tuple[int, slice | Array]]:

@@ -27,7 +27,7 @@ def rounding_error(width: int) -> float:
     return float(np.finfo(np.float32).eps / 4 * np.sqrt(max(width, 64)))
 
 
-class Tile:
+class RowTile:
     """A few rows (n, d), prepared once for all betas.
 
     `columns` (n, d + 2) holds u in float32, then 1 - 1/a and 1/a for the beta that was set last.
@@ -82,7 +82,9 @@ class Float32Fit:
         extended[-2:] = shifts @ factor
         return extended
 
-    def score(self, tile: Tile, search: Callable[[Whitened], Array] | None = None) -> tuple[Distances, Array]:
+    def score(
+        self, tile: RowTile, search: Callable[[Whitened], Array] | None = None
+    ) -> tuple[Distances, Array]:
         """Return the tile's distances, and a mask (n,) of the rows whose error bound is within the tolerance.
 
         `search` finds the nearest classes. Without it, all classes are tried.

@@ -18,7 +18,7 @@ import numpy as np
 
 from farfield._utils.arrays import Array, spans
 from farfield.detectors.gaussians import nearest_centres
-from farfield.detectors.sweep.float32 import Float32Fit, Tile, Whitened, rounding_error
+from farfield.detectors.sweep.float32 import Float32Fit, RowTile, Whitened, rounding_error
 from farfield.geometry.devices import Device, smallest_columns
 from farfield.geometry.products import invert_lower_in_place, times_lower
 
@@ -84,12 +84,12 @@ class Pruner:
                 constant + constant_error - (1 - rounding) * fit.half_squares[span],
             ]
 
-    def project(self, tile: Tile) -> Projected:
+    def project(self, tile: RowTile) -> Projected:
         """Multiply a tile by the basis vectors. The result serves all betas."""
         whitened = times_lower(tile.centred, self._whitening).astype(np.float32)
         return Projected(whitened @ self._basis.mT, np.sqrt(np.vecdot(whitened, whitened)))
 
-    def ceilings(self, index: int, tile: Tile, projected: Projected) -> Array:
+    def ceilings(self, index: int, tile: RowTile, projected: Projected) -> Array:
         """Bound closeness / a from above, as (n, K). The tile must be set to the beta of `fits[index]`."""
         along, constant = tile.columns[:, -2], tile.columns[:, -1]
         ceilings: Array = np.stack([projected.norms, along, np.abs(along), constant], 1) @ self._terms[index]
@@ -97,7 +97,7 @@ class Pruner:
         ceilings += (self._mixing[index] @ products.reshape(len(products), -1)).reshape(ceilings.shape)
         return ceilings
 
-    def search(self, index: int, tile: Tile, projected: Projected, whitened: Whitened) -> Array:
+    def search(self, index: int, tile: RowTile, projected: Projected, whitened: Whitened) -> Array:
         """Find each row's nearest class (n,) at the beta of `fits[index]`."""
         fit = self._fits[index]
         ceilings = self.ceilings(index, tile, projected)
@@ -134,7 +134,7 @@ class Frame:
     vectors are.
     """
 
-    def __init__(self, fits: Sequence[Float32Fit], sample: Tile, device: Device) -> None:
+    def __init__(self, fits: Sequence[Float32Fit], sample: RowTile, device: Device) -> None:
         self._fits = fits
         # At beta = 1 the rows are the directions themselves. The ridge covers what that fit has cut.
         factor = min(fits, key=lambda fit: abs(fit.beta - 1)).within[:-2].astype(np.float64)
@@ -169,7 +169,7 @@ class Frame:
         return vectors
 
 
-def plan_pruning(fits: Sequence[Float32Fit], sample: Tile, rows: int, device: Device) -> Pruner | None:
+def plan_pruning(fits: Sequence[Float32Fit], sample: RowTile, rows: int, device: Device) -> Pruner | None:
     """Build the pruner of lowest estimated cost for `rows` rows like `sample`, or None if none saves time."""
     classes, width = fits[0].centres.shape
     dense = classes * width  # the cost of measuring all classes, for one row and beta
@@ -197,7 +197,7 @@ def plan_pruning(fits: Sequence[Float32Fit], sample: Tile, rows: int, device: De
     return Pruner(fits, frame, vectors[:, : int(np.argmin(costs)) + 1], device)
 
 
-def _gaps(fit: Float32Fit, sample: Tile) -> Array:
+def _gaps(fit: Float32Fit, sample: RowTile) -> Array:
     """Measure how far the next nearest classes trail the nearest, in closeness / a, as (n, tries)."""
     lengths = sample.set_beta(fit.beta).astype(np.float32)
     closeness = times_lower(sample.columns, fit.within) @ fit.centres.T

@@ -187,6 +187,12 @@ class Listing:
         report = ReadReport.joined([part.report for part in parts])
         return parts[0].replace(**rows, report=report, label_lines=lines)
 
+    def followed_by_cached(self, other: "Listing") -> "Listing":
+        """Append images whose rows are cached. They have no file, so they may come from any storage."""
+        places = np.zeros((len(other), self.places.shape[1]), np.int64)
+        cached = other.replace(files=objects([""] * len(other)), places=places, report=ReadReport())
+        return Listing.joined([self.replace(groups=None, inner_paths=None), cached])
+
     def __len__(self) -> int:
         return len(self.paths)
 

@@ -150,8 +150,8 @@ class EmbeddingFile(Options):
     """False ignores whatever labels the file has."""
     group: str | None = None
     """For an OOD set: a name such as `near` or `far` to report it under."""
-    role: Literal["test", "tune"] = "test"
-    """For an OOD set: `tune` makes it choose settings, and keeps it out of every average."""
+    role: Literal["test", "tune", "learn"] = "test"
+    """For an OOD set: `tune` makes it choose settings, and `learn` teach `few_shot`. Neither is measured."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:

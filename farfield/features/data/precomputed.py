@@ -1,6 +1,7 @@
 """Embeddings that were computed elsewhere: finding out what a set holds, and streaming its rows."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,6 +51,7 @@ class Precomputed:
 
     `array` is the embeddings' name in the files. `row_hashes` tells which rows another set repeats.
     `dropped` numbers the rows of the files that are left out, which the other fields do not count.
+    The rows of `appended`, which are parts of other sets, come last and are counted.
     """
 
     path: str
@@ -62,15 +64,39 @@ class Precomputed:
     report: ReadReport
     row_hashes: Array
     dropped: tuple[int, ...] = ()
+    appended: tuple["Precomputed", ...] = ()
+
+    @property
+    def row_numbers(self) -> Array:
+        """Return the number in its own files of each row that is not appended."""
+        own = self.rows - sum(part.rows for part in self.appended)
+        return np.delete(np.arange(own + len(self.dropped)), list(self.dropped))
 
     def keep(self, mask: Array) -> "Precomputed":
-        """Select the rows of a mask over all rows of the files."""
+        """Select the rows of a mask (N,)."""
+        assert not self.appended
         return dataclasses.replace(
             self,
             rows=int(mask.sum()),
             labels=Labels.of(self.labels.per_row()[mask]),
             row_hashes=self.row_hashes[mask],
-            dropped=tuple(np.flatnonzero(~mask).tolist()),
+            dropped=tuple(sorted([*self.dropped, *self.row_numbers[~mask].tolist()])),
+        )
+
+    def followed_by(self, others: Sequence["Precomputed"]) -> "Precomputed":
+        """Append the rows of other sets. Logits are kept if all have them."""
+        every = [self, *others]
+        return dataclasses.replace(
+            self,
+            rows=sum(part.rows for part in every),
+            widths={
+                name: width
+                for name, width in self.widths.items()
+                if all(part.widths.get(name) == width for part in others)
+            },
+            labels=Labels.of(np.concatenate([part.labels.per_row() for part in every])),
+            row_hashes=np.concatenate([part.row_hashes for part in every]),
+            appended=tuple(others),
         )
 
     def for_workers(self) -> "Precomputed":
@@ -117,7 +143,7 @@ def read_blocks(file: Precomputed, matrix: str, size: int, open_zarr: OpenZarr) 
     """Stream the `embedding` or the `logits` of all parts, in blocks of shape (size, width)."""
 
     def blocks() -> Iterator[Array]:
-        kept = np.ones(file.rows + len(file.dropped), bool)
+        kept = np.ones(len(file.row_numbers) + len(file.dropped), bool)
         kept[list(file.dropped)] = False
         for part in file.parts:
             with open_arrays(part, open_zarr) as arrays:
@@ -125,7 +151,8 @@ def read_blocks(file: Precomputed, matrix: str, size: int, open_zarr: OpenZarr) 
                     yield block[kept[: len(block)]] if file.dropped else block
                     kept = kept[len(block) :]
 
-    return _in_blocks_of(size, blocks())
+    appended = (read_blocks(other, matrix, size, open_zarr) for other in file.appended)
+    return _in_blocks_of(size, itertools.chain(blocks(), *appended))
 
 
 def _in_blocks_of(size: int, blocks: Iterable[Array]) -> Iterator[Array]:

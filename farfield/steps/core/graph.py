@@ -8,7 +8,7 @@ from farfield.features.networks.description import ModelDescription
 from farfield.steps.core.base import AnyJob, Job, Loaded, Ref, Step
 from farfield.steps.core.outputs import Output
 from farfield.storage.store import Store
-from farfield.study.summary import Origin
+from farfield.study.summary import TrimmedFrom
 
 Kind = TypeVar("Kind", bound=Step[Output])
 
@@ -23,7 +23,7 @@ class Graph:
     waiting: dict[str, list[Ref[Output]]] = field(default_factory=dict)
     """For each model whose later jobs are not known yet, the outputs that their keys depend on."""
     descriptions: dict[str, ModelDescription] = field(default_factory=dict)
-    trimmed: dict[str, Origin] = field(default_factory=dict)
+    trimmed: dict[str, TrimmedFrom] = field(default_factory=dict)
     """What each detector that is fitted without the strays was made from, by its name."""
     notes: list[str] = field(default_factory=list)
     """What was assumed about the models, or left out of them."""

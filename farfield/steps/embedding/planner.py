@@ -10,7 +10,7 @@ import logging
 import math
 from collections.abc import Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from farfield._utils.hashing import JsonObject
 from farfield._utils.names import INNER_LAYER, TRAIN
 from farfield._utils.progress import tracking
 from farfield.errors import RUN_WIDE_ERRORS, FarfieldError, InputError, JobsFailedError, explain
-from farfield.features.backbone import Backbone
+from farfield.features.backbone import Backbone, ReadWeights
 from farfield.features.data.fingerprints import find_rows
 from farfield.features.data.listing import Listing
 from farfield.features.networks.options import Feature
@@ -40,12 +40,15 @@ from farfield.steps.embedding.worker import (
     stop_loader,
 )
 from farfield.steps.networks import Resolve, ResolvedNetwork, StoredWeights, add_resolve
-from farfield.steps.rows import DIGESTS, ROWS, EmbeddedSet, Embedding, LogitSource, ModelGraph
+from farfield.steps.rows import DIGESTS, ROWS, Embedding, ModelGraph
 from farfield.steps.training import add_training
 from farfield.storage.factories import mark_checked
 from farfield.storage.records import Recipe
+from farfield.storage.store import Store, registered_keys
 from farfield.study import Model
-from farfield.study.inputs import StudyInputs
+
+if TYPE_CHECKING:
+    from farfield.storage.blocks import Blocks
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +70,8 @@ class Embed(Step[Embedding], name="embed"):
     listing: Listing = unkeyed()
     correction: str | None = unkeyed()
     """Why the rows that release 0.1.0 stored for this model were wrong."""
+    after: Mapping[int, Ref[Embedding]] = unkeyed()
+    """The embeddings that cache the rows of those of its images which have no file."""
 
     @classmethod
     def of(cls, backbone: Backbone, width: int, listing: Listing, correction: str | None = None) -> Self:
@@ -79,13 +84,20 @@ class Embed(Step[Embedding], name="embed"):
             width=width,
             listing=listing,
             correction=correction,
+            after={},
         )
+
+    def of_feature(self, resolved: ResolvedNetwork) -> Self:
+        """Make the step that takes another feature of the same network from the same images."""
+        other = self.of(self.backbone.replace(features=(resolved.feature,)), resolved.width, self.listing)
+        return dataclasses.replace(other, after=self.after)
 
     def cause_when_changed(self, old: Recipe) -> str | None:
         return self.correction if old.settings["extractor"] != self.extractor else None
 
     def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
-        return dataset  # all networks share the decoding, and the features of one share its forward pass
+        # All networks share the decoding, and the features of one share its forward pass.
+        return dataset, self.images
 
     def files(self) -> list[str]:
         return [*self.backbone.source.files(), *sample_files(self.listing)]
@@ -153,14 +165,45 @@ def _find_cached_rows(step: Embed, ctx: RunContext) -> RowSources:
         wanted = np.flatnonzero(origin < 0)
         if other.key == key or not len(wanted):
             continue
-        block_of_row = np.arange(other.layout.shape[0]) // other.layout.chunk_rows
-        filled = np.flatnonzero(~np.isin(block_of_row, other.missing()))
+        filled = _filled_rows(other)
         places = find_rows(listing.digests[wanted], other.array(DIGESTS)[:][filled])
         if (hit := places >= 0).any():
             origin[wanted[hit]] = len(cached)
             rows[wanted[hit]] = filled[places[hit]]
             cached.append(other)
     return RowSources(target, cached, origin, rows)
+
+
+def _filled_rows(blocks: "Blocks") -> Array:
+    block_of_row = np.arange(blocks.layout.shape[0]) // blocks.layout.chunk_rows
+    return np.flatnonzero(~np.isin(block_of_row, blocks.missing()))
+
+
+def is_cached(store: Store, step: Embed) -> Array:
+    """Return a mask (N,) of a step's images, which must be distinct, whose rows the store has."""
+    from farfield.storage.blocks import Blocks
+
+    found = np.zeros(len(step.listing), bool)
+    keys = registered_keys(store, step.extractor)
+    for key in sorted(keys, key=lambda key: key != step.recipe.key):
+        if not found.all() and (blocks := Blocks.find(store, key)):
+            places = find_rows(blocks.array(DIGESTS)[:][_filled_rows(blocks)], step.listing.digests)
+            found[places[places >= 0]] = True
+    return found
+
+
+@dataclass(frozen=True)
+class ModelNetwork:
+    """A model's resolved network, and what to load it from."""
+
+    resolve: Ref[ResolvedNetwork]
+    resolved: ResolvedNetwork
+    source: Source
+    read_weights: ReadWeights | None
+
+    def embed(self, listing: Listing) -> Embed:
+        backbone = self.resolved.backbone(self.source, listing.decoding, self.read_weights)
+        return Embed.of(backbone, self.resolved.width, listing, self.resolved.correction)
 
 
 @dataclass(frozen=True)
@@ -176,6 +219,19 @@ def add_embeddings(
     graph: Graph, model: Model, source: Source, source_settings: JsonObject, indexed: IndexedSets
 ) -> ModelEmbeddings | None:
     """Add a network's steps up to its embeddings. Return None while they await screen, train or resolve."""
+    if (network := add_network(graph, model, source, source_settings, indexed)) is None:
+        return None
+    rows = {
+        name: graph.add(network.embed(listing), model.name, name)
+        for name, (listing, _) in indexed.sets.items()
+    }
+    return ModelEmbeddings(network.resolve, network.resolved, rows)
+
+
+def add_network(
+    graph: Graph, model: Model, source: Source, source_settings: JsonObject, indexed: IndexedSets
+) -> ModelNetwork | None:
+    """Add the steps that train and resolve a network. Return None until they, and every screen, have run."""
     read_weights = None
     if model.training:
         if TRAIN not in indexed.sets:
@@ -197,29 +253,18 @@ def add_embeddings(
     if indexed.unscreened:
         graph.waiting[model.name] = [*indexed.unscreened]
         return None
-    rows = {}
-    for name, (listing, _) in indexed.sets.items():
-        backbone = resolved.backbone(source, listing.decoding, read_weights)
-        rows[name] = graph.add(
-            Embed.of(backbone, resolved.width, listing, resolved.correction), model.name, name
-        )
-    return ModelEmbeddings(resolve, resolved, rows)
+    return ModelNetwork(resolve, resolved, source, read_weights)
 
 
-def add_network_model(
-    graph: Graph, inputs: StudyInputs, model: Model, indexed: IndexedSets
-) -> ModelGraph | None:
-    """Add the embeddings of a study's model, and return what its analysis starts from, if they are known."""
-    if (embedded := add_embeddings(graph, model, *inputs.networks[model.name], indexed)) is None:
-        return None
-    sets = {
-        name: EmbeddedSet(inputs.images[name].info, embedded.rows[name], index, listing.classes)
-        for name, (listing, index) in indexed.sets.items()
-    }
-    resolved, logits = embedded.resolved, None
-    if resolved.logits:
-        logits = LogitSource(resolved.logits, resolved.head_classes, embedded.resolve, resolved.digest)
-    return ModelGraph(graph, inputs, model.name, sets, logits, resolved)
+def inner_resolve(
+    graph: Graph, model: str, resolved: ResolvedNetwork | None, feature: Feature
+) -> Ref[ResolvedNetwork]:
+    """Add the step that resolves an inner layer of a model's network."""
+    main = next(job.step for job in graph.jobs_of(Resolve) if job.model == model)
+    source, settings = main.source, main.source_settings
+    if resolved and (commit := resolved.revision):  # the hub may have moved on since
+        source, settings = dataclasses.replace(source, revision=commit), {**settings, "revision": commit}
+    return add_resolve(graph, model, source, settings, main.read_weights, feature, INNER_LAYER)
 
 
 def add_inner_embeddings(model: ModelGraph, feature: Feature) -> dict[str, Ref[Embedding]] | None:
@@ -228,11 +273,7 @@ def add_inner_embeddings(model: ModelGraph, feature: Feature) -> dict[str, Ref[E
     They come from the forward pass that makes the model's embeddings.
     """
     graph = model.graph
-    main = next(job.step for job in graph.jobs_of(Resolve) if job.model == model.name)
-    source, settings = main.source, main.source_settings
-    if model.resolved and (commit := model.resolved.revision):  # the hub may have moved on since
-        source, settings = dataclasses.replace(source, revision=commit), {**settings, "revision": commit}
-    resolve = add_resolve(graph, model.name, source, settings, main.read_weights, feature, INNER_LAYER)
+    resolve = inner_resolve(graph, model.name, model.resolved, feature)
     if (resolved := graph.finished(resolve)) is None:
         graph.waiting[model.name] = [resolve]
         return None
@@ -240,9 +281,9 @@ def add_inner_embeddings(model: ModelGraph, feature: Feature) -> dict[str, Ref[E
     inner = {}
     for job in list(graph.jobs_of(Embed)):
         if job.model == model.name and job.dataset and job.dataset in wanted:
-            backbone = job.step.backbone.replace(features=(resolved.feature,))
-            embed = Embed.of(backbone, resolved.width, job.step.listing)
-            inner[job.dataset] = graph.add(embed, model.name, job.dataset, INNER_LAYER)
+            inner[job.dataset] = graph.add(
+                job.step.of_feature(resolved), model.name, job.dataset, INNER_LAYER
+            )
     return inner
 
 
