@@ -10,7 +10,7 @@ from farfield.storage.catalog import PublishedRun, current_runs, list_runs, read
 from farfield.storage.pins import MONITOR, list_pins
 from farfield.storage.store import Store
 from farfield.storage.upkeep.inventory import ArtifactUsage, Usage, User, measure, stored_keys
-from farfield.storage.upkeep.thinning import SPARE_ROWS
+from farfield.storage.upkeep.spares import SPARE_ROWS
 
 _MAX_RUNS = 10  # of each study
 

@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import os
+import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -14,7 +15,6 @@ from farfield._utils.display import showing_progress
 from farfield._utils.names import TRAIN
 from farfield._utils.options import Location, Options
 from farfield.errors import InputError, abbreviate, pluralise, require_posix
-from farfield.features.data.fingerprints import find_rows
 from farfield.features.data.options import Dataset
 from farfield.flows.engines import execute
 from farfield.flows.factories import probing_workers
@@ -29,6 +29,7 @@ from farfield.steps.networks import Resolve, ResolvedNetwork
 from farfield.steps.rows import EmbeddedSet, Embedding
 from farfield.storage.pins import MONITOR, Pin, list_pins, pin_paths, write_pin
 from farfield.storage.store import Store
+from farfield.storage.upkeep.versions import supersede
 from farfield.study import Model
 from farfield.study.entries import DataLike, EntryLike, parse_dataset, parse_model, read_single_set
 from farfield.study.loading import validate
@@ -39,6 +40,9 @@ if TYPE_CHECKING:
     import xarray as xr
 
 log = logging.getLogger(__name__)
+
+_BEING_READ: "weakref.WeakKeyDictionary[object, str]" = weakref.WeakKeyDictionary()
+"""The arrays behind this process's lazy Datasets, with the keys of their embeddings."""
 
 
 def embed(
@@ -141,6 +145,7 @@ class CachedFeatures:
     def features(self) -> "xr.Dataset":
         from farfield.query.arrays import as_features
 
+        _BEING_READ[self.embedding.values] = self.embedding.artifact.key
         return as_features(
             self.request.model.name, self.request.name, self.embedding, self.index, self.resolved
         )
@@ -174,7 +179,8 @@ def cache_features(request: EmbedRequest, compute: Compute) -> CachedFeatures:
             )
     for job in run.plan(fresh=True).todo:
         job.step.check()
-    if run.plan().todo or not store.backend.exists(_pin(request, run.plan().graph).path):
+    is_new = bool(run.plan().todo) or not store.backend.exists(_pin(request, run.plan().graph).path)
+    if is_new:
         execute(run)
     run.raise_first_failure(notes)
 
@@ -186,6 +192,10 @@ def cache_features(request: EmbedRequest, compute: Compute) -> CachedFeatures:
         log.warning(notes[-1])
     embedding = next(graph.jobs_of(Embed)).step.ref.load(store)
     resolved = next(graph.jobs_of(Resolve)).step.ref.load(store)
+    if is_new:
+        supersede(
+            store, _pin(request, graph), next(graph.jobs_of(Embed)).step.extractor, set(_BEING_READ.values())
+        )
     return CachedFeatures(
         request, embedding, index, resolved, run.images_embedded, reading, tuple(notes), images, graph.jobs
     )
@@ -198,22 +208,7 @@ def _pin(request: EmbedRequest, graph: Graph) -> Pin:
 
 def _publish_pin(request: EmbedRequest, run: Run) -> None:
     if not run.failed:
-        pin = _pin(request, run.plan().graph)
-        write_pin(run.store, pin)
-        _unpin_superseded(run.store, pin)
-
-
-def _unpin_superseded(store: Store, pin: Pin) -> None:
-    """Unpin the earlier versions of a set whose rows are all in this one, so that gc may take them."""
-    new = Embedding.load(store.open(pin.embedding))
-    for earlier in list_pins(store, pin.data, pin.model):
-        if earlier.path == pin.path or not store.has(earlier.embedding):
-            continue
-        old = Embedding.load(store.open(earlier.embedding))
-        if old.extractor != new.extractor or old.digests is None or new.digests is None:
-            continue
-        if (find_rows(old.digests[:], new.digests[:]) >= 0).all():
-            store.backend.delete(earlier.path)
+        write_pin(run.store, _pin(request, run.plan().graph))
 
 
 def forget(request: EmbedRequest) -> None:

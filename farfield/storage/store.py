@@ -232,7 +232,8 @@ class Artifact:
                 raise
         raise NotComputedError(
             f"{what} has been removed from {self.store.location} since it was opened: its run was thinned "
-            "by `keep_runs`, or gc or a repair took it. Open the results again."
+            "by `keep_runs`, its set has changed, or gc or a repair took it. Open the results again, or call "
+            "`embed` again."
         )
 
     def table(self, name: str, columns: list[str] | None = None) -> "pd.DataFrame":

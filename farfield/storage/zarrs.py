@@ -6,8 +6,10 @@ atomically nor sync.
 
 import asyncio
 import dataclasses
+
+
+import json
 import math
-import warnings
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -79,11 +81,20 @@ def encode_group(
         Layout.fitting(dimensions, values).create(memory, name)[...] = values
     for name, layout in (unfilled or {}).items():
         layout.create(memory, name)
+    encoded = {name: buffer.to_bytes() for name, buffer in files.items()}
     if unfilled:  # people open embeddings with xarray, which warns without consolidated metadata
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="Consolidated metadata")
-            zarr.consolidate_metadata(memory)
-    return {name: buffer.to_bytes() for name, buffer in files.items()}
+        encoded["zarr.json"] = _consolidate(encoded, [*arrays, *unfilled])
+    return encoded
+
+
+def _consolidate(files: Mapping[str, bytes], arrays: Iterable[str]) -> bytes:
+    """Encode a group's metadata with that of its arrays inside.
+
+    `zarr.consolidate_metadata` always warns, and no filter can hide a warning safely among threads.
+    """
+    members = {name: json.loads(files[f"{name}/zarr.json"]) for name in sorted(arrays)}
+    inline = {"kind": "inline", "must_understand": False, "metadata": members}
+    return json.dumps(json.loads(files["zarr.json"]) | {"consolidated_metadata": inline}, indent=2).encode()
 
 
 def encode_chunk(layout: Layout, block: int, values: Array) -> bytes:

@@ -18,7 +18,7 @@ from farfield.storage.catalog import Catalog, date_run, list_runs, write_catalog
 from farfield.storage.leases import job_lease
 from farfield.storage.upkeep.gc import collect
 from farfield.storage.upkeep.inventory import measure, take_usage
-from farfield.storage.upkeep.thinning import SPARE_ROWS
+from farfield.storage.upkeep.spares import SPARE_ROWS
 from farfield.storage.upkeep.verify import verify
 from farfield.study import load_study
 from support import ROOT, Study, cli, flip_bit, image_study, write_embeddings, write_images

@@ -58,10 +58,7 @@ def collect(
                 left = [run for run in runs if run.study == study and run.id not in drop]
                 expired -= last_good_runs(store, left)
         dropped = [run for run in runs if run.id in drop or run in expired]
-        needed = {key for pin in list_pins(store) for key in pin.keys}
-        for run in set(runs) - set(dropped):
-            if not run.thinned:
-                needed.update(entry.key for entry in read_catalog(store, run).entries if entry.key)
+        needed = needed_keys(store, set(runs) - set(dropped))
         garbage = find_garbage(store, measure(store, stored_keys(store)), needed, dropped, embeddings)
         if lock:
             # References are deleted before their targets, so a crash at any point leaves a valid store.
@@ -70,6 +67,15 @@ def collect(
             remove_artifacts(store, garbage.artifacts, lock)
             _delete(store, [*(file.path for file in garbage.leftovers), *lock.expired()], lock)
     return garbage
+
+
+def needed_keys(store: Store, runs: Iterable[PublishedRun]) -> set[str]:
+    """Collect the keys that any pin, or a whole one of these runs, names."""
+    needed = {key for pin in list_pins(store) for key in pin.keys}
+    for run in runs:
+        if not run.thinned:
+            needed.update(entry.key for entry in read_catalog(store, run).entries if entry.key)
+    return needed
 
 
 def remove_artifacts(store: Store, artifacts: Sequence[StoredArtifact], lock: Lease) -> None:
