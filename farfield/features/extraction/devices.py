@@ -1,7 +1,7 @@
 """The device that networks run on: choosing it, its memory, its arithmetic, and the cores that feed it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,15 +76,41 @@ def computing_in(precision: str, device: torch.device) -> Iterator[None]:
     By default cuDNN rounds float32 to TF32, and `set_float32_matmul_precision` does the like to matrix
     products, even on a CPU. Either moves embeddings by about 1e-3, so only `tf32` allows it.
     """
-    backends: Any = torch.backends
-    on_gpu = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-    on_cpu = (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
-    autocast = torch.autocast(device.type, _HALF_TYPES.get(precision), enabled=precision in _HALF_TYPES)
-    with TORCH_LOCK, autocast, contextlib.ExitStack() as restore:
-        for operation in (*on_gpu, *on_cpu):
-            restore.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
-            operation.fp32_precision = "tf32" if precision == "tf32" and operation in on_gpu else "ieee"
+    kind = "cpu" if device.type == "meta" else device.type  # which holds shapes alone, and has no autocast
+    autocast = torch.autocast(kind, _HALF_TYPES.get(precision), enabled=precision in _HALF_TYPES)
+    with TORCH_LOCK, autocast, _allowing_tf32(precision == "tf32"):
         yield
+
+
+@contextlib.contextmanager
+def _allowing_tf32(allowed: bool) -> Iterator[None]:
+    """Set both of torch's sets of precision flags. Reading an older flag raises while the two disagree."""
+    backends: Any = torch.backends
+    on_gpu = (backends.cudnn, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    operations = (*on_gpu, backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
+
+    def set_newer(values: Sequence[str]) -> None:
+        for operation, value in zip(operations, values, strict=True):
+            operation.fp32_precision = value
+
+    def set_all(matmul: str, cudnn: bool, newer: Sequence[str]) -> None:
+        torch.set_float32_matmul_precision(matmul)
+        backends.cudnn.allow_tf32 = cudnn
+        set_newer(newer)  # last, since the older flags overwrite these
+
+    users_newer = [operation.fp32_precision for operation in operations]
+    set_newer(["ieee"] * len(operations))  # so that the older flags can be told, whatever the user mixed
+    users_matmul = torch.get_float32_matmul_precision()
+    try:
+        users_cudnn = backends.cudnn.allow_tf32
+    except RuntimeError:  # it disagrees with "ieee"
+        users_cudnn = True
+    try:
+        newer = ["tf32" if allowed and operation in on_gpu else "ieee" for operation in operations]
+        set_all("high" if allowed else "highest", allowed, newer)
+        yield
+    finally:
+        set_all(users_matmul, users_cudnn, users_newer)
 
 
 def emulates_bfloat16(device: torch.device) -> bool:

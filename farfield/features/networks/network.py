@@ -167,7 +167,8 @@ class Embedder(nn.Module):
                 raise InputError(
                     f"Name a `layer:` that {self._network.architecture} runs, to pool its output."
                 )
-        return tuple(rows[feature].float() for feature in self._features)
+        # Copied, since a view such as a class token would keep all of the network's output in memory.
+        return tuple(rows[feature].to(torch.float32, copy=True) for feature in self._features)
 
     def _pool(self, activations: Tensor, feature: Feature) -> Tensor:
         """Reduce a feature map or a token sequence to (N, d), as `feature` says."""

@@ -8,9 +8,9 @@ import torch
 from farfield.anchoring.trainer import half_type
 from farfield.features.extraction.devices import emulates_bfloat16
 from farfield.features.extraction.extractor import Extractor
-from farfield.features.networks.loading import load_network
+from farfield.features.networks.loading import load_network, resolve
 from farfield.features.networks.options import Feature
-from farfield.features.networks.sources import TimmSource
+from farfield.features.networks.sources import FactorySource, TimmSource
 
 CPU = torch.device("cpu")
 BATCH = torch.randn(7, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -58,6 +58,64 @@ def test_a_users_torch_settings_neither_reach_the_network_nor_change(
         torch.testing.assert_close(extractor.run(BATCH), expected, atol=0, rtol=0)
     assert seen == [[on_gpu, on_gpu, "ieee", "ieee"]]
     assert flags() == chosen
+
+
+def older_flags():
+    """The value of each flag of torch's older interface, or None where reading it raises."""
+    values = []
+    for read in (lambda: BACKENDS.cudnn.allow_tf32, lambda: BACKENDS.cuda.matmul.allow_tf32):
+        try:
+            values.append(read())
+        except RuntimeError:
+            values.append(None)
+    return values
+
+
+@pytest.mark.parametrize("setting", USERS_SETTINGS)
+@pytest.mark.parametrize("precision", ["float32", "tf32"])
+def test_a_network_may_use_torchs_older_flags(restored_flags, setting, precision):
+    network, seen = tiny("test_vit"), []
+
+    def use_flags(*_):
+        with BACKENDS.cudnn.flags(enabled=True, deterministic=True):
+            pass
+        seen.append([*older_flags(), BACKENDS.cudnn.conv.fp32_precision == "tf32"])
+
+    network.module.norm.register_forward_pre_hook(use_flags)
+    USERS_SETTINGS[setting]()
+    chosen = older_flags(), flags()
+    Extractor(network, [Feature()], CPU, precision).run(BATCH)
+    assert seen == [[precision == "tf32"] * 3] and (older_flags(), flags()) == chosen
+
+
+@pytest.mark.parametrize("feature", [Feature(), Feature(pool="token"), Feature("blocks.0", "token")])
+def test_a_class_token_does_not_keep_the_other_tokens(feature):
+    (rows,) = Extractor(tiny("test_vit"), [feature], CPU).run(BATCH)
+    assert rows.untyped_storage().nbytes() == rows.nbytes
+
+
+def test_a_factory_may_move_its_network_to_a_gpu(tmp_path):
+    """The network plays one on a GPU: it refuses images from the CPU until it has been moved there."""
+    (tmp_path / "moved.py").write_text("""
+import torch
+from torchvision import transforms
+
+class Moved(torch.nn.Sequential):
+    place = "cuda"
+
+    def _apply(self, function, recurse=True):
+        self.place = function(torch.empty(0)).device.type
+        return super()._apply(function, recurse)
+
+    def forward(self, images):
+        assert images.device.type == self.place
+        return super().forward(images)
+
+def build():
+    return Moved(torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten()), transforms.ToTensor()
+""")
+    source = FactorySource("moved:build", folder=str(tmp_path))
+    assert resolve(source, load_network(source), Feature()).width == 12
 
 
 @pytest.mark.parametrize(("major", "half"), [(7, torch.float16), (8, torch.bfloat16)])
