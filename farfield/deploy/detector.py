@@ -336,7 +336,8 @@ class Detector:
         else:
             scorer = RivalScore(lambda rows: self._rival(rows, None))
         rebuild = functools.partial(self.module, backbone=backbone)
-        return DetectorModule(embedder, scorer, self.card.threshold, rebuild)
+        precision = self.backbone.identity.precision if backbone else "float32"
+        return DetectorModule(embedder, scorer, self.card.threshold, rebuild, precision)
 
     def load_network(self) -> "Network":
         """Load a new copy of the network that it was fitted on. Raise `InputError` for any other."""

@@ -7,14 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from farfield._utils.arrays import Array, squared_norms
-from farfield._utils.forks import TORCH_LOCK
 from farfield.detectors.fusion import Fusion
 from farfield.detectors.gaussians import Gaussians
 from farfield.errors import InputError
+from farfield.features.extraction.devices import computing_in
 
 
 class DetectorModule(nn.Module):
-    """Gives one score for each input. Those below `threshold` are out of distribution."""
+    """Gives one score for each input. Those below `threshold` are out of distribution.
+
+    The network runs in the study's `precision`, whatever torch's flags and autocast say outside it.
+    """
 
     threshold: Tensor
 
@@ -24,8 +27,10 @@ class DetectorModule(nn.Module):
         scorer: nn.Module,
         threshold: float,
         rebuild: Callable[[], "DetectorModule"],
+        precision: str,
     ) -> None:
         super().__init__()
+        self._precision = precision
         self.embedder, self.scorer, self._rebuild = embedder, scorer, rebuild
         self.register_buffer("threshold", torch.tensor(threshold, dtype=torch.float64))
         self.requires_grad_(False).eval()
@@ -40,9 +45,12 @@ class DetectorModule(nn.Module):
 
     def forward(self, inputs: Tensor, *inner: Tensor) -> Tensor:
         """Score a batch. Without a backbone, `fused` takes the inner layer's rows after the embeddings."""
-        # Layers are read through hooks, which another thread's pass would trigger too.
-        with contextlib.nullcontext() if torch.compiler.is_compiling() else TORCH_LOCK:
-            layers = self.embedder(inputs) if self.embedder else (inputs, *inner)
+        layers = (inputs, *inner)
+        if self.embedder:
+            # A compiled graph can set no flag, and cannot take the lock that keeps other threads' hooks out.
+            compiling = torch.compiler.is_compiling()
+            with contextlib.nullcontext() if compiling else computing_in(self._precision, inputs.device):
+                layers = self.embedder(inputs)
         scores: Tensor = self.scorer(*layers)
         return scores
 
