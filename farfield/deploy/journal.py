@@ -11,7 +11,11 @@ from farfield.errors import InputError, OutputError
 
 
 class Journal:
-    """Verdicts by key. Each `add` is durable, and is kept whole or not at all."""
+    """Verdicts by key. Each `add` is durable, and is kept whole or not at all.
+
+    Verdicts are only appended, since random keys would rewrite pages all over an index with every block.
+    `get` finds those of earlier attempts, in a temporary copy that is indexed once.
+    """
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -20,7 +24,7 @@ class Journal:
         return int(self._database.execute("SELECT count(*) FROM verdicts").fetchone()[0])
 
     def get(self, key: bytes) -> Verdict | None:
-        query = "SELECT score, p_value, is_ood, nearest_class FROM verdicts WHERE key = ?"
+        query = "SELECT score, p_value, is_ood, nearest_class FROM earlier WHERE key = ?"
         if (row := self._database.execute(query, [key]).fetchone()) is None:
             return None
         score, p_value, is_ood, nearest_class = row  # SQLite stores NaN as NULL
@@ -71,7 +75,9 @@ def _begin(database: sqlite3.Connection, owner: str) -> str:
         PRAGMA locking_mode = EXCLUSIVE;
         BEGIN EXCLUSIVE;
         CREATE TABLE IF NOT EXISTS owner (checksums TEXT);
-        CREATE TABLE IF NOT EXISTS verdicts (key BLOB PRIMARY KEY, score, p_value, is_ood, nearest_class);
+        CREATE TABLE IF NOT EXISTS verdicts (key BLOB, score, p_value, is_ood, nearest_class);
+        CREATE TEMP TABLE earlier AS SELECT * FROM verdicts;
+        CREATE INDEX temp.earlier_keys ON earlier (key);
         COMMIT;
     """)
     with database:

@@ -1,8 +1,10 @@
+import contextlib
 import csv
 import json
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import tarfile
@@ -10,11 +12,13 @@ import zipfile
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
+import torch
 from PIL import Image
 
 import farfield
-from farfield.deploy.detector import Detector
+from farfield.deploy.detector import Detector, Verdict
 from farfield.deploy.journal import open_journal
 from farfield.features.extraction.extractor import Extractor
 from support import cli, draw, write_images
@@ -186,3 +190,38 @@ def test_against_lists_the_verdicts_that_change(small, exported, new, tmp_path):
     np.testing.assert_allclose(table["other_score"], [b.score for _, b in changed], rtol=1e-2)
     cli("score", exported, "new", "--against", exported, "-o", "v.parquet")
     assert pd.read_parquet("v.parquet").shape == (0, 11)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts the bytes that this process writes")
+def test_ten_times_the_verdicts_write_ten_times_the_bytes(tmp_path):
+    def written(blocks):
+        generator, before = np.random.default_rng(0), psutil.Process().io_counters().write_chars
+        with open_journal(tmp_path / "v.csv", ["export"]) as journal:
+            for _ in range(blocks):
+                journal.add({generator.bytes(16): Verdict(None, -1.5, 0.5, False, "cat") for _ in range(256)})
+        return psutil.Process().io_counters().write_chars - before
+
+    assert written(60) < 11 * written(6)
+
+
+def test_a_journal_with_an_index_of_its_own_resumes(tmp_path):
+    """Release 0.2.0 wrote these."""
+    with contextlib.closing(sqlite3.connect(tmp_path / "v.csv.resume")) as database:
+        database.executescript("""
+            CREATE TABLE owner (checksums TEXT);
+            CREATE TABLE verdicts (key BLOB PRIMARY KEY, score, p_value, is_ood, nearest_class);
+            INSERT INTO owner VALUES ('export');
+            INSERT INTO verdicts VALUES (x'01', -1.5, 0.5, 0, 'cat');
+        """)
+    with open_journal(tmp_path / "v.csv", ["export"]) as journal:
+        assert journal.get(b"\1") == Verdict(None, -1.5, 0.5, False, "cat") and journal.get(b"\2") is None
+
+
+def test_the_module_runs_its_network_in_the_studys_precision(exported):
+    module, seen = farfield.load_detector(exported).module(), []
+    images = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    expected = module(images)
+    module.embedder.register_forward_pre_hook(lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(module(images), expected, atol=0, rtol=0)
+    assert seen == [False] and torch.backends.cudnn.allow_tf32
