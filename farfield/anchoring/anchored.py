@@ -49,10 +49,15 @@ def draw_anchors(images: Tensor, generator: torch.Generator | None = None) -> Te
     >>> draw_anchors(torch.tensor([1.0, 2.0]).view(2, 1, 1, 1)).flatten().tolist()
     [2.0, 1.0]
     """
-    order = torch.randperm(len(images), generator=generator)
+    return images[send(draw_partners(len(images), generator), images.device)]
+
+
+def draw_partners(count: int, generator: torch.Generator | None = None) -> Tensor:
+    """Draw, on the CPU, the position (N,) in its batch of each image's anchor."""
+    order = torch.randperm(count, generator=generator)
     partner = torch.empty_like(order)
     partner[order] = order.roll(1)
-    return images[send(partner, images.device)]
+    return partner
 
 
 class Anchored(nn.Module):
@@ -106,15 +111,16 @@ class Anchored(nn.Module):
             raise InputError(f"Anchors must have the shape (A, C, H, W), not {tuple(images.shape)}.")
         self.anchors = images.detach().to(self.batches_seen.device).clone()
 
-    def forward(self, images: Tensor, anchors: Tensor | None = None) -> Tensor:
+    def forward(self, images: Tensor, anchors: Tensor | None = None, kept: Tensor | None = None) -> Tensor:
         """Compute the logits (N, K) of normalised images (N, C, H, W).
 
-        `anchors`, either one or one for each image, replace the drawn or the fixed ones.
+        `anchors`, either one or one for each image, replace the drawn or the fixed ones. In training,
+        `kept` replaces the masks that `draw_kept` would give. With both, nothing is copied from the host.
         """
         if anchors is None and not self.training:
             return torch.stack([self.network(view) for view in self.views(images)]).mean(0)
         anchors = draw_anchors(images) if anchors is None else anchors.expand_as(images)
-        shown = anchors * self._unmasked(images) if self.training else anchors
+        shown = anchors * self._unmasked(images, kept) if self.training else anchors
         logits: Tensor = self.network(torch.cat([shown, images - anchors], 1))
         return logits
 
@@ -145,16 +151,24 @@ class Anchored(nn.Module):
         spread = logits.sigmoid().std(0, correction=int(len(logits) > 1)).mean(1)
         return Prediction(logits.mean(0), embeddings.mean(0), spread)
 
-    def _unmasked(self, images: Tensor) -> Tensor:
-        """Count a training step, and return a factor for its anchors: 1 to keep one, and 0 to mask it."""
-        step = int(self.batches_seen) if self._step is None else self._step
-        self._step = step + 1
-        self.batches_seen += 1
+    def draw_kept(self, count: int, step: int, generator: torch.Generator | None = None) -> Tensor:
+        """Draw, on the CPU, which anchors (N,) stay unmasked in the training step after `step` others."""
         # Counting what is due so far spreads the masks evenly, for any alpha and any batch size.
-        per_step = self.alpha * (len(images) if self.masking == "sample" else 1)
+        per_step = self.alpha * (count if self.masking == "sample" else 1)
         due = math.floor((step + 1) * per_step + 1e-9) - math.floor(step * per_step + 1e-9)
-        kept = torch.randperm(len(images)) >= due if self.masking == "sample" else torch.tensor([not due])
-        return send(kept, images.device).to(images.dtype).view(-1, 1, 1, 1)
+        if self.masking == "sample":
+            return torch.randperm(count, generator=generator) >= due
+        return torch.full((count,), not due)
+
+    def _unmasked(self, images: Tensor, kept: Tensor | None) -> Tensor:
+        """Count a training step, and return a factor for its anchors: 1 to keep one, and 0 to mask it."""
+        if kept is None:
+            self._step = int(self.batches_seen) if self._step is None else self._step
+            kept = send(self.draw_kept(len(images), self._step), images.device)
+        if self._step is not None:
+            self._step += 1
+        self.batches_seen += 1
+        return kept.to(images.dtype).view(-1, 1, 1, 1)
 
 
 def _widen_first_layer(network: nn.Module) -> None:

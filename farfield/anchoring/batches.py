@@ -1,5 +1,6 @@
 """Each recipe's augmented batches. An epoch's batches depend only on the seed, the epoch and the rank."""
 
+import copy
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,6 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
 from farfield._utils.arrays import Array, spans
-from farfield.anchoring.anchored import send
 
 _MAX_CACHED_BYTES = 2 << 30
 _DECODE_CHUNK = 4096
@@ -24,10 +24,19 @@ OpenImages = Callable[[Array], Sequence[Image.Image]]
 
 def seed_everything(*entropy: int) -> None:
     """Seed Python's, NumPy's and torch's global generators. timm's augmentations use all three."""
-    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    seed = _seed(entropy)
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
     torch.manual_seed(seed)
+
+
+def seeded_generator(*entropy: int) -> torch.Generator:
+    """Make a generator on the CPU that draws what torch's global one would after `seed_everything`."""
+    return torch.Generator().manual_seed(_seed(entropy))
+
+
+def _seed(entropy: Sequence[int]) -> int:
+    return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
 
 def flip_labels(targets: Array, classes: int, share: float, seed: int) -> Array:
@@ -54,6 +63,7 @@ class Augmented(Dataset[Tensor]):
 
     Under the `cifar` recipe, a set of up to 2 GiB of pixels is decoded once and kept on `device`, where it is
     augmented too. Random numbers are always drawn on the CPU, so the batches are the same on any device.
+    An epoch's numbers reach the device in one copy.
     """
 
     def __init__(
@@ -66,6 +76,8 @@ class Augmented(Dataset[Tensor]):
     ) -> None:
         self._open = open_images
         self._cached: Tensor | None = None
+        self._loader: DataLoader[Tensor] | None = None
+        self._items: list[tuple[Array, tuple[int, ...]]] = []
         self._randaugment = None
         self._mean, self._std = (torch.tensor(preprocessing[name]).view(3, 1, 1) for name in ("mean", "std"))
         if recipe == "imagenet":
@@ -85,14 +97,13 @@ class Augmented(Dataset[Tensor]):
     def __getitem__(self, index: Any) -> Tensor:
         """Build the augmented batch (n, C, H, W) for `index`, a pair of row numbers and seed entropy."""
         rows, entropy = index
-        seed_everything(*entropy)
         if self._randaugment:
+            seed_everything(*entropy)
             return torch.stack([self._randaugment(image) for image in self._open(rows)])
-        if self._cached is None:
-            pixels = self._pixels(rows)
-        else:
-            pixels = self._cached[send(torch.from_numpy(rows), self._cached.device)]
-        return (_crop_and_flip(pixels) / 255 - self._mean) / self._std
+        return self._augment(self._pixels(rows), _draw_crops(len(rows), entropy))
+
+    def _augment(self, pixels: Tensor, crops: Tensor) -> Tensor:
+        return (_crop_and_flip(pixels, crops) / 255 - self._mean) / self._std
 
     def _pixels(self, rows: Array) -> Tensor:
         """Decode and resize these rows' images, into uint8 (n, C, H, W)."""
@@ -101,21 +112,39 @@ class Augmented(Dataset[Tensor]):
     def batches(self, rows: Array, entropy: tuple[int, ...], workers: int) -> Iterator[Tensor]:
         """Iterate over one batch for each line of `rows` (steps, batch size)."""
         items = [(line, (*entropy, step)) for step, line in enumerate(rows)]
-        if self._cached is not None or not workers:
+        if (cached := self._cached) is not None:
+            crops = torch.stack([_draw_crops(len(line), seed) for line, seed in items]).to(cached.device)
+            lines = torch.tensor(rows).to(cached.device)
+            return (self._augment(cached[line], crop) for line, crop in zip(lines, crops, strict=True))
+        if not workers:
             return map(self.__getitem__, items)
-        return iter(DataLoader(self, batch_size=None, sampler=items, num_workers=workers, pin_memory=True))
+        self._items[:] = items
+        if self._loader is None:
+            # A forked worker would hang on S3, since obstore's threads do not survive a fork. A spawned one
+            # takes seconds to start, so it serves every epoch.
+            self._loader = DataLoader(
+                copy.copy(self),  # which does not refer to the loader, so the workers end with this object
+                batch_size=None,
+                sampler=self._items,
+                num_workers=workers,
+                pin_memory=torch.cuda.is_available(),
+                multiprocessing_context="spawn",
+                persistent_workers=True,
+            )
+        return iter(self._loader)
 
 
-def _crop_and_flip(pixels: Tensor) -> Tensor:
-    """Pad by 4 black pixels, crop back at a random place, and mirror half of the images."""
-    count, _, height, width = pixels.shape
-    draws = [
-        torch.arange(count),
-        torch.randint(9, (count,)),
-        torch.randint(9, (count,)),
-        torch.rand(count) < 0.5,
-    ]
-    numbers, tops, lefts, mirrored = send(torch.stack(draws), pixels.device)
+def _draw_crops(count: int, entropy: Sequence[int]) -> Tensor:
+    """Draw (4, n) on the CPU: each image's position, its crop's top and left, and whether it is mirrored."""
+    generator = seeded_generator(*entropy)
+    tops, lefts = (torch.randint(9, (count,), generator=generator) for _ in range(2))
+    return torch.stack([torch.arange(count), tops, lefts, torch.rand(count, generator=generator) < 0.5])
+
+
+def _crop_and_flip(pixels: Tensor, crops: Tensor) -> Tensor:
+    """Pad by 4 black pixels, and then crop back and mirror as `_draw_crops` drew."""
+    height, width = pixels.shape[2:]
+    numbers, tops, lefts, mirrored = crops
     windows = functional.pad(pixels, (4, 4, 4, 4)).unfold(2, height, 1).unfold(3, width, 1)
     cropped = windows[numbers, :, tops, lefts]
     return torch.where(mirrored.bool().view(-1, 1, 1, 1), cropped.flip(3), cropped)

@@ -18,9 +18,16 @@ from torch.nn import functional
 
 from farfield._utils.arrays import Array
 from farfield._utils.progress import Advance
-from farfield.anchoring.anchored import Anchored, send
+from farfield.anchoring.anchored import Anchored, draw_partners, send
 from farfield.anchoring.architectures import NetworkCard, dump_trained, plain_tensors
-from farfield.anchoring.batches import Augmented, OpenImages, epoch_rows, flip_labels, seed_everything
+from farfield.anchoring.batches import (
+    Augmented,
+    OpenImages,
+    epoch_rows,
+    flip_labels,
+    seed_everything,
+    seeded_generator,
+)
 from farfield.errors import InputError
 
 _STEPS_BETWEEN_CHECKS = 50
@@ -100,7 +107,11 @@ class Trainer:
         return max(1, len(self._targets) // int(self._settings["batch_size"]))
 
     def run_epoch(self, advance: Advance = lambda _: None) -> None:
-        """Train for one epoch, and append its record to `curve`. `advance(1)` is called after each step."""
+        """Train for one epoch, and append its record to `curve`. `advance(1)` is called after each step.
+
+        The labels and random numbers of all steps go to the device first. A step then waits for nothing, and
+        copies nothing from the host but images that the device does not hold.
+        """
         epoch, seed, began = len(self.curve), self._settings["seed"], time.monotonic()
         rows = epoch_rows(len(self._targets), self._settings["batch_size"], seed, epoch)
         per_rank = rows.shape[1] // self._ranks
@@ -111,14 +122,23 @@ class Trainer:
         workers = min(8, torch.get_num_threads()) if self._device.type == "cuda" else 0
         totals = torch.zeros(2, device=self._device)
         labels = self._targets[rows.ravel()].view(rows.shape).to(self._device)
+        first = epoch * len(rows)
+        seeds = [(seed, epoch, self._rank, step, 1) for step in range(len(rows))]
+        draws = [
+            self._draw_anchoring(per_rank, first + step, seeded_generator(*entropy))
+            for step, entropy in enumerate(seeds)
+        ]
+        anchoring = torch.stack(draws).to(self._device)
+        # Reading the loss would wait for a GPU. Several ranks must stop together, at the epoch's end.
+        checks_early = self._device.type == "cpu" and self._ranks == 1
         self._parallel_model.train()
         for step, images in enumerate(self._data.batches(rows, (seed, epoch, self._rank), workers)):
-            seed_everything(seed, epoch, self._rank, step, 1)
-            done = epoch * len(rows) + step
+            done = first + step
+            seed_everything(*seeds[step])
+            self._draw_anchoring(per_rank, done)  # so that dropout does not reuse the anchors' random numbers
             rate = learning_rate(self._settings, done / (self._settings["epochs"] * len(rows)))
-            totals += self._step(images, labels[step], rate, done)
-            # Reading the loss waits for the device. Several ranks must stop together, at the epoch's end.
-            if self._ranks == 1 and step % _STEPS_BETWEEN_CHECKS == 0:
+            totals += self._step(images, labels[step], anchoring[step], rate, done)
+            if checks_early and step % _STEPS_BETWEEN_CHECKS == 0:
                 self._require_finite(float(totals[0]))
             advance(1)
         if self._ranks > 1:
@@ -136,14 +156,21 @@ class Trainer:
             }
         )
 
-    def _step(self, images: Tensor, labels: Tensor, rate: float, done: int) -> Tensor:
+    def _draw_anchoring(self, count: int, done: int, generator: torch.Generator | None = None) -> Tensor:
+        """Draw (2, n) on the CPU: the position of each image's anchor, and whether that stays unmasked."""
+        if not isinstance(self._model, Anchored):
+            return torch.empty(0)
+        return torch.stack([draw_partners(count, generator), self._model.draw_kept(count, done, generator)])
+
+    def _step(self, images: Tensor, labels: Tensor, anchoring: Tensor, rate: float, done: int) -> Tensor:
         """Take one optimiser step, after `done` earlier ones, and return the batch's loss and accuracy."""
         images = send(images, self._device).contiguous(memory_format=torch.channels_last)
         targets = labels
         if self._mixup:
             images, targets = self._mixup(images, labels)
-        with torch.autocast(self._device.type, self._half, enabled=self._device.type == "cuda"):
-            logits = self._parallel_model(images)
+        anchors = (images[anchoring[0]], anchoring[1]) if self._card.anchored else ()
+        with torch.autocast("cuda", self._half, enabled=self._device.type == "cuda"):
+            logits = self._parallel_model(images, *anchors)
             loss = functional.cross_entropy(logits, targets)
         for group in self._optimizer.param_groups:
             group["lr"] = rate

@@ -1,9 +1,13 @@
 import copy
+import functools
+import os
 
 import numpy as np
 import pytest
 import timm
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from farfield.anchoring import Anchored, draw_anchors, sensitivity
 from farfield.anchoring.architectures import SMALL_IMAGE_NETWORKS, NetworkCard, build
@@ -121,7 +125,7 @@ def test_label_noise_flips_an_exact_seeded_share_to_other_classes():
     ).any()
 
 
-def trainer(**settings):
+def trainer(device="cpu", **settings):
     config = {"input_size": [3, 24, 24], "mean": [0.5] * 3, "std": [0.25] * 3, "crop_pct": 1.0}
     card = NetworkCard("small", list("abc"), config, True)
     torch.manual_seed(0)
@@ -132,7 +136,7 @@ def trainer(**settings):
         full,
         lambda rows: [draw(row, row % 3) for row in rows],
         np.arange(26) % 3,
-        torch.device("cpu"),
+        torch.device(device),
     )
 
 
@@ -167,6 +171,75 @@ def test_a_small_set_is_decoded_once_and_augmented_on_the_device():
         assert images.is_meta and images.shape == (4, 3, 24, 24)
         model(images).sum().backward()
     assert opened == list(range(12))
+
+
+class Transfers(TorchDispatchMode):
+    """Takes the `meta` device for a GPU, and records each `copy` to it and each `wait` for its values."""
+
+    def __init__(self):
+        super().__init__()
+        self.events = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        keywords, aten = keywords or {}, torch.ops.aten
+        inputs = [leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor)]
+        if any(tensor.is_meta for tensor in inputs):
+            if operation is aten._local_scalar_dense.default:
+                self.events.append("wait")
+                return 0
+            if operation is aten._to_copy.default and keywords.get("device") == torch.device("cpu"):
+                self.events.append("wait")
+                return torch.zeros(inputs[0].shape)
+        result = operation(*arguments, **keywords)
+        if any(isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in tree_leaves(result)):
+            is_copy = operation in (aten._to_copy.default, aten.copy_.default)
+            from_host = any(tensor.is_cpu and (tensor.ndim or is_copy) for tensor in inputs)
+            if from_host or operation is aten.lift_fresh.default:
+                self.events.append("copy")
+        return result
+
+
+def test_the_transfers_are_noticed():
+    values = torch.zeros(3, device="meta")
+    with Transfers() as transfers:
+        torch.ones(3).to("meta"), values[torch.tensor([0])], float(values[0]), values.tolist(), values + 1
+    assert transfers.events == ["copy", "copy", "wait", "wait"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "each_step"),
+    [({}, []), ({"masking": "sample", "optimizer": "adamw"}, []), ({"recipe": "imagenet"}, ["copy"])],
+)
+def test_a_step_waits_for_nothing_and_copies_only_images_that_the_device_lacks(
+    settings, each_step, monkeypatch
+):
+    monkeypatch.setattr("farfield.anchoring.trainer._STEPS_BETWEEN_CHECKS", 1)
+    training = trainer("meta", **settings)
+    with Transfers() as transfers:
+        training.run_epoch(lambda _: transfers.events.append("step"))
+    ends = [number for number, event in enumerate(transfers.events) if event == "step"]
+    assert transfers.events[ends[0] + 1 : ends[-1] + 1] == [*each_step, "step"] * 2
+    assert "wait" not in transfers.events[: ends[0]]
+
+
+def open_unless_forked(log, rows):
+    """Open images as from S3, whose client would hang in a fork of a process that has used it."""
+    assert "FARFIELD_USED_S3" not in vars(os), "a forked worker"
+    with log.open("a") as file:
+        file.write(f"{os.getpid()}\n")
+    return [draw(row, 0) for row in rows]
+
+
+def test_loader_workers_are_not_forked_and_serve_every_epoch(tmp_path, monkeypatch):
+    config = {"input_size": [3, 24, 24], "mean": [0.5] * 3, "std": [0.25] * 3, "crop_pct": 1.0}
+    data = Augmented(
+        functools.partial(open_unless_forked, tmp_path / "log"), 8, "imagenet", config, torch.device("cpu")
+    )
+    epochs = [(np.arange(8).reshape(2, 4), (0,)), (np.arange(8).reshape(4, 2).T, (1,))]
+    expected = [list(data.batches(*epoch, workers=0)) for epoch in epochs]
+    monkeypatch.setattr(os, "FARFIELD_USED_S3", True, raising=False)
+    torch.testing.assert_close([list(data.batches(*epoch, workers=1)) for epoch in epochs], expected)
+    assert len(set((tmp_path / "log").read_text().split())) == 2
 
 
 def test_divergence_stops_clearly():
