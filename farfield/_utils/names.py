@@ -38,6 +38,8 @@ CORRUPTIONS = (
     "pixelate",
     "jpeg",
 )
+CIFAR_STRENGTHS = "cifar-10-c/"
+"""Precedes the kind of a corruption that has the strengths of CIFAR-10-C. It is part of stored keys."""
 
 EXPORT_CARD, EXPORT_ARRAYS = "detector.json", "arrays.safetensors"
 """The two files that every export has."""

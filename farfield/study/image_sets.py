@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from farfield._utils.names import CALIBRATION, TRAIN, VAL
+from farfield._utils.names import CALIBRATION, CIFAR_STRENGTHS, TRAIN, VAL
 from farfield.errors import InputError, abbreviate, pluralise
 from farfield.features.data.checks import content_notes, refuse_masks
 from farfield.features.data.listing import Listing, ReadReport
@@ -129,16 +129,21 @@ class _Reader:
             if (clean := self._to_corrupt(options, info)) is None:
                 return  # val's own error is reported
             pairs = itertools.product(options.corrupt, options.severities)
-            parts = [(kind, level, clean.listing.replace(corruption=(kind, level))) for kind, level in pairs]
+            prefix = CIFAR_STRENGTHS if options.strengths == "cifar-10-c" else ""
+            parts = [
+                (kind, level, clean.listing.replace(corruption=(prefix + kind, level)))
+                for kind, level in pairs
+            ]
             skips = clean.skips_undecodable
         else:
+            refuse_options(options, ["strengths"], "without `corrupt`")
             options = self._with_defaults(options, info.role)
             parts, skips = list(read_corrupted(options, options.severities)), options.on_error == "skip"
         for kind, level, listing in parts:
             part = replace(
                 info,
                 exif_rotation=listing.decoding.exif_rotation,
-                corruption=kind,
+                corruption=listing.corruption[0] if listing.corruption else kind,
                 severity=level,
                 derived=bool(options.corrupt),
             )

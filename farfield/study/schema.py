@@ -46,6 +46,8 @@ class ShiftedSet(Dataset):
     severities: Annotated[list[Annotated[int, Field(ge=1, le=5)]], Field(min_length=1)] = Field(
         [1, 2, 3, 4, 5]
     )
+    strengths: Literal["farfield", "cifar-10-c"] = "farfield"
+    """With `corrupt`: farfield's own, for any size, or the published ones for images of 32 by 32 pixels."""
 
     as_id: bool = True
     """False leaves it out of the full spectrum, so that no detector need score it."""

@@ -20,14 +20,14 @@ def corrupt(image: Image.Image, kind: str, severity: int, seed: bytes) -> Image.
     """Corrupt an RGB image at a severity from 1 to 5. The same `seed` gives the same result."""
     apply, strengths = _KINDS[kind]
     generator = np.random.default_rng([*seed, *kind.encode(), severity])
-    return _to_image(apply(_to_pixels(image), strengths[severity - 1], generator))
+    return to_image(apply(to_pixels(image), strengths[severity - 1], generator))
 
 
-def _to_pixels(image: Image.Image) -> Array:
+def to_pixels(image: Image.Image) -> Array:
     return np.asarray(image, np.float64) / 255
 
 
-def _to_image(pixels: Array) -> Image.Image:
+def to_image(pixels: Array) -> Image.Image:
     return Image.fromarray((pixels.clip(0, 1) * 255).round().astype(np.uint8))
 
 
@@ -35,15 +35,15 @@ def _side(pixels: Array) -> int:
     return int(min(pixels.shape[:2]))
 
 
-def _gaussian_noise(pixels: Array, deviation: float, generator: Generator) -> Array:
+def gaussian_noise(pixels: Array, deviation: float, generator: Generator) -> Array:
     return pixels + generator.normal(0, deviation, pixels.shape)
 
 
-def _shot_noise(pixels: Array, photons: float, generator: Generator) -> Array:
+def shot_noise(pixels: Array, photons: float, generator: Generator) -> Array:
     return generator.poisson(pixels * photons) / photons
 
 
-def _impulse_noise(pixels: Array, share: float, generator: Generator) -> Array:
+def impulse_noise(pixels: Array, share: float, generator: Generator) -> Array:
     return np.where(generator.random(pixels.shape) < share, generator.integers(0, 2, pixels.shape), pixels)
 
 
@@ -81,34 +81,34 @@ def _brightness(pixels: Array, lift: float, _: Generator) -> Array:
     return pixels + lift
 
 
-def _contrast(pixels: Array, kept: float, _: Generator) -> Array:
+def contrast(pixels: Array, kept: float, _: Generator) -> Array:
     return np.asarray(kept * pixels + (1 - kept) * pixels.mean((0, 1)))
 
 
 def _pixelate(pixels: Array, kept: float, _: Generator) -> Array:
-    image = _to_image(pixels)
+    image = to_image(pixels)
     small = image.resize(
         (max(1, round(image.width * kept)), max(1, round(image.height * kept))), Image.Resampling.BOX
     )
-    return _to_pixels(small.resize(image.size, Image.Resampling.NEAREST))
+    return to_pixels(small.resize(image.size, Image.Resampling.NEAREST))
 
 
-def _jpeg(pixels: Array, quality: float, _: Generator) -> Array:
+def jpeg(pixels: Array, quality: float, _: Generator) -> Array:
     buffer = io.BytesIO()
-    _to_image(pixels).save(buffer, "JPEG", quality=int(quality))
-    return _to_pixels(Image.open(buffer))
+    to_image(pixels).save(buffer, "JPEG", quality=int(quality))
+    return to_pixels(Image.open(buffer))
 
 
 _KINDS: dict[str, tuple[Callable[[Array, float, Generator], Array], tuple[float, ...]]] = {
-    "gaussian_noise": (_gaussian_noise, (0.03, 0.05, 0.07, 0.09, 0.12)),
-    "shot_noise": (_shot_noise, (400, 180, 90, 55, 32)),
-    "impulse_noise": (_impulse_noise, (0.01, 0.02, 0.035, 0.05, 0.08)),
+    "gaussian_noise": (gaussian_noise, (0.03, 0.05, 0.07, 0.09, 0.12)),
+    "shot_noise": (shot_noise, (400, 180, 90, 55, 32)),
+    "impulse_noise": (impulse_noise, (0.01, 0.02, 0.035, 0.05, 0.08)),
     "gaussian_blur": (_gaussian_blur, (0.012, 0.017, 0.022, 0.028, 0.036)),
     "motion_blur": (_motion_blur, (0.05, 0.08, 0.11, 0.15, 0.2)),
     "fog": (_fog, (0.25, 0.4, 0.52, 0.64, 0.76)),
     "snow": (_snow, (0.01, 0.025, 0.045, 0.07, 0.1)),
     "brightness": (_brightness, (0.07, 0.14, 0.21, 0.29, 0.38)),
-    "contrast": (_contrast, (0.7, 0.52, 0.38, 0.27, 0.17)),
+    "contrast": (contrast, (0.7, 0.52, 0.38, 0.27, 0.17)),
     "pixelate": (_pixelate, (0.85, 0.72, 0.6, 0.48, 0.36)),
-    "jpeg": (_jpeg, (60, 42, 28, 17, 9)),
+    "jpeg": (jpeg, (60, 42, 28, 17, 9)),
 }

@@ -18,6 +18,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from farfield._utils.arrays import Array
 from farfield._utils.forks import PILLOW_LOCK
 from farfield._utils.hashing import digest_bytes
+from farfield._utils.names import CIFAR_STRENGTHS
 from farfield.errors import InputError
 from farfield.features.data.files import MAX_IMAGE_BYTES, explaining, open_raw, opened
 from farfield.features.data.listing import Listing
@@ -131,9 +132,12 @@ def picture(listing: Listing, row: int, data: bytes, *, least_side: int | None =
         least_side=None if listing.corruption else least_side,
     )
     if listing.corruption:
+        from farfield.features.data.cifar_corruptions import corrupt_as_cifar
         from farfield.features.data.corruptions import corrupt
 
-        return corrupt(image, *listing.corruption, seed=listing.digests[row].tobytes())
+        kind, severity = listing.corruption
+        apply = corrupt_as_cifar if kind.startswith(CIFAR_STRENGTHS) else corrupt
+        return apply(image, kind.removeprefix(CIFAR_STRENGTHS), severity, listing.digests[row].tobytes())
     return image
 
 
