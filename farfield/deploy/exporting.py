@@ -124,7 +124,7 @@ def export(
             if isinstance(local.source, FactorySource):
                 local = _with_checked_probes(results, local)
             if weights or local.read_weights or not (local.source.pretrained or local.source.checkpoint):
-                local = _pack_weights(local, staged)
+                local = pack_weights(local, staged)
             project = Path(results.definition.folder).resolve() if results.definition else None
             backbone = local.replace(source=for_card(local.source, staged, destination.target, project))
         card = Card(
@@ -344,7 +344,7 @@ def _trained_weights(view: View, model: str) -> bytes:
     return view.load(Train, model, TRAIN).weights
 
 
-def _pack_weights(backbone: Backbone, folder: Path) -> Backbone:
+def pack_weights(backbone: Backbone, folder: Path) -> Backbone:
     """Write the weights and a factory's files into `folder`. Return the backbone that loads from there."""
     source, file = backbone.source, folder / WEIGHTS
     if backbone.read_weights:
@@ -359,10 +359,9 @@ def _pack_weights(backbone: Backbone, folder: Path) -> Backbone:
         network.save(str(folder / "backbone"))
         return backbone.replace(source=dataclasses.replace(source, name=str(folder / "backbone")))
     tensors = {name: tensor.clone() for name, tensor in plain_tensors(network.module.state_dict()).items()}
-    file.write_bytes(safetensors.torch.save(tensors))
-    source = dataclasses.replace(
-        source, checkpoint=str(file), weights=None
-    )  # the file holds that entry alone
+    if tensors:  # a factory's network may have none
+        file.write_bytes(safetensors.torch.save(tensors))
+        source = dataclasses.replace(source, checkpoint=str(file), weights=None)  # it holds that entry alone
     if source.folder:
         code = Path(source_file(source.name, source.folder))
         if code.parent == Path(source.folder):
