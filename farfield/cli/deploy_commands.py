@@ -1,5 +1,6 @@
 """The commands that export a detector, score images with it, and monitor a folder."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -99,6 +100,9 @@ def score(
     ] = None,
     other_checkpoint: Annotated[Path | None, Option(metavar="FILE", help="--checkpoint for OTHER.")] = None,
     trust_code: TrustCode = False,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="A Dask scheduler, whose workers score the images.")
+    ] = None,
 ) -> None:
     """Say of each image whether it is out of distribution."""
     from farfield.deploy import load_detector
@@ -115,25 +119,35 @@ def score(
         )
     exports = [(detector, checkpoint), (against, other_checkpoint)]
     detectors = [
-        load_detector(folder, checkpoint=weights, device=device, trust_code=trust_code)
+        load_detector(
+            folder, checkpoint=weights, device="cpu" if scheduler else device, trust_code=trust_code
+        )
         for folder, weights in exports
         if folder
     ]
     job = ScoringJob(detectors, images, skips=on_error == "skip")
-    if destination:
-        job.write(destination)
-        if as_json:
-            counts = list(vars(job.tally).items())
-            print_json({"file": str(output), **dict(counts if against else counts[:3])})
-        else:
-            say(f"Wrote {output}. {_summary(job.tally, detector, against)}")
+    cluster: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if scheduler:
+        from farfield.flows.score import on_cluster
+        from farfield.steps.core.workers import Compute
+
+        cluster = on_cluster(job, Compute(scheduler, device=device))
+    with cluster:
+        if destination:
+            job.write(destination)
+        records = [] if destination else list(job.records())
+    if destination and as_json:
+        counts = list(vars(job.tally).items())
+        print_json({"file": str(output), **dict(counts if against else counts[:3])})
+    elif destination:
+        say(f"Wrote {output}. {_summary(job.tally, detector, against)}")
     elif as_json:
-        print_json([for_json(record) for record in job.records()])
+        print_json([for_json(record) for record in records])
     elif against:
-        _print_changes(list(job.records()), detector, against)
+        _print_changes(records, detector, against)
         say(_summary(job.tally, detector, against))
     else:
-        _print_verdicts(list(job.records()))
+        _print_verdicts(records)
 
 
 def _summary(tally: "Tally", detector: Path, other: Path | None) -> str:

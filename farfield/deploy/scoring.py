@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,9 @@ log = logging.getLogger(__name__)
 
 Cell = str | float | bool | None
 Record = Mapping[str, Cell]
+Outcomes = list[Verdict | InputError]
+ScoreBlocks = Callable[[Iterable[Listing]], Generator[Outcomes, None, None]]
+"""Yields, for each block in order, the verdict or the error of each of its images."""
 
 _ROW_GROUP = 8192
 
@@ -77,13 +81,22 @@ class Tally:
 
 
 class ScoringJob:
-    """Scores images with one detector, or with two to compare them. `tally` counts what is done so far."""
+    """Scores images with one detector, or with two to compare them. `tally` counts what is done so far.
+
+    `scorers` has the function that scores for each detector. Those work in this process, unless replaced.
+    """
 
     def __init__(self, detectors: Sequence[Detector], images: Sequence[str], *, skips: bool) -> None:
-        self._detectors, self._skips = detectors, skips
+        self.detectors, self._skips = detectors, skips
         self._listings = [read_entries(images, item.backbone.decoding) for item in detectors]
+        count = sum(map(len, self.listings))
+        self.scorers: list[ScoreBlocks] = [functools.partial(_score_here, item, count) for item in detectors]
         self._compares = len(detectors) > 1
         self.tally = Tally()
+
+    @property
+    def listings(self) -> list[Listing]:
+        return self._listings[0]
 
     @property
     def columns(self) -> list[str]:
@@ -92,11 +105,11 @@ class ScoringJob:
     def records(self, journal: Journal | None = None) -> Generator[Record, None, None]:
         """Yield a record for each image, or with two detectors for each image on which they disagree."""
         with contextlib.ExitStack() as stack:
-            advance = stack.enter_context(tracking("score", sum(map(len, self._listings[0])), "images"))
+            advance = stack.enter_context(tracking("score", sum(map(len, self.listings)), "images"))
             streams = [
-                _score_listings(detector, listings, journal, None if number else advance)
-                for number, (detector, listings) in enumerate(
-                    zip(self._detectors, self._listings, strict=True)
+                _score_listings(detector, score, listings, journal, None if number else advance)
+                for number, (detector, score, listings) in enumerate(
+                    zip(self.detectors, self.scorers, self._listings, strict=True)
                 )
             ]
             for stream in streams:
@@ -116,7 +129,7 @@ class ScoringJob:
     def write(self, destination: Destination) -> None:
         """Stream the records into a file. An earlier attempt that did not finish is resumed."""
         file = destination.path.expanduser()
-        with open_journal(file, [detector.checksum for detector in self._detectors]) as journal:
+        with open_journal(file, [detector.checksum for detector in self.detectors]) as journal:
             if kept := len(journal):
                 log.info("Resuming %s, with %s kept.", file, pluralise(kept, "verdict"))
             with contextlib.closing(self.records(journal)) as records:
@@ -161,13 +174,21 @@ class _JournalledBlock:
         return [row for row in range(len(self.listing)) if row not in self.kept]
 
 
+def _score_here(detector: Detector, count: int, blocks: Iterable[Listing]) -> Generator[Outcomes, None, None]:
+    return detector.stream(map(undigested_images, blocks), count, dedicated=True)
+
+
 def _score_listings(
-    detector: Detector, listings: Sequence[Listing], journal: Journal | None, advance: Advance | None
+    detector: Detector,
+    score: ScoreBlocks,
+    listings: Sequence[Listing],
+    journal: Journal | None,
+    advance: Advance | None,
 ) -> Generator[ScoredImage, None, None]:
     """Yield a row for each image, in order. Those that the `journal` holds, unchanged, are not read again."""
     to_embed, to_report = itertools.tee(_blocks(listings, detector.block_size, detector.checksum, journal))
-    images = (undigested_images(block.listing.take(np.array(block.new_rows, np.int64))) for block in to_embed)
-    with contextlib.closing(detector.stream(images, sum(map(len, listings)), dedicated=True)) as stream:
+    new_images = (block.listing.take(np.array(block.new_rows, np.int64)) for block in to_embed)
+    with contextlib.closing(score(new_images)) as stream:
         for new_outcomes, block in zip(stream, to_report, strict=True):
             outcomes = dict(zip(block.new_rows, new_outcomes, strict=True))
             if journal is not None:

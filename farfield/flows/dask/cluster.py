@@ -1,14 +1,17 @@
 """Handing tasks to Dask, after checking that its workers can do them, and never waiting in vain."""
 
 import contextlib
+import functools
 import importlib.metadata
+import itertools
 import logging
 import math
 import queue
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,6 +37,7 @@ WORKER_SECONDS = 60
 QUEUED_WORKER_SECONDS = 3600
 _ASK_SECONDS = 2
 _CHECK_SECONDS = 300
+_ORDERED_CALLS_PER_THREAD = 4  # so that the other workers go on while one call is slow
 
 
 @dataclass(frozen=True)
@@ -64,14 +68,12 @@ class DaskWorkers(Workers):
         finished: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
         pending: dict[Future[Result], int] = {}
         waiting = list(enumerate(calls))[::-1]
-        resources = {"GPU": 1} if gpu and self.gpus else None
         try:
             while waiting or pending:
                 max_pending = 2 * self.watch()  # asked each time, since workers come and go
                 while waiting and len(pending) < max_pending:
                     number, call = waiting.pop()
-                    # Wrapped, or Dask would walk through the arguments in search of futures and tasks.
-                    future = self.client.submit(_Call(function, call), pure=False, resources=resources)
+                    future = self._submit(function, call, gpu)
                     pending[future] = number
                     future.add_done_callback(finished.put)
                 if self.stop.is_set():
@@ -84,6 +86,41 @@ class DaskWorkers(Workers):
         finally:
             for future in pending:
                 future.release()
+
+    def map_in_order(
+        self,
+        function: Callable[[*Arguments], Result],
+        calls: Iterable[tuple[*Arguments]],
+        *,
+        gpu: bool = False,
+    ) -> Generator[Result, None, None]:
+        """Yield each call's result, or raise its error, in order. `calls` is read only a little ahead."""
+        pending: deque[Future[Result]] = deque()
+        waiting = iter(calls)
+        try:
+            while True:
+                room = max(0, _ORDERED_CALLS_PER_THREAD * self.watch() - len(pending))
+                pending.extend(self._submit(function, call, gpu) for call in itertools.islice(waiting, room))
+                if not pending:
+                    return
+                finished = threading.Event()
+                pending[0].add_done_callback(functools.partial(_set, finished))
+                while not finished.wait(0.25):
+                    self.watch()
+                yield _result(pending.popleft())
+        finally:
+            for future in pending:
+                future.release()
+
+    def _submit(self, function: Callable[..., Result], call: tuple[Any, ...], gpu: bool) -> "Future[Result]":
+        resources = {"GPU": 1} if gpu and self.gpus else None
+        # Wrapped, or Dask would walk through the arguments in search of futures and tasks.
+        future: Future[Result] = self.client.submit(_Call(function, call), pure=False, resources=resources)
+        return future
+
+
+def _set(event: threading.Event, _future: object) -> None:
+    event.set()
 
 
 class _Call:
@@ -121,24 +158,40 @@ def open_context(run: Run) -> Iterator[tuple[RunContext, Lease]]:
 def open_workers(run: Run, lease: Lease) -> Iterator[DaskWorkers]:
     """Connect to the run's scheduler and check its workers, or else start a local cluster."""
     compute, plan = run.compute, run.plan()
+    if compute.scheduler:
+        problems = functools.partial(_access_problems, run.store, lease.path, _files(run))
+        with remote_workers(compute, problems) as workers:
+            yield workers
+        return
+    devices = find_gpus() if _wants_gpu(plan, compute) else []
+    if not devices and "cuda" in (compute.device, compute.sweep_device):
+        raise InputError("CUDA was asked for, but torch finds no GPU here. Try --device auto.")
+    modules = {module for job in plan.todo for module in job.step.imports()}
+    usable = usable_workers(plan, len(devices))
+    with _dask_logging(compute), local_cluster(compute, devices, modules, usable) as (client, gpus, watch):
+        yield DaskWorkers(client, gpus, watch)
+
+
+@contextlib.contextmanager
+def remote_workers(compute: Compute, find_problems: Callable[[], list[str]]) -> Iterator[DaskWorkers]:
+    """Connect to a scheduler, wait for a worker, and check the cluster. Each worker runs `find_problems`."""
+    assert compute.scheduler
+    with _dask_logging(compute), _connect(compute.scheduler) as client:
+        timeout = _worker_timeout(client)
+        with _holding_a_worker(client, timeout):
+            gpus = _check(client, compute, find_problems)
+        yield DaskWorkers(client, gpus, _Watcher(client, timeout, needs_gpu=bool(gpus)))
+
+
+@contextlib.contextmanager
+def _dask_logging(compute: Compute) -> Iterator[None]:
+    """Silence Dask's log, unless the run is verbose."""
     with contextlib.ExitStack() as stack:
         if not compute.verbose:
             dask_log = logging.getLogger("distributed")
             stack.callback(dask_log.setLevel, dask_log.level)
             dask_log.setLevel(logging.CRITICAL + 1)
-        if compute.scheduler:
-            client = stack.enter_context(_connect(compute.scheduler))
-            timeout = _worker_timeout(client)
-            gpus = check_cluster(client, run, lease, timeout)
-            watch: Callable[[], int] = _Watcher(client, timeout, needs_gpu=bool(gpus))
-        else:
-            devices = find_gpus() if _wants_gpu(plan, compute) else []
-            if not devices and "cuda" in (compute.device, compute.sweep_device):
-                raise InputError("CUDA was asked for, but torch finds no GPU here. Try --device auto.")
-            modules = {module for job in plan.todo for module in job.step.imports()}
-            usable = usable_workers(plan, len(devices))
-            client, gpus, watch = stack.enter_context(local_cluster(compute, devices, modules, usable))
-        yield DaskWorkers(client, gpus, watch)
+        yield
 
 
 def _wants_gpu(plan: Plan, compute: Compute) -> bool:
@@ -198,12 +251,6 @@ class _Watcher:
         return []
 
 
-def check_cluster(client: Client, run: Run, lease: Lease, timeout: float) -> int:
-    """Wait for a worker, check that the cluster can do the run, and count the GPUs that it will use."""
-    with _holding_a_worker(client, timeout):
-        return _check(client, run, lease)
-
-
 @contextlib.contextmanager
 def _holding_a_worker(client: Client, timeout: float) -> Iterator[None]:
     """Keep a task waiting, since an adaptive cluster starts and keeps workers only while it has tasks."""
@@ -223,7 +270,9 @@ def _holding_a_worker(client: Client, timeout: float) -> Iterator[None]:
         placeholder.release()
 
 
-def _check(client: Client, run: Run, lease: Lease) -> int:
+def _check(client: Client, compute: Compute, find_problems: Callable[[], list[str]]) -> int:
+    """Check that the cluster can do the work, and count the GPUs that it will use."""
+
     def installed() -> str | None:  # nested, so that it travels by value to where farfield may be missing
         import importlib.metadata
 
@@ -233,7 +282,7 @@ def _check(client: Client, run: Run, lease: Lease) -> int:
         except ImportError:
             return None
 
-    compute, ours = run.compute, importlib.metadata.version("farfield")
+    ours = importlib.metadata.version("farfield")
     versions = {"the scheduler": client.run_on_scheduler(installed), **client.run(installed)}
     problems = [
         f"{host} has {f'farfield {reply}' if reply else 'no farfield'}; install {ours}"
@@ -243,7 +292,7 @@ def _check(client: Client, run: Run, lease: Lease) -> int:
     workers = client.scheduler_info(n_workers=-1)["workers"]
     with_gpu = [address for address, worker in workers.items() if worker["resources"].get("GPU")]
     if not problems:
-        needs = client.run(_access_problems, run.store, lease.path, _files(run))
+        needs = client.run(find_problems)
         problems = [f"{host} {problem}" for host, reply in needs.items() for problem in reply]
         for device in {compute.device, compute.sweep_device} & {"cuda", "mps"}:
             able = client.run(_has_device, device, workers=with_gpu or None)
@@ -266,13 +315,18 @@ def _access_problems(store: Store, lease: str, files: list[str]) -> list[str]:
         problems = [] if store.backend.exists(lease) else [f"does not see the store {store.location}"]
     except Exception as error:
         problems = [f"cannot reach the store: {explain(error)}"]
+    return problems + file_problems(files)
+
+
+def file_problems(files: Sequence[str]) -> list[str]:
+    """Name, on a worker, the first of these files that it cannot read."""
     for file in files:
         try:
             if not Path(file).is_dir():
                 open_raw(file).close()
         except Exception:
-            return [*problems, f"cannot read {file}; the data must have the same path on every machine"]
-    return problems
+            return [f"cannot read {file}; the data must have the same path on every machine"]
+    return []
 
 
 def _has_device(device: str) -> bool:
