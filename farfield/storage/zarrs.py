@@ -6,8 +6,6 @@ atomically nor sync.
 
 import asyncio
 import dataclasses
-
-
 import json
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping

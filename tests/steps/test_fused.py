@@ -14,7 +14,7 @@ from farfield.study import load_study
 from reference import features, plain_fused
 from support import TINY, Study, cli, embedding_study, image_study, write_images
 
-COMPARING = {"selection", "recommend"}
+COMPARING = {"shortlist", "selection", "recommend"}
 
 
 def keys(results):
