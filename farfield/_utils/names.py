@@ -6,6 +6,9 @@ VARIANTS = ("md", "rmd", "mmd")
 FUSED = "fused"
 """The detector that a model's `fuse` adds."""
 
+FEW_SHOT = "few_shot"
+"""The detector that known outliers add."""
+
 TRIMMED = "_trimmed"
 """Ends the name of a detector that is fitted without train's stray rows."""
 

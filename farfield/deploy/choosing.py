@@ -10,7 +10,7 @@ import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_bytes
-from farfield._utils.names import CALIBRATION, FUSED, TRAIN, VAL, VARIANTS, beta_name
+from farfield._utils.names import CALIBRATION, FEW_SHOT, FUSED, TRAIN, VAL, VARIANTS, beta_name
 from farfield.detectors.recommendation import Candidate, choose, halves
 from farfield.detectors.registry import RIVALS
 from farfield.errors import InputError, NotComputedError, pluralise, require_known
@@ -29,6 +29,7 @@ from farfield.steps.tuning import Tune
 from farfield.study.summary import TrimmedFrom
 
 HALF_OF_VAL = "the half of val"
+_IN_ONNX = "md, rmd, mmd, fused and few_shot"
 
 log = logging.getLogger(__name__)
 
@@ -63,9 +64,9 @@ def choose_and_calibrate(
         view.entry(Score, candidate.model, CALIBRATION, beta_name(0)) for candidate in candidates
     )
     tuned = any(view.entry(Tune, item.model, None, origin_of(view, item).detector) for item in candidates)
-    # `fused` too has used the half to choose on, for its scales.
-    fused = view.summary.kinds.get(candidates[0].detector) == FUSED
-    splits = (several or tuned or fused) and not has_calibration_set
+    # `fused` and `few_shot` too have used the half to choose on, for their scales.
+    scaled = view.summary.kinds.get(candidates[0].detector) in (FUSED, FEW_SHOT)
+    splits = (several or tuned or scaled) and not has_calibration_set
 
     @functools.lru_cache(maxsize=256)
     def stored(model: str, dataset: str, rival: str | None, beta: float | None) -> dict[str | None, Array]:
@@ -91,7 +92,12 @@ def choose_and_calibrate(
 
     chosen = candidates[0]
     if len(candidates) > 1 and any(both_sides(candidate)[1] for candidate in candidates):
-        chosen = choose(candidates, both_sides, results.metric)
+        chosen = choose(
+            candidates,
+            both_sides,
+            results.metric,
+            FEW_SHOT if view.summary.kinds.get(FEW_SHOT) == FEW_SHOT else None,
+        )
     elif len(candidates) > 1:
         judged = [view.find(Accuracy, candidate.model, VAL) for candidate in candidates]
         chosen = candidates[
@@ -108,7 +114,7 @@ def choose_and_calibrate(
     rows = rows[~is_copy]
     if has_calibration_set:
         source = "the calibration set"
-    elif fused and len(candidates) == 1:
+    elif scaled and not several:
         source = f"{HALF_OF_VAL} that did not set its scales"
     elif splits:
         source = f"{HALF_OF_VAL} that the choice did not see"
@@ -186,7 +192,11 @@ def _without_strays(view: View, candidates: list[Candidate]) -> list[Candidate]:
 def _fitted_strays(view: View, candidate: Candidate) -> int:
     """Count the stray train rows that a detector was fitted on."""
     strays = view.find(FindStrays, candidate.model, TRAIN)
-    if not strays or origin_of(view, candidate) != candidate:
+    if (
+        not strays
+        or origin_of(view, candidate) != candidate
+        or view.summary.kinds.get(candidate.detector) == FEW_SHOT
+    ):
         return 0
     rival = RIVALS.get(view.summary.kinds.get(candidate.detector, ""))
     if rival and not rival.needs.train and view.load(Head, candidate.model).source != LINEAR_PROBE:
@@ -224,27 +234,33 @@ def _convertible(view: View, candidates: list[Candidate]) -> list[Candidate]:
         )
     kinds = view.summary.kinds
     kept = [
-        item for item in on_networks if item.beta is not None or kinds[item.detector] in (*VARIANTS, FUSED)
+        item
+        for item in on_networks
+        if item.beta is not None or kinds[item.detector] in (*VARIANTS, FUSED, FEW_SHOT)
     ]
     if not kept:
-        raise InputError(
-            f"{on_networks[0].detector} cannot be converted to ONNX. md, rmd, mmd and fused can."
-        )
+        raise InputError(f"{on_networks[0].detector} cannot be converted to ONNX. {_IN_ONNX} can.")
     if len(kept) < len(candidates):
-        log.info("Choosing only among what ONNX can hold: md, rmd, mmd and fused, on models with a network.")
+        log.info("Choosing only among what ONNX can hold: %s, on models with a network.", _IN_ONNX)
     return kept
 
 
-def _unmeasured_choice(view: View, model: str, detector: str | None, beta: float | None) -> Candidate:
-    """Choose without OOD sets: what was asked for, or else `fused`, or else `md` at beta = 1.
+def default_detector(view: View, model: str) -> Candidate:
+    """Return `fused` if the model has it, or else `md` at beta = 1. Either is trimmed if train has strays."""
+    names = [TrimmedFrom(FUSED, None).trimmed_name, FUSED, TrimmedFrom("md", 1.0).trimmed_name]
+    found = (Candidate(model, name, None) for name in names if view.has_detector(model, name))
+    return next(found, Candidate(model, "md", 1.0))
 
-    The last two are trimmed if train has strays.
-    """
-    kinds = view.summary.kinds
+
+def _unmeasured_choice(view: View, model: str, detector: str | None, beta: float | None) -> Candidate:
+    """Choose without OOD sets: what was asked for, or else `few_shot`, or else the default detector."""
     if detector is None and beta is None:
-        defaults = [TrimmedFrom(FUSED, None).trimmed_name, FUSED, TrimmedFrom("md", 1.0).trimmed_name]
-        detector = next((name for name in defaults if view.find(ScoreRival, model, VAL, name)), None)
-    if detector and detector in kinds:
+        return (
+            Candidate(model, FEW_SHOT, None)
+            if view.has_detector(model, FEW_SHOT)
+            else default_detector(view, model)
+        )
+    if detector and detector in view.summary.kinds:
         return Candidate(model, detector, None)
     return Candidate(model, detector or "md", 1.0 if beta is None else beta)
 

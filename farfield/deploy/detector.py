@@ -24,6 +24,7 @@ from farfield._utils.progress import tracking
 from farfield.deploy.folder import checksum_of, locate_source, read_folder, refuse_code, with_prefix
 from farfield.detectors.fusion import Fusion, layer_distances
 from farfield.detectors.gaussians import Gaussians, Scorer
+from farfield.detectors.outlier_probe import OutlierProbe
 from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold
 from farfield.features.backbone import Backbone
@@ -299,6 +300,8 @@ class Detector:
             scores = self._fusion.scores(list(map(layer_distances, self._fits, layers)))
         else:
             scores = self._rival(rows, logits)
+        if probe := self._probe:
+            scores = probe.scores(rows, scores)
         columns = scores.tolist(), self.threshold.p_values(scores).tolist(), distances.nearest.tolist()
         # `not >=` also flags a NaN, which a network may give for a bizarre input.
         return [
@@ -316,7 +319,7 @@ class Detector:
     def module(self, *, backbone: bool = True) -> "DetectorModule":
         """Build a torch module that gives scores (N,), and has a `threshold` buffer.
 
-        The Mahalanobis detectors and `fused` are differentiable. The rivals are not.
+        The Mahalanobis detectors, `fused` and `few_shot` are differentiable. The rivals are not.
 
         Parameters
         ----------
@@ -324,17 +327,26 @@ class Detector:
             With it, the module takes preprocessed images (N, C, H, W). Without it, it takes embeddings
             (N, d), and for `fused` the inner layer's rows as a second argument.
         """
-        from farfield.deploy.module import DetectorModule, FusedScore, MahalanobisScore, RivalScore
+        from farfield.deploy.module import (
+            DetectorModule,
+            FewShotScore,
+            FusedScore,
+            MahalanobisScore,
+            RivalScore,
+        )
         from farfield.features.networks.network import Embedder
 
         embedder = Embedder(self.load_network(), self.backbone.features) if backbone else None
-        scorer: MahalanobisScore | FusedScore | RivalScore
+        scorer: MahalanobisScore | FusedScore | FewShotScore | RivalScore
         if self.card.kind == FUSED:
             scorer = FusedScore(self._fits, self._fusion)
         elif self.card.kind in VARIANTS:
             scorer = MahalanobisScore(self.card.kind, self._fits[0], self._whitening)
         else:
             scorer = RivalScore(lambda rows: self._rival(rows, None))
+        if probe := self._probe:
+            assert not isinstance(scorer, RivalScore)
+            scorer = FewShotScore(scorer, probe)
         rebuild = functools.partial(self.module, backbone=backbone)
         precision = self.backbone.identity.precision if backbone else "float32"
         return DetectorModule(embedder, scorer, self.card.threshold, rebuild, precision)
@@ -357,6 +369,12 @@ class Detector:
     @property
     def _fusion(self) -> Fusion:
         return Fusion(**with_prefix("fusion", self._arrays))
+
+    @property
+    def _probe(self) -> OutlierProbe | None:
+        """Return what `few_shot` adds to the detector of its card's `kind`."""
+        arrays = with_prefix("probe", self._arrays)
+        return OutlierProbe(**arrays) if arrays else None
 
     def _rival(self, rows: Array, logits: ArrayLike | None) -> Array:
         if self._rival_scores is None:

@@ -9,18 +9,16 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 
 from farfield._utils.arrays import Array
-from farfield._utils.names import FUSED, INNER_LAYER, LAST_LAYER, PLAIN, TRAIN, VAL, beta_name
+from farfield._utils.names import FUSED, INNER_LAYER, TRAIN, VAL
 from farfield._utils.plugins import source_file
 from farfield.deploy.choosing import HALF_OF_VAL, Calibration, choose_and_calibrate, origin_of
+from farfield.deploy.contents import detector_contents
 from farfield.deploy.detector import Detector
-from farfield.deploy.folder import ONNX, Card, add_prefix, checksum_of, for_card, remember_paths, write_folder
-from farfield.detectors.recommendation import Candidate
-from farfield.detectors.registry import RIVALS
+from farfield.deploy.folder import ONNX, Card, checksum_of, for_card, remember_paths, write_folder
 from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold, TooFewSamplesError
 from farfield.features.backbone import Backbone, stored_decoding
@@ -32,13 +30,8 @@ from farfield.query.results import output_destination
 from farfield.query.same_study import InputDigests
 from farfield.query.view import View
 from farfield.steps.embedding.recognition import agreeing_embeddings
-from farfield.steps.fits import Fit, StoredFit
-from farfield.steps.fused import FitLayer, FusedScales, fused_part
-from farfield.steps.heads import Head
 from farfield.steps.networks import Resolve
-from farfield.steps.rivals import FitRival, LogitOffset, ScoreRival, blocks_with_logits
 from farfield.steps.training import WEIGHTS, Train
-from farfield.steps.trimmed import Trim
 from farfield.study import Study, StudyLike
 from farfield.study.inputs import scan_inputs
 from farfield.study.ownership import is_file_of, recorded_owner
@@ -115,8 +108,8 @@ def export(
                 "All of val recommends %s. This choice saw only half of it, and differs.", advised.choice
             )
 
-    is_fused = results.view.summary.kinds.get(chosen.detector) == FUSED
-    fields, arrays = _fused(results.view, chosen) if is_fused else _fitted(results, chosen)
+    fields, arrays = detector_contents(results.view, chosen)
+    is_fused = fields["kind"] == FUSED
     with writing(destination) as (staged,), _as_os_errors():
         staged.mkdir()
         local = backbone = _backbone(results, chosen.model, with_inner_layer=is_fused)
@@ -239,77 +232,6 @@ def embed_image(results: Results, model: str, image: str, device: str) -> Array:
     if embedded.unreadable:
         raise embedded.unreadable[0]
     return embedded.layers[0]
-
-
-def _fitted(results: Results, chosen: Candidate) -> tuple[dict[str, Any], dict[str, Array]]:
-    """Collect the card's fields and arrays. A rival gets the fit at beta 0 too, to name the nearest class."""
-    view = results.view
-    fits: dict[str, StoredFit | None] = {"gaussians": view.plain_fit(chosen.model), "whitening": None}
-    fields: dict[str, Any] = {"kind": chosen.detector, "arguments": {}}
-    arrays: dict[str, Array] = {}
-    origin = origin_of(view, chosen)
-    if origin != chosen and origin.beta is not None:
-        fields["kind"] = origin.detector
-        fits = {
-            "gaussians": view.load(Fit, chosen.model, TRAIN, chosen.detector),
-            "whitening": view.find(Fit, chosen.model, TRAIN, f"{chosen.detector} {PLAIN}"),
-        }
-    elif chosen.beta is not None:
-        fits = {
-            "gaussians": view.load(Fit, chosen.model, TRAIN, beta_name(chosen.beta)),
-            "whitening": view.find(Fit, chosen.model, TRAIN, PLAIN),
-        }
-    else:
-        kind = view.summary.kinds[chosen.detector]
-        needs, scores = RIVALS[kind].needs, view.load(ScoreRival, chosen.model, VAL, chosen.detector)
-        fields = {"kind": kind, "arguments": scores.arguments}
-        if needs.positive_logits:
-            _refuse_inverted(view, chosen)
-        if needs.logits:
-            head = view.find(Head, chosen.model, None, chosen.detector) or view.load(Head, chosen.model)
-            arrays |= add_prefix("head", {"weight": head.weight, "bias": head.bias, "columns": head.columns})
-        if needs.fits_train:
-            arrays |= add_prefix(
-                "state", view.load(FitRival, chosen.model, TRAIN, chosen.detector).state or {}
-            )
-        if needs.searches_train:
-            train = (
-                view.embedding(chosen.model, TRAIN)
-                if origin == chosen
-                else view.load(Trim, chosen.model, TRAIN)
-            )
-            arrays["bank"] = train.values[:]
-    for name, fit in fits.items():
-        fields[name] = fit and fit.record()
-        arrays |= add_prefix(name, vars(fit.gaussians)) if fit else {}
-    return fields, arrays
-
-
-def _refuse_inverted(view: View, chosen: Candidate) -> None:
-    """Raise `InputError` if a run fitted a rival to negative top logits as they were."""
-    from farfield.detectors.rivals.base import logit_offset
-
-    if any(entry.model == chosen.model for entry in LogitOffset.entries(view.catalog)):
-        return
-    if logit_offset(blocks_with_logits(view.embedding(chosen.model, VAL), view.load(Head, chosen.model))):
-        raise InputError(
-            f"The top logits of {chosen.model} are negative, which inverted {chosen.detector} in this run. "
-            "Run the study again."
-        )
-
-
-def _fused(view: View, chosen: Candidate) -> tuple[dict[str, Any], dict[str, Array]]:
-    """Collect the card's fields and the arrays of a fused detector."""
-    model, part = chosen.model, functools.partial(fused_part, chosen.detector)
-    last = view.load(FitLayer, model, TRAIN, part(LAST_LAYER))
-    fields: dict[str, Any] = {"kind": FUSED, "arguments": {}, "gaussians": last.scalars, "whitening": None}
-    arrays = add_prefix("gaussians", last.matrices) | add_prefix(
-        "fusion", vars(view.load(FusedScales, model, VAL, part(None)).fusion)
-    )
-    if inner := view.find(FitLayer, model, TRAIN, part(INNER_LAYER)):
-        fields["inner"] = inner.scalars
-        arrays |= add_prefix("inner", inner.matrices)
-    return fields, arrays
 
 
 def _backbone(results: Results, model: str, *, with_inner_layer: bool) -> Backbone | None:

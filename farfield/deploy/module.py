@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from farfield._utils.arrays import Array, squared_norms
 from farfield.detectors.fusion import Fusion
 from farfield.detectors.gaussians import Gaussians
+from farfield.detectors.outlier_probe import GAIN, ONSET, SHARPNESS, OutlierProbe
 from farfield.errors import InputError
 from farfield.features.extraction.devices import computing_in
 
@@ -134,6 +135,34 @@ class FusedScore(nn.Module):
 
     def nearest_class(self, rows: Tensor) -> Tensor:
         return self._scorers[0].nearest_class(rows)
+
+
+class FewShotScore(nn.Module):
+    """Adds the probe of `few_shot` to its base's scores, as `OutlierProbe.scores` does in NumPy."""
+
+    direction: Tensor
+    medians: Tensor
+    weights: Tensor
+
+    def __init__(self, base: MahalanobisScore | FusedScore, probe: OutlierProbe) -> None:
+        super().__init__()
+        self.base = base
+        for name, values in vars(probe).items():
+            self.register_buffer(name, torch.tensor(values))
+
+    def forward(self, *layers: Tensor) -> Tensor:
+        rows = layers[0].to(self.direction.dtype)
+        norms = rows.norm(dim=1, keepdim=True)
+        probed = (rows / torch.where(norms > 0, norms, 1.0) * self.direction).sum(1)
+        of_base, of_probe = (
+            (torch.stack([-self.base(*layers), probed], 1) - self.medians) * self.weights
+        ).unbind(1)
+        excess = SHARPNESS * (of_probe - ONSET)
+        softplus = (excess + excess.abs()) / 2 + (1 + (-excess.abs()).exp()).log()  # ONNX has none in float64
+        return -of_base - GAIN * softplus / SHARPNESS
+
+    def nearest_class(self, rows: Tensor) -> Tensor:
+        return self.base.nearest_class(rows)
 
 
 class RivalScore(nn.Module):

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from farfield._utils.arrays import Array, spans
 from farfield.deploy.detector import Detector, Verdict
-from farfield.deploy.module import FusedScore, MahalanobisScore
+from farfield.deploy.module import FewShotScore, FusedScore, MahalanobisScore
 from farfield.errors import InputError, explain
 from farfield.features.data.options import Decoding
 from farfield.features.data.reader import read_dataset
@@ -141,7 +141,7 @@ class PixelsToVerdicts(nn.Module):
     def __init__(self, detector: Detector, normalise: "Normalise") -> None:
         super().__init__()
         module, scores = detector.module(), detector.threshold.scores
-        assert module.embedder and isinstance(module.scorer, MahalanobisScore | FusedScore)
+        assert module.embedder and isinstance(module.scorer, MahalanobisScore | FusedScore | FewShotScore)
         self.normalise, self.embedder, self.scorer = normalise, module.embedder, module.scorer
         self._has_classes = bool(detector.card.classes)
         self.register_buffer("threshold", module.threshold)

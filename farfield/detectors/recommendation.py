@@ -16,6 +16,7 @@ from farfield._utils.arrays import Array
 from farfield.evaluation.ood import BOOTSTRAPPED, Resampled, ood_metrics, replicate_metrics
 
 CANDIDATE = ["model", "detector", "beta"]
+_CLEAR_MARGIN = 0.02  # of FPR. `few_shot` may cost this much on outliers unlike its examples
 
 Replicates = Callable[[int], Array]
 """Gives the bootstrap replicates of the FPR in a row of the metrics, by that row's position."""
@@ -51,11 +52,14 @@ class Choice:
     """The rows of a beta that has a lower mean FPR, but was passed over for lack of evidence."""
 
 
-def recommend(metrics: pd.DataFrame, metric: str, replicates: Replicates) -> Choice:
+def recommend(
+    metrics: pd.DataFrame, metric: str, replicates: Replicates, preferred: str | None = None
+) -> Choice:
     """Choose among the candidates that were measured on every OOD set of `metrics`.
 
     The default is the best of those at beta = 1 or without a beta. Another beta replaces it only if it wins
-    beyond sampling noise on sets that had no part in choosing it.
+    beyond sampling noise on sets that had no part in choosing it. The detector `preferred` has learnt of
+    outliers that these sets do not measure, so it gives way only to one that is clearly better.
     """
     numbered = metrics.assign(position=np.arange(len(metrics)), beta=metrics["beta"].fillna(1))
     positions = numbered.pivot_table("position", CANDIDATE, "dataset", sort=False).dropna()
@@ -65,6 +69,7 @@ def recommend(metrics: pd.DataFrame, metric: str, replicates: Replicates) -> Cho
         fpr=metrics[metric].to_numpy(float)[rows],
         auroc=metrics["auroc"].to_numpy(float)[rows],
         from_one=np.abs(positions.index.get_level_values("beta").to_numpy(float) - 1),
+        is_preferred=np.asarray(positions.index.get_level_values("detector") == preferred),
         replicates=replicates,
     )
     sets = np.arange(rows.shape[1])
@@ -85,6 +90,7 @@ class _Evidence:
     fpr: Array
     auroc: Array
     from_one: Array
+    is_preferred: Array
     replicates: Replicates
 
     def lowest(self, sets: Array) -> int:
@@ -97,6 +103,15 @@ class _Evidence:
         return int(ranking[np.argmax(self.from_one[ranking] == 0)])  # the lowest of all, if none is at 1
 
     def choose(self, sets: Array) -> int:
+        """Pick the best preferred candidate, unless there is none or `best` beats it by a clear margin."""
+        best, ranking = self.best(sets), self._ranking(sets)
+        if not self.is_preferred.any():
+            return best
+        preferred = int(ranking[np.argmax(self.is_preferred[ranking])])
+        gain = self._gain(self.rows[preferred, sets], self.rows[best, sets])
+        return best if np.quantile(gain, 0.025) > _CLEAR_MARGIN else preferred
+
+    def best(self, sets: Array) -> int:
         """Pick the candidate of lowest FPR if it beats the default significantly, or else the default."""
         lowest, default = self.lowest(sets), self.default(sets)
         if lowest == default:
@@ -143,6 +158,7 @@ def choose(
     candidates: Sequence[Candidate],
     scores: Callable[[Candidate], tuple[Array, Mapping[str, Array]]],
     metric: str,
+    preferred: str | None = None,
 ) -> Candidate:
     """Apply `recommend` to raw scores, and return the chosen candidate.
 
@@ -165,4 +181,4 @@ def choose(
         sides = Resampled.of(id_scores, is_id=True), Resampled.of(ood_scores[dataset], is_id=False)
         return np.asarray(replicate_metrics(*sides)[BOOTSTRAPPED.index(metric)])
 
-    return candidates[int(metrics["number"].iloc[recommend(metrics, metric, replicates).rows[0]])]
+    return candidates[int(metrics["number"].iloc[recommend(metrics, metric, replicates, preferred).rows[0]])]

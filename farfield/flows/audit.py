@@ -30,7 +30,7 @@ from farfield.storage.store import Store
 from farfield.study import load_study
 from farfield.study.entries import EntryLike, read_single_embedding
 from farfield.study.loading import validate
-from farfield.study.sets import StudySet
+from farfield.study.sets import EmbeddingSet, StudySet
 from farfield.writing import Destination, input_paths, writing
 from farfield.writing.kinds import ISSUES, PAGE
 from farfield.writing.tables import TABLE_FORMATS, write_table
@@ -143,7 +143,17 @@ def run_audit(options: AuditOptions, compute: Compute) -> "Audit":
     if subject.destination and subject.destination.kind is PAGE:
         from farfield.report.audit_page import write_audit_page
 
-        write_audit_page(found, subject.name, subject.destination, listings, pictures=options.pictures)
+        files = {
+            name: item.file.path for name, item in subject.given.items() if isinstance(item, EmbeddingSet)
+        }
+        # Arrays were in temporary files, which no review could name.
+        sources: dict[str, Listing | str] = {
+            name: path for name, path in files.items() if Path(path).exists()
+        }
+        store = subject.store.location
+        write_audit_page(
+            found, subject.name, subject.destination, sources | listings, store, pictures=options.pictures
+        )
     elif subject.destination:
         _write_flagged(found.flagged, subject.destination)
     return found

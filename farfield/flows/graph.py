@@ -10,6 +10,7 @@ from farfield.steps.core.graph import Graph
 from farfield.steps.datasets import IndexedSets, add_indexes
 from farfield.steps.descriptions import describe_model, describe_waiting
 from farfield.steps.embedding.models import add_network_model
+from farfield.steps.few_shot import add_few_shot
 from farfield.steps.fits import add_fits
 from farfield.steps.fused import add_fused_scores, with_inner_layer
 from farfield.steps.geometry import add_ablations, add_geometry
@@ -80,10 +81,10 @@ def add_analysis(model: ModelGraph) -> None:
     plugins, fused = add_plugins(model, entries, head), {}
     if layered := with_inner_layer(model):  # resolve -> embed the inner layer
         fused[FUSED] = add_fused_scores(layered)  # fused_fit -> fused_scales -> rival_score
-    trimmed = add_trimmed(
-        layered or model, scores, rivals | fused, entries, head
-    )  # strays -> shortlist -> trim
-    for name, rival_scores in (rivals | plugins | fused | trimmed).items():
+    # strays -> shortlist -> trim -> fit -> rival_score
+    trimmed, default = add_trimmed(layered or model, scores, rivals | fused, entries, head)
+    few_shot = add_few_shot(model, default)  # few_shot_fit -> rival_score
+    for name, rival_scores in (rivals | plugins | fused | trimmed | few_shot).items():
         add_metrics(model, rival_scores, name)
     add_leak_checks(model)  # twins
 

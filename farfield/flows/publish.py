@@ -109,7 +109,7 @@ def summarise(inputs: StudyInputs) -> StudySummary:
             if model.training
         },
         datasets=datasets,
-        detectors={rival.name: rival.detector for rival in study.rivals} | study.fused,
+        detectors={rival.name: rival.detector for rival in study.rivals} | study.fused | study.few_shot,
         notes=list(inputs.notes),
         readings=tuple(inputs.readings),
         reviews=inputs.reviews_digest,

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from farfield._utils.arrays import Array, as_rows
 from farfield._utils.hashing import DIGEST_BYTES
-from farfield._utils.names import FUSED, INNER_LAYER, TRAIN, VAL, VARIANTS, beta_name
+from farfield._utils.names import FEW_SHOT, FUSED, INNER_LAYER, TRAIN, VAL, VARIANTS, beta_name
 from farfield.errors import InputError, NotComputedError, UnknownNameError, abbreviate, require_known
 from farfield.geometry.neighbours import nearest_in_blocks
 from farfield.geometry.radial import radial_map
@@ -112,6 +112,10 @@ def scores(view: View, model: str, dataset: str, detector: str | None) -> xr.Dat
     if detector not in view.summary.detectors and not view.entry(ScoreRival, model, VAL, detector):
         raise NotComputedError(
             f"{model} has no {detector}: its train set has no strays, or another detector is better."
+        )
+    if view.summary.kinds[detector] == FEW_SHOT and not view.entry(ScoreRival, model, VAL, detector):
+        raise NotComputedError(
+            f"{model} has no known outliers, which few_shot learns from. Mark some as `out`."
         )
     is_fused = view.summary.kinds[detector] == FUSED
     if (

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from farfield._utils.names import FUSED, VAL
+from farfield._utils.names import FEW_SHOT, FUSED
 from farfield.errors import pluralise
 from farfield.query.view import View
 from farfield.steps.comparison import Advice, Recommend, Selection
 from farfield.steps.metrics import IdOnly, Metrics
-from farfield.steps.rivals import ScoreRival
 
 _UNMEASURED = "The study has no OOD set, so the detection rate was not measured."
 _EVIDENCE = {
+    FEW_SHOT: "few_shot has learnt from your known outliers, and loses little on others.",
     FUSED: "Of the rules that need no OOD data, fused did best in farfield's own studies, mostly on far OOD.",
     "md": "In farfield's own studies beta 1 beat beta 0, and `fuse: true` on a model did better on far OOD.",
 }
@@ -93,7 +93,11 @@ def recommendation(view: View) -> Recommendation:
         )
     else:
         basis = "The figure is optimistic, since the only OOD set both chose it and measured it."
-    if other := recommended.unproven:
+    if _named(view, advice)[1] == FEW_SHOT:
+        basis += (
+            " It has learnt from your known outliers, and no other detector is clearly better on these sets."
+        )
+    elif other := recommended.unproven:
         basis += (
             f" {describe_choice(*_named(view, other))} has {other['in_sample']:.3f}, but the evidence "
             "does not tell the two apart."
@@ -102,10 +106,10 @@ def recommendation(view: View) -> Recommendation:
 
 
 def _without_ood_sets(view: View, most_accurate: set[str]) -> Recommendation:
-    """Recommend the most accurate backbone, with the fused detector if it has one, or else `md`."""
+    """Recommend the most accurate backbone, with `few_shot` or `fused` if it has one, or else `md`."""
     models = IdOnly.entries(view.catalog)
     model = next(str(entry.model) for entry in models if entry.key in most_accurate)
-    detector = FUSED if view.find(ScoreRival, model, VAL, FUSED) else "md"
+    detector = next((name for name in (FEW_SHOT, FUSED) if view.has_detector(model, name)), "md")
     distinct = len({entry.key for entry in models})
     why = "No backbone is more accurate on val. " if len(most_accurate) < distinct else ""
     basis = f"{why}{_UNMEASURED} {_EVIDENCE[detector]} {_SPREAD}"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from farfield._utils.names import FPR_MEANINGS, FUSED, SELECTORS, TRAIN, VAL
+from farfield._utils.names import FEW_SHOT, FPR_MEANINGS, FUSED, SELECTORS, TRAIN, VAL
 from farfield._utils.notes import MINOR, SERIOUS, by_urgency
 from farfield.detectors.recommendation import CANDIDATE, shared_sets
 from farfield.detectors.registry import DEFAULT_RIVALS
@@ -82,12 +82,13 @@ def headline_table(results: Results) -> pd.DataFrame:
         "md, beta 1": md[md["beta"] == 1],
         "rmd, beta 1": metrics[(metrics["detector"] == "rmd") & (metrics["beta"] == 1)],
         FUSED: rivals[rivals["detector"] == FUSED],
+        FEW_SHOT: rivals[rivals["detector"] == FEW_SHOT],
         "md, oracle (bound)": best_rows(md, ["model", "dataset"], metric),
     }
     means = {name: rows.groupby("model")[metric].mean() for name, rows in columns.items() if len(rows)}
     table = pd.DataFrame(means).map("{:.3f}".format, na_action="ignore")
     others = (
-        rivals[~rivals["detector"].isin([FUSED, *(results.view.summary.trimmed or ())])]
+        rivals[~rivals["detector"].isin([FUSED, FEW_SHOT, *(results.view.summary.trimmed or ())])]
         .groupby(["model", "detector"], as_index=False, sort=False)[[metric]]
         .mean()
     )
@@ -298,7 +299,7 @@ def _absent_rivals(results: Results) -> Iterator[str]:
     """Say why a detector that the study asked for has no scores for some models."""
     view, absent = results.view, dict[tuple[str, str], list[str]]()
     for name, kind in view.summary.detectors.items():
-        if name in DEFAULT_RIVALS or kind == FUSED:
+        if name in DEFAULT_RIVALS or kind in (FUSED, FEW_SHOT):
             continue
         for model in results.ranking()["model"]:
             if not view.entry(ScoreRival, model, VAL, name):

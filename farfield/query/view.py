@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from farfield._utils.names import PLAIN, TRAIN, beta_name
+from farfield._utils.names import PLAIN, TRAIN, VAL, beta_name
 from farfield.errors import NotComputedError, require_known
 from farfield.steps.core.base import Loaded, Ref, Step, label
 from farfield.steps.core.outputs import Output
@@ -14,6 +14,7 @@ from farfield.steps.datasets import Index, RowIndex
 from farfield.steps.embedding.planner import Embed
 from farfield.steps.fits import Fit, StoredFit
 from farfield.steps.precomputed import Import
+from farfield.steps.rivals import ScoreRival
 from farfield.steps.rows import Embedding
 from farfield.storage.catalog import Catalog, Entry
 from farfield.storage.store import Store
@@ -85,6 +86,11 @@ class View:
         else:
             why = "it does not apply to this model and data set."
         raise NotComputedError(f"There is no result for {label(step.name, model, dataset)}: {why}")
+
+    def has_detector(self, model: str, name: str) -> bool:
+        """Check that a model has `fused`, `few_shot` or a trimmed detector, and no rival of that name."""
+        is_own = self.summary.kinds.get(name) == name or name in (self.summary.trimmed or ())
+        return is_own and self.find(ScoreRival, model, VAL, name) is not None
 
     def embedding(self, model: str, dataset: str) -> Embedding:
         """Load a model's embeddings of a data set, whether they were computed or imported."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from farfield.features.data.labels import Labels
 from farfield.features.data.listing import Listing
 from farfield.query.audit import KINDS, Audit
-from farfield.report.rendering import Tile, tiles, write_page
+from farfield.report.rendering import Reviewing, Tile, tiles, write_page
 from farfield.writing import Destination
 
 _MAX_CASES = 200  # of each kind
@@ -34,15 +35,24 @@ class _Case:
 
 
 def write_audit_page(
-    audit: Audit, name: str, destination: Destination, listings: Mapping[str, Listing], *, pictures: bool
+    audit: Audit,
+    name: str,
+    destination: Destination,
+    sources: Mapping[str, Listing | str],
+    store: str,
+    *,
+    pictures: bool,
 ) -> None:
-    """Write the page. `listings` has the images of each set, unless its rows are precomputed."""
+    """Write the page. `sources` has each set's images, or any file of its precomputed rows."""
     samples = audit.samples.set_index(["dataset", "sample"])
 
     def tile(dataset: str, sample: int) -> Tile:
         row = samples.loc[[(dataset, sample)]]
         row = row.assign(path=row["path"].iloc[0] or f"row {sample}")
-        return tiles(row, listings.get(dataset), pictures=pictures)[0]
+        if isinstance(source := sources.get(dataset), Listing):
+            one_image = source.take(slice(sample, sample + 1))
+            return tiles(row.assign(file=source.location(sample)), one_image, pictures=pictures)[0]
+        return tiles(row.assign(file=source and f"{source}/{sample}"), None)[0]
 
     flagged = {str(kind): rows for kind, rows in audit.flagged.groupby("issue")}
     examples = {label: tile(*sample) for label, sample in _typical_samples(audit).items()}
@@ -71,14 +81,10 @@ def write_audit_page(
             cases[kind].append(
                 _Case(row["dataset"], row["score"], [image], other, row["suggested_label"], left_out=left_out)
             )
+    review = Reviewing(store, Labels.of(audit.samples["label"].to_numpy()).names)
+    counts = audit.count_cells()
     write_page(
-        "audit.html",
-        destination,
-        audit=audit,
-        name=name,
-        counts=audit.count_cells(),
-        cases=cases,
-        totals=totals,
+        "audit.html", destination, review, audit=audit, name=name, counts=counts, cases=cases, totals=totals
     )
 
 

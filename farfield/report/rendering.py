@@ -11,6 +11,7 @@ import jinja2
 import numpy as np
 import pandas as pd
 
+from farfield._utils.hashing import digest_json
 from farfield._utils.names import TRAIN, VAL
 from farfield.errors import FarfieldError
 from farfield.features.data.decoding import picture, read_bytes
@@ -31,10 +32,27 @@ class Tile:
     digest: bytes | None
     label: str | None
     source: str | None
+    file: str | None = None
+    """Its path in a reviews file. With one, it can be marked."""
 
 
-def write_page(template: str, destination: Destination, **values: object) -> None:
-    """Write a page that extends `base.html`. Its content policy allows only the table-sorting script."""
+@dataclass(frozen=True)
+class Reviewing:
+    """What a page needs to let images be marked. The pages of one `store` share their marks."""
+
+    store: str
+    classes: Sequence[str]
+
+    @property
+    def key(self) -> str:
+        """Name the marks in the browser's storage."""
+        return f"farfield reviews {digest_json(self.store)[:16]}"
+
+
+def write_page(
+    template: str, destination: Destination, review: Reviewing | None = None, **values: object
+) -> None:
+    """Write a page that extends `base.html`. Its content policy allows only its own script."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -42,9 +60,12 @@ def write_page(template: str, destination: Destination, **values: object) -> Non
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    script = resources.files(__package__).joinpath("templates/sort.js").read_text(encoding="utf-8")
+    names = ["sort.js", "review.js"] if review else ["sort.js"]
+    script = "\n".join(
+        (resources.files(__package__) / "templates" / name).read_text("utf-8") for name in names
+    )
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    page = pages.get_template(template).render(script=script, script_digest=digest, **values)
+    page = pages.get_template(template).render(script=script, script_digest=digest, review=review, **values)
     destination.write_bytes(page.encode())
 
 
@@ -75,12 +96,13 @@ def listing_at_hand(results: Results, dataset: str) -> Listing | None:
 
 
 def tiles(rows: pd.DataFrame, listing: Listing | None, *, pictures: bool = True) -> list[Tile]:
-    """Make a tile for each row of a table with `path`, `label` and `digest`."""
+    """Make a tile for each row of a table with `path`, `label` and `digest`, and perhaps `file`."""
     sources = thumbnails(listing if pictures else None, list(rows["digest"]), _TILE_SIDE)
+    fields = rows.reindex(columns=["path", "digest", "label", "file"]).astype(object)
     return [
-        Tile(path, digest, label if isinstance(label, str) else None, source)
-        for path, digest, label, source in zip(
-            rows["path"], rows["digest"], rows["label"], sources, strict=True
+        Tile(path, digest, label, source, file)
+        for (path, digest, label, file), source in zip(
+            fields.where(fields.notna(), None).to_numpy(), sources, strict=True
         )
     ]
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import JsonObject
-from farfield._utils.names import OOD_METRICS, TRAIN, VAL
+from farfield._utils.names import FEW_SHOT, OOD_METRICS, TRAIN, VAL
 from farfield.steps.core.base import Ref, RunContext, Step
 from farfield.steps.core.graph import Graph
 from farfield.steps.core.outputs import Output, table
@@ -211,6 +211,8 @@ class Recommend(Compared, Step[Recommended], name="recommend"):
 
     metric: str
     bootstrap: Mapping[Case, Ref[Replicates]]
+    few_shot: int = 0
+    """The number of the rival that is `few_shot`, or 0 if there is none."""
 
     def run(self, ctx: RunContext) -> Recommended:
         from farfield.detectors.recommendation import comparable, recommend
@@ -228,7 +230,7 @@ class Recommend(Compared, Step[Recommended], name="recommend"):
 
         replicates = np.concatenate([ctx.load(ref).replicates for ref in self.bootstrap.values()])
         replicates = replicates[metrics["row"], BOOTSTRAPPED.index(self.metric)]
-        choice = recommend(metrics, self.metric, replicates.__getitem__)
+        choice = recommend(metrics, self.metric, replicates.__getitem__, f"rival {self.few_shot}")
         chosen = self._describe(metrics, choice.rows)
         chosen["fpr"] = float(metrics[self.metric].iloc[choice.held_out].mean())
         chosen["interval"] = interval(replicates[choice.held_out].mean(0))
@@ -289,7 +291,10 @@ def add_comparisons(graph: Graph, inputs: StudyInputs, available: Collection[str
     metrics = {case: pair[0] for case, pair in cases.items()}
     bootstrap = {case: pair[1] for case, pair in cases.items()}
     graph.add(Selection(id_only, geometry, accuracy, metrics, metric=metric, bootstrap=bootstrap))
-    graph.add(Recommend(id_only, geometry, accuracy, metrics, metric=metric, bootstrap=bootstrap))
+    few_shot = rivals.index(FEW_SHOT) + 1 if inputs.study.few_shot and FEW_SHOT in rivals else 0
+    graph.add(
+        Recommend(id_only, geometry, accuracy, metrics, metric=metric, bootstrap=bootstrap, few_shot=few_shot)
+    )
     if datasets and len(models) >= 3:
         graph.add(Correlation(id_only, geometry, accuracy, metrics, metric=metric))
 

@@ -6,12 +6,13 @@ Each is stored as a rival, so it has its own scores and its own row in the leade
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from farfield._utils.arrays import Array, require_finite
-from farfield._utils.names import FUSED, INNER_LAYER, PLAIN, TRAIN, VAL, VARIANTS
+from farfield._utils.names import FUSED, INNER_LAYER, PLAIN, TRAIN, VAL, VARIANTS, beta_name
 from farfield.detectors.registry import RIVALS
 from farfield.errors import pluralise
 from farfield.steps.core.base import Ref, RunContext, Step, unkeyed
@@ -124,21 +125,33 @@ class Shortlist(Step[Favourite], name="shortlist"):
         return favourites[choose(list(sides), sides.__getitem__, self.metric)]
 
 
+@dataclass(frozen=True)
+class DefaultDetector:
+    """`fused` or else `md` at beta = 1, without strays: its train rows, and its scores of each set."""
+
+    train: Ref[Embedding]
+    scores: Mapping[str, Ref[Scores]]
+
+
 def add_trimmed(
     model: ModelGraph,
     sweep: ScoresBySet,
     rivals: Mapping[str, ScoresBySet],
     entries: Sequence[DetectorEntry],
     head: Ref[StoredHead] | None,
-) -> dict[str, ScoresBySet]:
+) -> tuple[dict[str, ScoresBySet], DefaultDetector | None]:
     """Add the search for strays. If there are any, add the default and the best detector without them.
 
-    `rivals` has the scores of `fused` and of the built-in `entries`.
+    `rivals` has the scores of `fused` and of the built-in `entries`. Returns the scores that were added, and
+    the default detector, which is None until the search has run.
     """
     graph = model.graph
     search = model.add(FindStrays.of(model.train, model.train), TRAIN)
-    if not (strays := graph.finished(search)) or not strays.count:
-        return {}
+    if not (strays := graph.finished(search)):
+        return {}, None
+    if not strays.count:
+        by_set, part = (rivals[FUSED], RIVAL_PART) if FUSED in rivals else (sweep, beta_name(1))
+        return {}, DefaultDetector(model.train.rows, {name: parts[part] for name, parts in by_set.items()})
     wanted = [TrimmedFrom(FUSED, None) if FUSED in rivals else TrimmedFrom("md", 1.0)]
     if favourite := _add_shortlist(model, sweep, rivals):
         wanted.append(favourite)
@@ -166,7 +179,8 @@ def add_trimmed(
         f"{len(model.train.labels.codes):,}, far from all classes. So that junk cannot blind it, the default "
         f"export is fitted without them ({', '.join(scores)}). `farfield audit` shows them."
     )
-    return scores
+    default = {name: parts[RIVAL_PART] for name, parts in scores[wanted[0].trimmed_name].items()}
+    return scores, DefaultDetector(trimmed.train.rows, default)
 
 
 def _add_shortlist(

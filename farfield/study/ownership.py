@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from farfield._utils.names import FEW_SHOT, FUSED
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError
 from farfield.features.data.review_files import read_reviews, reviews_digest
 from farfield.storage.catalog import Catalog, find_catalog
@@ -62,7 +63,10 @@ def _changed_definitions(study: Study, summary: StudySummary) -> list[str]:
     pairs = {
         "models": ([model.name for model in study.models], list(summary.models)),
         "ood": (ood, set(summary.datasets_with_role("ood", "tune", "learn"))),
-        "detectors": ({entry.name for entry in study.rivals}, set(summary.detectors) - {"fused"}),
+        "detectors": (
+            {entry.name for entry in study.rivals},
+            {name for name, kind in summary.detectors.items() if kind not in (FUSED, FEW_SHOT)},
+        ),
         "betas": (study.betas, list(summary.betas)),
         "metric": (study.metric, summary.metric),
         "shrinkage": (study.shrinkage, summary.shrinkage),

@@ -140,12 +140,6 @@ def _read_outside(
             yield read_dataset(Dataset.model_construct(path=parent, labelled=False), needs_labels=False)
 
 
-def _location(listing: Listing, row: int) -> str:
-    """Return an image's path as a reviews file gives it."""
-    file = listing.files[row]
-    return _comparable(file if listing.storage == "files" else f"{file}/{listing.paths[row]}")
-
-
 def _comparable(path: str) -> str:
     return normalise_name(valid_text(path))
 
@@ -191,7 +185,7 @@ def _own_row(
     path = _comparable(review.path)
 
     def is_named(name: str, row: int) -> bool:
-        location = _location(listings[name], row)
+        location = _comparable(listings[name].location(row))
         if review.path in at_path:
             return location == path or _resolve_folder(location) == _resolve_folder(path)
         depth = listings[name].paths[row].count("/") + 2

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from farfield._utils.names import CORRUPTIONS, FUSED, REVIEWED, TRIMMED, VARIANTS
+from farfield._utils.names import CORRUPTIONS, FEW_SHOT, FUSED, REVIEWED, TRIMMED, VARIANTS
 from farfield._utils.options import Location, Options, base_folder
 from farfield.detectors.registry import DEFAULT_RIVALS, RIVALS
 from farfield.errors import suggestion
@@ -113,6 +113,10 @@ class DetectorEntry(Options):
         if ":" not in detector and detector not in RIVALS:
             if detector == FUSED:
                 raise ValueError("`fused` is not listed here. Give a model `fuse: true`")
+            if detector == FEW_SHOT:
+                raise ValueError(
+                    "`few_shot` is not listed here. It runs with `reviews`, or a set with `role: learn`"
+                )
             hint = "It always runs." if detector in VARIANTS else suggestion(detector, RIVALS)
             raise ValueError(f"{detector!r} is not a rival detector or a module:Class. {hint}")
         return detector
@@ -236,6 +240,11 @@ class Study(ReadingOptions):
         """Return the name and the kind of the fused detector, if any model has `fuse`."""
         return {FUSED: FUSED} if any(model.fuse for model in self.models) else {}
 
+    @property
+    def few_shot(self) -> dict[str, str]:
+        """Return the name and the kind of the few-shot detector, if the study may have known outliers."""
+        return {FEW_SHOT: FEW_SHOT} if self.reviews or self.learning_sets else {}
+
     @field_validator("reviews", mode="before", json_schema_input_type=list[str] | str)
     @classmethod
     def _as_list(cls, files: Any) -> Any:
@@ -268,7 +277,7 @@ class Study(ReadingOptions):
         for model in self.models if any(entry.grid for entry in self.detectors) else ():
             if self.tuning_sets.isdisjoint(model.embeddings.ood if model.embeddings else self.ood):
                 raise ValueError(f"a `grid` needs an OOD set with `role: tune`, and {model.name} has none")
-        detectors = [*VARIANTS, *self.fused, *(rival.name for rival in self.detectors)]
+        detectors = [*VARIANTS, *self.fused, *self.few_shot, *(rival.name for rival in self.detectors)]
         for kind, names in (("model", [model.name for model in self.models]), ("detector", detectors)):
             name, count = Counter(names).most_common(1)[0]
             if count > 1:

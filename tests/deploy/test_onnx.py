@@ -15,7 +15,7 @@ from farfield.deploy import onnx as onnx_export
 from farfield.deploy.onnx import checked_preprocessing
 from farfield.errors import InputError
 from farfield.features.networks.network import ProcessorTransform
-from support import CLASSES, ROOT, cli, draw, image_study, python, write_images
+from support import CLASSES, ROOT, Study, cli, draw, image_study, python, write_images
 
 NETWORKS = """
 import torch
@@ -111,6 +111,14 @@ def test_the_manuals_script_gives_the_verdicts_of_a_fused_detector(small, files,
 @pytest.mark.parametrize("name", ["md", "rmd", "mmd"])
 def test_each_mahalanobis_variant(factories, files, tmp_path, name):
     farfield.export(factories.file, tmp_path / "d", model="plain", detector=name, beta=0.5, onnx=True)
+    assert_same_verdicts(tmp_path / "d", files)
+
+
+def test_few_shot(small, files, tmp_path):
+    study = Study(shutil.copytree(small.folder, tmp_path / "copy") / "study.yaml")
+    write_images(study.folder / "known", 3, 9000, ["weed"])
+    study.edit(ood={"known": {"path": "known", "role": "learn"}}).run()
+    assert farfield.export(study.file, tmp_path / "d", accept=0.7, onnx=True).card.detector == "few_shot"
     assert_same_verdicts(tmp_path / "d", files)
 
 

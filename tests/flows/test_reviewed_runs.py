@@ -75,7 +75,7 @@ def test_each_image_is_embedded_once_with_its_inner_layer_from_any_container(ima
     assert any("skips 1 reviewed image" in note for note in record["notes"])
     results = images.results()
     inner = {entry.dataset for entry in results.view.catalog.entries if entry.slot[::3] == ("embed", "inner")}
-    assert inner == {"train", "val", "odd", "known", "reviewed"}
+    assert inner == {"train", "val", "odd"}
     assert (
         set(results.metrics()["dataset"]) == {"odd"}
         and results.provenance()

@@ -225,6 +225,11 @@ class Listing:
             return str(self.files[row])
         return f"{self.own_paths[row]} in {self.files[row]}"
 
+    def location(self, row: int) -> str:
+        """Return an image's whole path: its file, or its container's path and then its own."""
+        file = self.files[row]
+        return valid_text(file if self.storage == "files" or not file else f"{file}/{self.paths[row]}")
+
     @property
     def own_paths(self) -> Array:
         """Return the paths without a container's prefix or `#2`. Seeded samples and splits go by these."""
