@@ -29,7 +29,7 @@ def test_marks_on_the_audit_survive_a_reload_and_settle_its_flags(tmp_path, open
     assert page.is_disabled("#review .save")
 
     page.click("#label button:text-is('accept')")
-    page.click("#duplicate button:text-is('keep first')")
+    page.locator("#duplicate button:text-is('keep first')").first.click()
     page.locator("#leak .tile[data-file]").focus()  # the exact copy has left val, and needs no mark
     page.keyboard.press("d")
     junk = page.locator("#outlier .tile", has_text="junk.png")

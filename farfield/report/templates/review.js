@@ -42,7 +42,7 @@ function show() {
 }
 
 function mark(chosen, action, label) {
-  if (action === "keep first") return mark(chosen.slice(1), "drop");
+  if (action === "keep first") return mark(chosen.filter((tile) => tile.previousElementSibling.matches(".tile")), "drop");
   for (const tile of chosen) {
     const key = keyOf(tile);
     if (action === "undo") delete marks[key];
