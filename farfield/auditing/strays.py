@@ -22,6 +22,8 @@ _MIN_ROWS = 20  # fewer give no quartiles to trust
 _COPY_RADIUS = 0.45  # of the usual distance to a neighbour
 _MIN_STRAY_DISTANCE = 1.1  # of the median, so that a set of very even distances has no strays
 _MAX_CLASS_MEDIAN, _SUSPECT = 0.5, 1.0  # as scores
+_MIN_SUPPORT = 4  # neighbours, so that a few kinds of junk do not vouch for each other
+_SMALL_CLASS = 20  # distinct rows
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,9 @@ def _fit(rows: Array, codes: Array, is_member: Array, radius: float) -> Neighbou
     distances = _distances(rows, codes, members, means, radius, 0.0)
     low, median, high = np.quantile(distances, [0.25, 0.5, 0.75]).tolist()
     spread = max(high - low, (_MIN_STRAY_DISTANCE * median - high) / FENCE, radius / 10)
-    medians = np.array([np.median(distances[own]) for own in by_class])
-    allowances = np.maximum(0, medians - high - _MAX_CLASS_MEDIAN * spread)
+    medians = np.array([np.median(distances[own[is_member[own]]]) for own in by_class])
+    is_small = np.array([len(own) < _SMALL_CLASS for own in members])  # its fourth neighbour is far out
+    allowances = np.maximum(0, medians - high - np.where(is_small, 0, _MAX_CLASS_MEDIAN * spread))
     return Neighbourhoods(members, means, radius, high, spread, allowances)
 
 
@@ -97,8 +100,12 @@ def _distances(
 
     distances = to_classes(rows, codes)
     far = np.flatnonzero(distances > near_enough)
+    # A class of very few rows may be junk itself, so it vouches for no row of another class.
+    offsets = (means**2).sum(1) / 2 + [np.inf if len(own) < 2 * _MIN_SUPPORT else 0 for own in members]
+    if np.isinf(offsets).all():
+        offsets = (means**2).sum(1) / 2
     for part in np.array_split(far, 1 + len(far) * len(means) // (1 << 22)):
-        nearest = (rows[part] @ means.T - (means**2).sum(1) / 2).argmax(1)
+        nearest = (rows[part] @ means.T - offsets).argmax(1)
         distances[part] = np.minimum(distances[part], to_classes(rows[part], nearest))
     return distances
 
@@ -112,6 +119,6 @@ def _kth_distance(rows: Array, members: Array, radius: float) -> Array:
     """Measure each row's distance to the nearest tenth of `members`, leaving out its own near copies."""
     distances = np.sqrt(np.maximum(0, 2 - 2 * rows @ members.T))
     is_copy = distances < radius
-    k = int(np.clip(len(members) // 10, 1, 20))
+    k = int(np.clip(len(members) // 10, min(_MIN_SUPPORT, (len(members) + 1) // 2), 20))
     kth = np.partition(np.where(is_copy, np.inf, distances), k - 1, axis=1)[:, k - 1]
     return np.where(np.isfinite(kth), kth, distances.max(1))

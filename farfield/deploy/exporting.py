@@ -103,7 +103,8 @@ def export(
         )
     if not (model or detector or onnx or beta is not None) and has_recommendation(results.view):
         advised = results.recommendation()
-        if origin_of(results.view, chosen) != (advised.model, advised.detector, advised.beta):
+        is_trimmed = origin_of(results.view, chosen) != chosen  # as the recommendation itself says
+        if not is_trimmed and chosen != (advised.model, advised.detector, advised.beta):
             log.info(
                 "All of val recommends %s. This choice saw only half of it, and differs.", advised.choice
             )
@@ -210,8 +211,8 @@ def _calibrate(
     except TooFewSamplesError as error:
         if not source.startswith(HALF_OF_VAL):
             raise InputError(
-                f"{error.shortfall} They are {source}, which needs {error.needed - len(scores):,} more. "
-                "Or ask for less."
+                f"{error.shortfall} They are {source}, which needs {error.needed - len(scores):,} more."
+                + (" Or ask for less." if len(scores) else "")
             ) from None
         val_rows = results.view.embedding(model, VAL).rows
         more = 2 * (error.needed - len(scores)) - 1 + val_rows % 2

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from farfield._utils.arrays import Array
-from farfield.errors import abbreviate
+from farfield.errors import abbreviate, pluralise
 from farfield.steps.audit import CheckedLabels, Checks, Copies, SetChecks
 from farfield.storage.store import Store
 from farfield.study.sets import EmbeddingSet, StudySet
@@ -66,12 +66,12 @@ class Audit:
         return counts.astype("Int64").rename(columns=KINDS).rename_axis(index="data set", columns=None)
 
     def count_cells(self) -> list[list[str]]:
-        """Lay out the counts as text, under a header."""
-        counts = self.counts()
+        """Lay out the counts as text, with a column for each set."""
+        counts = self.counts().T
         rows = [
             [str(name), *("" if pd.isna(n) else f"{n:,}" for n in row)] for name, row in counts.iterrows()
         ]
-        return [["data set", *counts.columns], *rows]
+        return [["", *counts.columns], *rows]
 
     @property
     def trust(self) -> str | None:
@@ -111,6 +111,9 @@ def read_audit(store: Store, model: str, checks: Checks, given: Mapping[str, Stu
     )
     everything = pd.concat(samples.values(), ignore_index=True)
     notes = list(_omissions(everything, labels))
+    for name, item in checks.sets.items():
+        if skipped := item.embedded.index.load(store).skipped_count:
+            notes.append(f"{name} has {pluralise(skipped, 'undecodable image')}, which the audit left out.")
     return Audit(
         model,
         issues.iloc[order].reset_index(drop=True),

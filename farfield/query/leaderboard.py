@@ -74,6 +74,7 @@ def _settings(
         tuned.set_index(["model", "detector"])["beta"].rename("tuned"), ["model", "detector"]
     )
     names = dict.fromkeys(zip(metrics["model"], metrics["detector"], strict=True), "")
+    names |= {key: "without strays" for key in names if key[1] in (view.summary.trimmed or ())}
     names |= {(model, detector): f"{setting} (tuned)" for model, detector, setting, _ in tuned.to_numpy()}
     yield names, metrics[metrics["beta"].isna() | (metrics["beta"] == tuned_beta["tuned"])]
     swept = metrics[metrics["detector"].isin(VARIANTS)]

@@ -1,16 +1,18 @@
 """A run's recommendation, under the study's names and with its basis in words."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from farfield._utils.names import FEW_SHOT, FUSED
 from farfield.errors import pluralise
+from farfield.query.detection import on_shared_sets, sourced_metrics
 from farfield.query.view import View
 from farfield.steps.comparison import Advice, Recommend, Selection
 from farfield.steps.metrics import IdOnly, Metrics
 
 _UNMEASURED = "The study has no OOD set, so the detection rate was not measured."
 _EVIDENCE = {
-    FEW_SHOT: "few_shot has learnt from your known outliers, and loses little on others.",
+    FEW_SHOT: "few_shot learns from your known outliers. In farfield's own studies it lost little on others.",
     FUSED: "Of the rules that need no OOD data, fused did best in farfield's own studies, mostly on far OOD.",
     "md": "In farfield's own studies beta 1 beat beta 0, and `fuse: true` on a model did better on far OOD.",
 }
@@ -80,6 +82,18 @@ def has_recommendation(view: View) -> bool:
 
 def recommendation(view: View) -> Recommendation:
     """Load a run's recommendation, and put its basis into words."""
+    advised = _among_whole_fits(view)
+    trimmed = [name for name in view.summary.trimmed or () if view.has_detector(advised.model, name)]
+    if not trimmed or advised.detector == FEW_SHOT:
+        return advised
+    metrics = on_shared_sets(sourced_metrics(view))
+    means = metrics[metrics["model"] == advised.model].groupby("detector")[advised.metric].mean()
+    named = [f"{name} ({advised.metric} {means[name]:.3f})" if name in means else name for name in trimmed]
+    deploy = f"Train has stray rows, so deploy a fit without them, as `export` does: {' or '.join(named)}."
+    return dataclasses.replace(advised, basis=f"{advised.basis} {deploy}")
+
+
+def _among_whole_fits(view: View) -> Recommendation:
     if not view.entry(Recommend) and (advice := view.load(Selection).recommendation):
         return _by_lowest_mean(view, advice)
     recommended = view.load(Recommend)

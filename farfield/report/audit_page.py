@@ -1,11 +1,15 @@
 """An audit's page: the counts, and then each kind's images from the most suspect down."""
 
+import functools
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pandas as pd
 
+from farfield.errors import FarfieldError
+from farfield.features.data.decoding import picture, read_bytes
 from farfield.features.data.labels import Labels
 from farfield.features.data.listing import Listing
 from farfield.query.audit import KINDS, Audit
@@ -13,7 +17,7 @@ from farfield.report.rendering import Reviewing, Tile, tiles, write_page
 from farfield.writing import Destination
 
 _MAX_CASES = 200  # of each kind
-_MAX_MEMBERS = 12  # of a group of duplicates
+_MAX_MEMBERS = 50  # of a group of duplicates
 
 Sample = tuple[str, int]
 """A data set's name, and a row's number in it."""
@@ -63,8 +67,11 @@ def write_audit_page(
             groups = rows.groupby(["dataset", "group"], sort=False)
             totals[kind] = groups.ngroups
             for _, members in itertools.islice(groups, _MAX_CASES):
-                shown = [tile(*sample) for sample in members[["dataset", "sample"]].to_numpy()[:_MAX_MEMBERS]]
                 dataset, score = members[["dataset", "score"]].iloc[0]
+                numbers = members["sample"].tolist()[:_MAX_MEMBERS]
+                if isinstance(source := sources.get(dataset), Listing):
+                    numbers.sort(key=functools.partial(_detail, source), reverse=True)
+                shown = [tile(dataset, number) for number in numbers]
                 cases[kind].append(_Case(dataset, score, shown, hidden=len(members) - len(shown)))
             continue
         for row in rows.head(_MAX_CASES).to_dict("records"):
@@ -86,6 +93,16 @@ def write_audit_page(
     write_page(
         "audit.html", destination, review, audit=audit, name=name, counts=counts, cases=cases, totals=totals
     )
+
+
+def _detail(listing: Listing, row: int) -> tuple[int, int]:
+    """Count an image's pixels and bytes. Of a group of copies, the original usually has the most."""
+    one_image = listing.take(slice(row, row + 1))
+    try:
+        _, data = next(read_bytes(one_image))
+        return math.prod(picture(one_image, 0, data).size), len(data)
+    except FarfieldError:
+        return 0, 0
 
 
 def _typical_samples(audit: Audit) -> dict[str, Sample]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from farfield._utils.names import FEW_SHOT, FUSED
+from farfield._utils.names import FEW_SHOT, FUSED, REVIEWED
 from farfield.errors import DamagedArtifactError, InputError, NotComputedError
 from farfield.features.data.review_files import read_reviews, reviews_digest
 from farfield.storage.catalog import Catalog, find_catalog
@@ -62,7 +62,7 @@ def _changed_definitions(study: Study, summary: StudySummary) -> list[str]:
     ood = {*study.ood, *(name for model in study.models if model.embeddings for name in model.embeddings.ood)}
     pairs = {
         "models": ([model.name for model in study.models], list(summary.models)),
-        "ood": (ood, set(summary.datasets_with_role("ood", "tune", "learn"))),
+        "ood": (ood, set(summary.datasets_with_role("ood", "tune", "learn")) - ({REVIEWED} - ood)),
         "detectors": (
             {entry.name for entry in study.rivals},
             {name for name, kind in summary.detectors.items() if kind not in (FUSED, FEW_SHOT)},

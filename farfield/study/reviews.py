@@ -91,6 +91,10 @@ def apply_reviews(samples: Sequence[Reviewed], sets: Mapping[str, AnySet]) -> Re
     new_classes = sorted(
         outcome.joined_classes.union(changed[TRAIN].labels.names) - {*sets[TRAIN].labels.names}
     )
+    known = {*changed[TRAIN].labels.names, *outcome.joined_classes}
+    for sample in inside:
+        if (label := sample.review.label) and label not in known and label not in sets[TRAIN].labels.names:
+            raise sample.review.error(f"no train image has the class {label!r}, so a val image cannot.")
     return replace(outcome, notes=[_describe(len(latest), len(outside), counts, new_classes)])
 
 

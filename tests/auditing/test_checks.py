@@ -29,6 +29,14 @@ def test_junk_is_stray_however_much_of_it_there_is_and_whatever_its_class(junk_l
     assert found[300:].all() and found[:300].sum() <= 2
 
 
+@pytest.mark.parametrize(("real", "junk"), [(0, 1), (7, 3)])
+def test_junk_in_a_small_class_does_not_shield_that_in_others(real, junk):
+    X, y = clustered_rows(300)
+    rare = clustered_rows(40, seed=1, classes=4)[0][3::4][:real]
+    found = is_stray(np.r_[X, junk_rows(6 + junk), rare], np.r_[y, np.arange(6) % 3, [3] * (junk + real)])
+    assert found[300:306].all() and found[306 : 306 + junk].all() == bool(real)
+
+
 def test_a_wrong_label_is_no_stray():
     X, y = clustered_rows(300)
     y[:15] = (y[:15] + 1) % 3

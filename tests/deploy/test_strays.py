@@ -56,6 +56,7 @@ def test_junk_in_train_blinds_md_but_not_the_default(messy, ood, fuse, caplog):
         verdict.is_ood for verdict in default.score_embeddings(JUNK[12:])
     )
     np.testing.assert_allclose(scores(default, V), results.scores("m", "val", name), rtol=1e-6, atol=1e-6)
+    assert name in results.recommendation().basis
     assert name in results.samples("m", "val") and (name in set(results.leaderboard()["detector"])) == ood
 
     named = farfield.export(messy.file, messy.folder / "named", detector="md", beta=1)

@@ -119,3 +119,11 @@ def test_reviews_without_outliers_add_no_detector(arrays):
         arrays.results().scores("m0", "val", "few_shot")
     with pytest.raises(InputError, match="not listed here"):
         arrays.edit(detectors=["few_shot"]).run()
+
+
+def test_a_study_that_is_a_mapping_is_exported_after_a_review(arrays, monkeypatch):
+    monkeypatch.chdir(arrays.folder)
+    study = review(arrays, "m0-far.npz/3,out").fields | {"name": "mapping"}
+    farfield.run(study, engine="local", workers=1, quiet=True)
+    assert not farfield.open_store(study).changed_keys
+    assert farfield.export(study, "detector", detector="few_shot").card.detector == "few_shot"

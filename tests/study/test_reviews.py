@@ -69,7 +69,7 @@ def test_guards_against_formulas_are_taken_off(tmp_path):
         ("study.yaml,out", "line 3: there is no image"),
         ("data/train/cat/0001.png,in,,xyz", "line 3: the digest 'xyz'"),
         (",in", "line 3: the path is empty"),
-        ("data/val/cat/5000.png,in,zebra", "val has 1 class that train lacks"),
+        ("data/val/cat/5000.png,in,zebra", "no train image has the class 'zebra'"),
     ],
 )
 def test_a_bad_line_is_named(images, line, message):
