@@ -110,8 +110,13 @@ def _stored_fields(output: Any) -> list[tuple["dataclasses.Field[Any]", str, _Pl
     return [(field, place.name or field.name, place) for field, place in places]
 
 
-def _read(attribute: str, output: Output) -> Any:
-    field, name, place = next(item for item in _stored_fields(type(output)) if item[0].name == attribute)
+@functools.cache
+def _stored_field(output: Any, attribute: str) -> tuple["dataclasses.Field[Any]", str, _Place]:
+    return next(item for item in _stored_fields(output) if item[0].name == attribute)
+
+
+def _read(attribute: str, output: Any) -> Any:
+    field, name, place = _stored_field(output.__class__, attribute)
     artifact, required = output.artifact, field.default is MISSING
     match place.kind:
         case "record" if required or name in artifact.record:
