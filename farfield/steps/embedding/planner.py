@@ -73,6 +73,10 @@ class Embed(Step[Embedding], name="embed"):
     after: Mapping[int, Ref[Embedding]] = unkeyed()
     """The embeddings that cache the rows of those of its images which have no file."""
 
+
+    holders: Sequence[str] | None = field(default=None, metadata={"keyed": False})
+    """The keys of the only embeddings to copy rows from, if the caller has searched the store already."""
+
     @classmethod
     def of(cls, backbone: Backbone, width: int, listing: Listing, correction: str | None = None) -> Self:
         """Make the step that embeds a listing with a backbone's first feature."""
@@ -161,7 +165,8 @@ def _find_cached_rows(step: Embed, ctx: RunContext) -> RowSources:
     register(ctx.store, step.extractor, key)
     origin, rows = np.full(len(listing), -1), np.zeros(len(listing), np.int64)
     cached: list[Blocks] = []
-    for other in registered(ctx.store, step.extractor):
+    named = (Blocks.find(ctx.store, holder) for holder in step.holders or ())
+    for other in registered(ctx.store, step.extractor) if step.holders is None else filter(None, named):
         wanted = np.flatnonzero(origin < 0)
         if other.key == key or not len(wanted):
             continue
