@@ -22,6 +22,7 @@ from farfield._utils.hashing import digest_bytes, digest_json
 from farfield._utils.names import FUSED, VARIANTS
 from farfield._utils.progress import tracking
 from farfield.deploy.folder import checksum_of, locate_source, read_folder, refuse_code, with_prefix
+from farfield.deploy.reference import REFERENCE, read_reference
 from farfield.detectors.fusion import Fusion, layer_distances
 from farfield.detectors.gaussians import Gaussians, Scorer
 from farfield.detectors.outlier_probe import OutlierProbe
@@ -172,8 +173,14 @@ class Detector:
         embedding = [backbone.identity.to_json(), [feature.settings() for feature in backbone.features]]
         decoding = [backbone.decoding.exif_rotation, backbone.decoding.pixel_range]
         scoring = [card.kind, card.arguments, card.beta, card.classes, self.threshold.rank]
-        arrays = {name: digest_bytes(values.tobytes()).hex() for name, values in self._arrays.items()}
+        fitted = {name: values for name, values in self._arrays.items() if not name.startswith(REFERENCE)}
+        arrays = {name: digest_bytes(values.tobytes()).hex() for name, values in fitted.items()}
         return digest_json([embedding, decoding, scoring, arrays])
+
+    @property
+    def reference(self) -> tuple[Array, Array] | None:
+        """Return the rows (N, d) and scores (N,) of a sample of the calibration images, if it holds one."""
+        return read_reference(self._arrays)
 
     def describe(self) -> str:
         """Say in two lines what the detector is, and what its threshold promises."""

@@ -19,6 +19,7 @@ from farfield.deploy.choosing import HALF_OF_VAL, Calibration, choose_and_calibr
 from farfield.deploy.contents import detector_contents
 from farfield.deploy.detector import Detector
 from farfield.deploy.folder import ONNX, Card, checksum_of, for_card, remember_paths, write_folder
+from farfield.deploy.reference import reference_arrays
 from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold, TooFewSamplesError
 from farfield.features.backbone import Backbone, stored_decoding
@@ -121,6 +122,8 @@ def export(
                 local = pack_weights(local, staged)
             project = Path(results.definition.folder).resolve() if results.definition else None
             backbone = local.replace(source=for_card(local.source, staged, destination.target, project))
+            embedding = results.view.embedding(chosen.model, calibration.dataset)
+            arrays |= reference_arrays(embedding, calibration.rows, calibration.scores)
         card = Card(
             # A local `hf` model without a name is called by its path.
             Path(chosen.model).name if chosen.model.startswith(("/", "~", "..")) else chosen.model,

@@ -26,8 +26,8 @@ from farfield.errors import InputError
 from farfield.features.backbone import Backbone
 from farfield.features.networks.sources import FactorySource, Source, TransformersSource
 
-FORMAT = 2
-"""Format 2 added `fused`, `confidence` and `pixel_range`, so format 1 reads as it is."""
+FORMAT = 3
+"""Format 2 added `fused`, `confidence` and `pixel_range`, and 3 reference rows. Older ones need no change."""
 ONNX = "detector.onnx"
 
 
