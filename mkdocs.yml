@@ -50,6 +50,9 @@ nav:
       - Run on a schedule or a cluster: operations.md
       - Watch new images for drift: monitoring.md
       - Learn from reviews: reviews.md
+
+
+      - How drift is tested: drift.md
       - Train with anchors: anchoring.md
       - Come from OpenOOD or pytorch-ood: migrating.md
   - Reference:

@@ -12,6 +12,7 @@ from .flows.audit import audit as audit
 from .flows.embed import embed as embed
 from .flows.plan import plan as plan
 from .flows.study import run as run
+from .monitoring.explanation import explain as explain
 from .monitoring.watch import monitor as monitor
 from .query import Results as Results
 from .query import open_store as open_store

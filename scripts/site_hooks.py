@@ -18,7 +18,8 @@ RETURNED = (
     "farfield.query.recommendation.Recommendation",
     "farfield.query.changes.Comparison",
     "farfield.flows.plan.StudyPlan",
-    "farfield.monitoring.history.Monitoring",
+    "farfield.monitoring.result.Monitoring",
+    "farfield.monitoring.explanation.Explanation",
 )
 
 

@@ -1,27 +1,49 @@
-"""A monitor's history: the verdicts of each batch that it has seen, and their tests for drift."""
+"""What the store keeps of a monitored folder: each export's verdicts, and which alarms were reported.
 
+pinned/.../VERSION.json             a pin for each batch under each export
+monitors/NAME/DETECTOR.json         that history's `HistoryState`
+monitors/NAME/reported/ID.json      some alarms, which count as reported once ID.done exists
+"""
+
+import contextlib
 import dataclasses
-import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import TypedDict
+from typing import Any
 
 import pandas as pd
 
-from farfield._utils.display import html_view
-from farfield.errors import abbreviate, pluralise, require_known
-from farfield.evaluation.drift import DriftTest
-from farfield.features.data.names import natural_order
+from farfield._utils.arrays import Array
+from farfield._utils.hashing import digest_json
+from farfield.errors import DamagedArtifactError, NotComputedError
+from farfield.monitoring.dates import date_batches
 from farfield.steps.monitoring import BatchVerdicts
-from farfield.storage.pins import MONITOR, list_pins
-from farfield.storage.provenance import parse_time
+from farfield.storage.pins import MONITOR, Pin, list_pins, pin_paths
+from farfield.storage.records import seal, unseal
 from farfield.storage.store import Store
 
 
 @dataclass(frozen=True)
+class HistoryState:
+    """What a history keeps beside its pins. All of it can be made again, so a damaged one is ignored."""
+
+    title: str = ""
+    export: str = ""
+    """A digest of the export's path, which its successors share."""
+    inherited: bool = False
+    """Whether the batches of the folder's other histories have been taken over."""
+    reference: str = ""
+    """A digest of the reference rows that the `assessments` were made with."""
+    assessments: Mapping[str, Any] = field(default_factory=dict)
+    stamps: Mapping[str, str] = field(default_factory=dict)
+    """By the key of a batch's verdicts, the stamp of its files when they were last found to match."""
+
+
+@dataclass(frozen=True)
 class History:
-    """Where one detector's history of one folder is kept. It has a pin for each batch."""
+    """Where one detector's history of one folder is kept."""
 
     store: Store
     name: str
@@ -38,184 +60,94 @@ class History:
         """Return the `data` and `model` under which this history's batches are pinned."""
         return self.name, f"{MONITOR}{self.detector}"
 
-    def read(self) -> tuple[dict[str, BatchVerdicts], int]:
-        """Load each batch's latest verdicts, in order of name. Also count those that a repair removed."""
-        keys = [pin.embedding for pin in list_pins(self.store, *self.pinned_as)]
-        stored = [BatchVerdicts.load(self.store.open(key)) for key in keys if self.store.has(key)]
-        stored.sort(key=lambda verdicts: (natural_order(verdicts.batch_name), verdicts.revision))
-        return {verdicts.batch_name: verdicts for verdicts in stored}, len(keys) - len(stored)
+    def pins(self) -> list[Pin]:
+        return list_pins(self.store, *self.pinned_as)
 
+    def read(self, pins: Iterable[Pin] | None = None) -> tuple[dict[str, BatchVerdicts], int]:
+        """Load each batch's latest verdicts, among these pins or all. Count those that a repair took."""
+        stored, lost = [], 0
+        for pin in self.pins() if pins is None else pins:
+            try:
+                stored.append(BatchVerdicts.load(self.store.open(pin.embedding)))
+            except NotComputedError:
+                lost += 1
+        stored.sort(key=lambda verdicts: verdicts.revision)
+        return {verdicts.batch_name: verdicts for verdicts in stored}, lost
 
-@dataclass(frozen=True)
-class TestedBatch:
-    """One batch's counts and its test. `new` says whether this call found it new or grown."""
-
-    batch: str
-    images: int
-    flagged: int
-    p_value: float
-    ood_share_at_least: float
-    alarm: bool
-    alarm_from: int | None
-    """The fewest flagged images that raise an alarm. None if it is `too_small` for any to."""
-    too_small: bool
-    new: bool
-    tested_at: str
-    classes: Mapping[str, int]
-    unreadable: Mapping[str, str]
-    notes: Sequence[str]
-
-    @classmethod
-    def of(cls, stored: BatchVerdicts, test: DriftTest, *, new: bool, notes: Sequence[str]) -> "TestedBatch":
-        images, flagged = stored.images, stored.flagged
-        if stored.copies:  # the test needs independent images
-            distinct = stored.verdicts.drop_duplicates("digest")
-            images, flagged = len(distinct), int(distinct["is_ood"].sum())
-        alarm_from = test.alarm_from(images)
-        return cls(
-            batch=stored.batch_name,
-            images=stored.images,
-            flagged=stored.flagged,
-            p_value=test.p_value(flagged, images),
-            ood_share_at_least=test.share_at_least(flagged, images),
-            alarm=test.alarm(flagged, images),
-            alarm_from=alarm_from,
-            too_small=alarm_from is None,
-            new=new,
-            tested_at=parse_time(stored.artifact.manifest.made["time"]).isoformat(timespec="seconds"),
-            classes=stored.classes,
-            unreadable=stored.unreadable,
-            notes=list(dict.fromkeys([*_cautions(stored, flagged, alarm_from), *stored.notes, *notes])),
-        )
-
-    @property
-    def verdict(self) -> str:
-        return "ALARM" if self.alarm else "too small to test" if self.too_small else "no alarm"
-
-    def describe(self) -> str:
-        """State the evidence for an alarm, in one sentence."""
-        return (
-            f"{self.batch}: {self.flagged:,} of {pluralise(self.images, 'image')} flagged "
-            f"(p {p_text(self.p_value, '= ')}), so at least {self.ood_share_at_least:.1%} are out of "
-            "distribution."
-        )
-
-
-def p_text(p_value: float, equals: str = "") -> str:
-    return "< 1e-12" if p_value < 1e-12 else f"{equals}{p_value:.2g}"
-
-
-def _cautions(stored: BatchVerdicts, flagged: int, alarm_from: int | None) -> list[str]:
-    distinct = stored.images - stored.copies
-    notes, images = [], pluralise(distinct, "image")
-    if stored.unreadable:
-        path, reason = next(iter(stored.unreadable.items()))
-        rest = [*stored.unreadable][1:]
-        others = f" The others: {abbreviate(rest, 3)}." if rest else ""
-        notes.append(
-            f"Left out {pluralise(len(stored.unreadable), 'unreadable file')}. {path}: {reason}{others}"
-        )
-    if alarm_from is None:
-        notes.append(f"Too small to test: with {images}, no result would raise an alarm.")
-    elif 2 * alarm_from > distinct:
-        notes.append(f"Too small to test for all but gross drift: an alarm needs {alarm_from:,} of {images}.")
-    if stored.copies:
-        notes.append(
-            f"It has {pluralise(stored.copies, 'duplicate')}. The test counts each image once: {flagged:,} "
-            f"of {images} flagged."
-        )
-    return notes
-
-
-class BatchFailure(TypedDict):
-    batch: str
-    error: str
-
-
-@dataclass(frozen=True, repr=False)
-class Monitoring:
-    """What `monitor` returns: every batch in the history, with this call's work and failures."""
-
-    history: History
-    detector: str
-    """The detector in words."""
-    test: DriftTest
-    batches: Sequence[TestedBatch]
-    images_embedded: int
-    failed: Sequence[BatchFailure]
-    notes: Sequence[str]
-    stored: Mapping[str, BatchVerdicts]
-
-    def __repr__(self) -> str:
-        return f"<Monitoring of {self.history.name}: {self.headline}>"
-
-    def _repr_html_(self) -> str:
-        tables = {"Batches": self.table().iloc[:, :6]}
-        ask = [".table()", ".alarms", ".verdicts(BATCH)"]
-        return html_view(f"{self.detector}, watching {self.history.name}", [self.headline], tables, ask)
-
-    @property
-    def alarms(self) -> list[TestedBatch]:
-        """List the batches that were new or had grown in this call, and raised an alarm."""
-        return [batch for batch in self.batches if batch.new and batch.alarm]
-
-    @property
-    def headline(self) -> str:
-        alarmed = sum(batch.alarm for batch in self.batches)
-        return (
-            f"{pluralise(alarmed, 'alarm') if alarmed else 'No alarm'} in {count_batches(len(self.batches))}"
-        )
-
-    def table(self) -> pd.DataFrame:
-        """Tabulate the history, with a row for each batch."""
-        columns = [field.name for field in dataclasses.fields(TestedBatch)]
-        return pd.DataFrame(map(vars, self.batches), columns=columns)
-
-    def verdicts(self, batch: str) -> pd.DataFrame:
-        """Tabulate a batch's images: `path`, `score`, `p_value`, `is_ood` and `nearest_class`."""
-        require_known("batch", batch, self.stored)
-        return self.stored[batch].verdicts.drop(columns="digest")
-
-    def record(self) -> dict[str, object]:
-        """Return what `farfield monitor --json` prints."""
+    def of_all_exports(self) -> dict["History", int]:
+        """Find every export's history of this folder, with the number of its batches."""
+        models = Counter(pin.model for pin in list_pins(self.store) if pin.data == self.name)
         return {
-            "name": self.history.name,
-            "detector": self.detector,
-            **vars(self.test),
-            "images_embedded": self.images_embedded,
-            "batches": [dataclasses.asdict(batch) for batch in self.batches],
-            "failed": list(self.failed),
-            "notes": list(self.notes),
+            dataclasses.replace(self, detector=model.removeprefix(MONITOR)): count
+            for model, count in sorted(models.items())
+            if model.startswith(MONITOR)
         }
 
-    @functools.cached_property
-    def rows(self) -> list[tuple[str, ...]]:
-        """Format the table for people to read, with its header first."""
-        header = (
-            "batch",
-            "verdict",
-            "images",
-            "flagged",
-            "rate",
-            "p-value",
-            "OOD share at least",
-            "unreadable",
-        )
-        rows = [
-            (
-                batch.batch,
-                batch.verdict,
-                f"{batch.images:,}",
-                f"{batch.flagged:,}",
-                f"{batch.flagged / batch.images:.1%}" if batch.images else "",
-                "" if batch.too_small else p_text(batch.p_value),
-                "" if batch.too_small else f"{batch.ood_share_at_least:.1%}",
-                f"{len(batch.unreadable):,}" if batch.unreadable else "",
+    def state(self) -> HistoryState:
+        return HistoryState(**self._read(self._state_path))
+
+    def save_state(self, state: HistoryState) -> None:
+        self.store.backend.replace(self._state_path, seal(vars(state)))
+
+    def reported(self) -> set[str]:
+        """Return the ids of the alarms that were reported for this folder, under any export."""
+        names = self.store.backend.names(self._receipts)
+        done = [name.removesuffix(".done") for name in names if name.endswith(".done")]
+        return {
+            alarm for name in done for alarm in self._read(f"{self._receipts}/{name}.json").get("alarms", ())
+        }
+
+    def mark_reported(self, alarms: Collection[str]) -> None:
+        """Record that these alarms have arrived. Only the last system call takes effect, and for them all."""
+        if alarms:
+            path = f"{self._receipts}/{digest_json(sorted(alarms))}"
+            self.store.backend.replace(f"{path}.json", seal({"alarms": sorted(alarms)}))
+            self.store.backend.touch(f"{path}.done")
+
+    def forget(self) -> None:
+        """Drop this history. What was reported goes with the folder's last one."""
+        for path in (self._state_path, *pin_paths(self.store, *self.pinned_as)):
+            self.store.backend.delete(path)
+        for item in () if self.of_all_exports() else self.store.backend.list(self._receipts):
+            self.store.backend.delete(item.path)
+
+    @property
+    def _state_path(self) -> str:
+        return f"monitors/{digest_json(self.name)}/{self.detector}.json"
+
+    @property
+    def _receipts(self) -> str:
+        return f"monitors/{digest_json(self.name)}/reported"
+
+    def _read(self, path: str) -> dict[str, Any]:
+        with contextlib.suppress(DamagedArtifactError):  # at worst, an alarm is raised again
+            return unseal(self.store.backend.read(path) or b"", path)
+        return {}
+
+
+def latest_versions(histories: Iterable[History]) -> dict[str, BatchVerdicts]:
+    """Merge several exports' histories of a folder, taking the latest version of each batch."""
+    versions = [verdicts for history in histories for verdicts in history.read()[0].values()]
+    versions.sort(key=lambda verdicts: verdicts.artifact.manifest.made["time"])
+    return {verdicts.batch_name: verdicts for verdicts in versions}
+
+
+def has_rows(verdicts: BatchVerdicts) -> bool:
+    """Tell whether a batch's rows are stored. Only a repair removes them."""
+    return all(verdicts.artifact.store.has(layer.key) for layer in verdicts.layers)
+
+
+def cached_rows(history: History) -> Iterator[tuple[str, pd.DataFrame, list[Array]]]:
+    """Yield each batch's name, images and cached rows, in order. Batches that were cleared are included.
+
+    The table has each image's `path` within the batch, its `digest` and its verdict. The list has an array
+    (N, width) for each of the detector's layers, as `Detector.verdicts` takes them.
+    """
+    stored, _ = history.read()
+    for name in date_batches(stored):
+        if stored[name].images and has_rows(stored[name]):
+            yield (
+                name,
+                stored[name].verdicts,
+                [layer.load(history.store).values[:] for layer in stored[name].layers],
             )
-            for batch in self.batches
-        ]
-        return [header, *rows]
-
-
-def count_batches(count: int) -> str:
-    return f"{count:,} {'batch' if count == 1 else 'batches'}"

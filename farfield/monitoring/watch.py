@@ -4,27 +4,39 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from farfield._utils.display import showing_progress
 from farfield._utils.hashing import digest_json
 from farfield.deploy.detector import Detector
-from farfield.errors import InputError, RunFailedError, abbreviate, pluralise, require_posix
+from farfield.errors import InputError, RunFailedError, abbreviate, require_posix
 from farfield.evaluation.drift import DriftTest
 from farfield.features.data.names import valid_text
+from farfield.monitoring.alarms import alarm_id, distinct_counts, judge_history
 from farfield.monitoring.batches import ScannedFolder, scan_batches
-from farfield.monitoring.history import BatchFailure, History, Monitoring, TestedBatch, count_batches
-from farfield.monitoring.scoring import gained_and_lost, score_batches, train_images_of
+from farfield.monitoring.changes import FolderChanges, find_changes
+from farfield.monitoring.dates import date_batches, require_order
+from farfield.monitoring.history import History, HistoryState, has_rows, latest_versions
+from farfield.monitoring.result import BatchFailure, Monitoring, TestedBatch, count_batches
+from farfield.monitoring.samples import Sampler
+from farfield.monitoring.scoring import ScoringOutcome, score_batches, train_images_of
 from farfield.steps.core.workers import Compute
-from farfield.storage.pins import pin_paths
+from farfield.steps.monitoring import BatchVerdicts
 from farfield.storage.store import Store
 from farfield.study import load_study
 from farfield.writing import Destination, input_paths
 from farfield.writing.kinds import PAGE
 
 PathLike = str | os.PathLike[str]
+
+_NO_REFERENCE = (
+    "This export holds no reference rows, so new batches are compared only with its threshold and with the "
+    "quiet batches, and a change in the mix of classes can raise an alarm. Run `farfield export` again to "
+    "gain them. The history stays."
+)
 
 log = logging.getLogger(__name__)
 
@@ -48,20 +60,21 @@ def monitor(
     quiet: bool = False,
     verbose: bool = False,
 ) -> Monitoring:
-    """Score each new or grown subfolder of `folder`, and test it for drift.
+    """Score each new or grown batch in `folder`, and test it for drift.
 
     Parameters
     ----------
     detector
         The folder that `export` wrote.
     folder
-        It has a subfolder for each batch.
+        It has a subfolder or an archive for each batch. Days may lie in folders of years and months.
     store
         A folder or an `s3://` address. It keeps the history, and shares embeddings with studies.
     page
         An HTML file to write.
     level, min_share
-        An alarm needs a p-value under `level`, and a lower bound on the OOD share above `min_share`.
+        `level` bounds the chance that an ID batch raises an alarm. With `min_share`, an alarm about the
+        images also needs a lower bound on the OOD share above that.
     study
         The detector's study file, so that the page can show train images.
     name
@@ -77,7 +90,7 @@ def monitor(
 
     Returns
     -------
-    The whole history. Its `alarms` are those of the batches that were new or had grown in this call.
+    The whole history. Its `alarms` are those that no earlier call has reported. This call now has.
 
     Raises
     ------
@@ -94,7 +107,9 @@ def monitor(
         detector, folder, store, page, level, min_share, study, name, checkpoint, trust_code, pictures
     )
     with contextlib.nullcontext() if quiet else showing_progress(verbose=verbose):
-        return Watch(options).check(Compute(scheduler, workers, device, verbose=verbose))
+        result = Watch(options).check(Compute(scheduler, workers, device, verbose=verbose))
+    result.mark_reported()
+    return result
 
 
 @dataclass(frozen=True)
@@ -144,17 +159,19 @@ class Watch:
                 "network for images, and cannot monitor a folder. `farfield.evaluation.DriftTest` tests "
                 "counts of your own."
             )
+        self._decoding = self.detector.card.backbone.decoding
         threshold = self.detector.threshold
         self.test = DriftTest(len(threshold.scores), threshold.rank, options.level, options.min_share)
         study = load_study(options.study) if options.study else None
-        self._page = None
+        self.page = None
         if options.page:
             page = Path(options.page)
             if page.is_dir() or page.suffix.lower() not in (".html", ".htm"):
                 raise InputError(f"The page must be a file that ends in .html, and {page} is not.")
-            self._page = Destination(page, PAGE, input_paths(options.folder, options.checkpoint, study))
+            self.page = Destination(page, PAGE, input_paths(options.folder, options.checkpoint, study))
         name = valid_text(options.name or str(options.folder))
         self.history = History(Store(str(options.store)), name, self.detector.digest)
+        self._sampler = Sampler(self.detector)
         self.history.store.exists()  # a store of a newer format is refused
 
     @property
@@ -164,79 +181,174 @@ class Watch:
             f"{Path(self.options.folder).name} {digest_json([self.history.name, self.options.detector])[:6]}"
         )
 
-    def scan(self) -> ScannedFolder:
-        """List and hash the images of every batch."""
-        assert self.detector.card.backbone
+    def scan(self, known: Mapping[str, str] | None = None) -> ScannedFolder:
+        """List and hash the images of every batch, except those that have their `known` stamps."""
         ignored = [Path(self.options.detector), Path(self.options.store)]
-        return scan_batches(Path(self.options.folder), self.detector.card.backbone.decoding, ignored)
+        return scan_batches(Path(self.options.folder), self._decoding, ignored, known)
 
     def check(self, compute: Compute, announce: Callable[[Monitoring], None] = lambda _: None) -> Monitoring:
         """Score and test the new batches, and write the page. This is the one body of `monitor`.
 
         `announce` gets the result first, so that an alarm is reported even if the page or a batch fails.
+        The caller marks the alarms as reported, once they have arrived.
         """
-        scanned = self.scan()
-        result = self._test(scanned, compute)
+        result = self._update(compute)
         announce(result)
-        self._write_page(result, scanned)
+        self._write_page(result)
         if lines := [f"The batch {item['batch']} failed: {item['error']}" for item in result.failed]:
             raise RunFailedError(
                 abbreviate(lines, 12, "\n") + "\nThe next call tries again.", result.record()
             )
         return result
 
-    def forget(self) -> int:
-        """Drop the history, so that gc may take its rows. Return how many batches it had."""
-        store = self.history.store
-        paths = pin_paths(store, *self.history.pinned_as)
-        if not paths:
-            raise InputError(f"{store.location} has no history of {self.history.name} for this detector.")
-        for path in paths:
-            store.backend.delete(path)
-        return len(paths)
+    def review(self) -> Monitoring:
+        """Test the history as it is stored. This scores nothing and writes nothing."""
+        (stored, _), state = self.history.read(), self.history.state()
+        scanned = ScannedFolder({}, {}, [], self._decoding)
+        if stored and Path(self.options.folder).is_dir():
+            scanned = self.scan(_known_stamps(stored, state))
+        return self._test(stored, scanned, state, FolderChanges())[0]
 
-    def _test(self, scanned: ScannedFolder, compute: Compute) -> Monitoring:
+    def forget(self, detector: str | None = None) -> int:
+        """Drop histories, so that gc may take their rows, and return the most batches that one had.
+
+        They are those of this export and of the earlier ones in its place, or else the one whose digest
+        starts with `detector`.
+        """
+        histories = self.history.of_all_exports()
+        if detector:
+            chosen = [history for history in histories if history.detector.startswith(detector)]
+        else:
+            chosen = [
+                item for item in histories if item == self.history or item.state().export == self._place
+            ]
+        if not chosen or (detector and len(chosen) > 1):
+            others = " --histories lists those that it has." if histories else ""
+            raise InputError(
+                f"{self.history.store.location} has no history of {self.history.name} for "
+                f"{f'just one detector {detector}' if detector else 'this detector'}.{others}"
+            )
+        for history in chosen:
+            history.forget()
+        return max(histories[history] for history in chosen)
+
+    @property
+    def _place(self) -> str:
+        return digest_json(self.options.detector)
+
+    def _update(self, compute: Compute) -> Monitoring:
         """Score the batches that are new or have grown, and test all. With none, no network is loaded."""
-        stored, lost_to_repair = self.history.read()
-        new, batch_notes = {}, {}
-        for name, batch in scanned.batches.items():
-            gained, lost = gained_and_lost(batch, stored[name]) if name in stored else (1, 0)
-            if gained:
-                new[name] = batch
-                continue
-            batch_notes[name] = batch.notes
-            if lost:
-                batch_notes[name].append(
-                    f"It has lost {pluralise(lost, 'image')} since this test, which stands."
-                )
-        errors, images_embedded, notes = dict(scanned.faults), 0, list(scanned.notes)
-        if lost_to_repair:
-            notes.append(
-                f"A repair of the store took the verdicts of {count_batches(lost_to_repair)}. Those still in "
-                "the folder are scored again."
-            )
-        if new:
-            failures, images_embedded = score_batches(self.history, self.detector, new, stored, compute)
-            errors |= failures
-            stored, _ = self.history.read()
-        if not stored and not errors:
-            notes.append(f"{valid_text(str(self.options.folder))} has no subfolders yet, and so no batches.")
-        batches = [
-            TestedBatch.of(
-                item, self.test, new=name in new and name not in errors, notes=batch_notes.get(name, ())
-            )
-            for name, item in stored.items()
+        pins, state = self.history.pins(), self.history.state()
+        stored, lost_to_repair = self.history.read(pins)
+        scanned = self.scan(_known_stamps(stored, state))
+        inherited = {} if state.inherited else self._inherit(stored)
+        changes = find_changes(scanned, stored, inherited)
+        require_order({*scanned.batches, *scanned.settled}, stored.keys() - changes.renamed_from.values())
+        scored = ScoringOutcome(stored, {}, 0, [])
+        if changes.to_score:
+            scored = score_batches(self.history, self.detector, changes, stored, pins, compute)
+        stored, errors = scored.stored, {**scanned.faults, **scored.errors}
+        for name in errors:
+            changes.to_score.pop(name, None)
+
+        result, assessments = self._test(stored, scanned, state, changes)
+        new_state = HistoryState(
+            self.detector.title,
+            self._place,
+            inherited=not errors.keys() & inherited.keys(),
+            reference=self._sampler.reference_digest,
+            assessments=assessments,
+            stamps=_matching_stamps(stored, scanned),
+        )
+        if stored and new_state != state:
+            self.history.save_state(new_state)
+        notes = [*scanned.notes, *self._notes(scored, lost_to_repair, is_empty=not stored and not errors)]
+        new_notes = [
+            f"{batch.batch}: {note}" for batch in result.batches if batch.new for note in batch.notes
         ]
-        new_notes = [f"{batch.batch}: {note}" for batch in batches if batch.new for note in batch.notes]
         for note in notes + new_notes:
             log.warning(note)
         failed = [BatchFailure(batch=name, error=error) for name, error in errors.items()]
-        return Monitoring(
-            self.history, self.detector.title, self.test, batches, images_embedded, failed, notes, stored
-        )
+        return dataclasses.replace(result, images_embedded=scored.images_embedded, failed=failed, notes=notes)
 
-    def _write_page(self, result: Monitoring, scanned: ScannedFolder) -> None:
-        if self._page is None:
+    def _notes(self, scored: ScoringOutcome, lost_to_repair: int, *, is_empty: bool) -> Iterator[str]:
+        if lost_to_repair:
+            yield (
+                f"A repair of the store took the verdicts of {count_batches(lost_to_repair)}. Those still in "
+                "the folder are scored again."
+            )
+        if scored.without_rows:
+            yield (
+                f"Left out {count_batches(len(scored.without_rows))} of an earlier export, whose images are "
+                f"gone and whose rows this backbone lacks: {abbreviate(scored.without_rows, 3)}."
+            )
+        if is_empty:
+            yield f"{valid_text(str(self.options.folder))} has no subfolders yet, and so no batches."
+        elif self.detector.reference is None:
+            yield _NO_REFERENCE
+
+    def _inherit(self, stored: Mapping[str, BatchVerdicts]) -> dict[str, BatchVerdicts]:
+        """Find the batches that only other exports have seen in this folder."""
+        others = latest_versions(item for item in self.history.of_all_exports() if item != self.history)
+        # Release 0.2.0 raised the count test's alarm as it scored a batch, and kept no record of that.
+        old = [item for item in (*others.values(), *stored.values()) if item.identity is None]
+        self.history.mark_reported(
+            {alarm_id(item) for item in old if self.test.alarm(*distinct_counts(item))}
+        )
+        # A batch that was renamed between two exports is taken under its last name.
+        by_images = {alarm_id(item): item for item in (*others.values(), *stored.values())}
+        return {
+            name: item
+            for name, item in others.items()
+            if name not in stored and by_images[alarm_id(item)] is item
+        }
+
+    def _test(
+        self,
+        stored: Mapping[str, BatchVerdicts],
+        scanned: ScannedFolder,
+        state: HistoryState,
+        changes: FolderChanges,
+    ) -> tuple[Monitoring, dict[str, Any]]:
+        """Test every batch in order, reusing the cached results. Also return those to cache."""
+        dates, reported = date_batches(stored), self.history.reported()
+        stored = {name: stored[name] for name in dates}
+        # An empty folder that has gone, or whose days were cleared, is no missing batch.
+        above = {str(folder) for name in stored if "/" in name for folder in Path(name).parents}
+        present = {*scanned.batches, *scanned.settled} - above
+        expected = {name for name, item in stored.items() if name in present or alarm_id(item) in reported}
+        cache = dict(state.assessments) if state.reference == self._sampler.reference_digest else {}
+        judged = judge_history(stored, dates, expected, self._sampler, self.test, cache)
+        batches = [
+            TestedBatch.of(
+                item,
+                self.test,
+                judged.reasons[name],
+                new=name in changes.to_score,
+                notes=[*judged.notes[name], *changes.notes.get(name, ())],
+            )
+            for name, item in stored.items()
+        ]
+        result = Monitoring(
+            self.history,
+            self.detector.title,
+            self.test,
+            batches,
+            images_embedded=0,
+            failed=[],
+            notes=[],
+            stored=stored,
+            reasons=judged.reasons,
+            quiet=judged.quiet,
+            alarms=[item for item in batches if item.alarm and alarm_id(stored[item.batch]) not in reported],
+            folder=Path(self.options.folder),
+            at_hand=scanned,
+            sampler=self._sampler,
+        )
+        return result, judged.assessments
+
+    def _write_page(self, result: Monitoring) -> None:
+        if self.page is None:
             return
         from farfield.report.monitor_page import write_monitor_page
 
@@ -244,8 +356,32 @@ class Watch:
         train = train_images_of(self.detector, study or self.options.store)
         if study and train is None:
             log.warning("%s has no train rows of this detector's network, so the page shows none.", study)
-        listings = {name: batch.listing for name, batch in scanned.batches.items()}
-        write_monitor_page(result, self._page, listings, train, pictures=self.options.pictures)
+        write_monitor_page(result, self.page, train, pictures=self.options.pictures)
+
+
+def _known_stamps(stored: Mapping[str, BatchVerdicts], state: HistoryState) -> dict[str, str]:
+    """Return, by name, the stamps under which batches need not be read again."""
+    return {
+        name: state.stamps[item.artifact.key]
+        for name, item in stored.items()
+        if item.artifact.key in state.stamps and has_rows(item)
+    }
+
+
+def _matching_stamps(stored: Mapping[str, BatchVerdicts], scanned: ScannedFolder) -> dict[str, str]:
+    """Return, by the keys of verdicts, the stamps of the batches that are still as they were scored."""
+    matching = [
+        name
+        for name, batch in scanned.batches.items()
+        if name in stored
+        and batch.fingerprint == stored[name].fingerprint
+        and len(batch.listing) >= stored[name].images
+    ]
+    return {
+        stored[name].artifact.key: scanned.stamps[name]
+        for name in (*scanned.settled, *matching)
+        if name in scanned.stamps
+    }
 
 
 def _absolute(path: PathLike) -> str:

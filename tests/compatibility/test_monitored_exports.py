@@ -52,3 +52,15 @@ def test_a_new_export_from_an_upgraded_store_shares_its_rows(tmp_path):
         tmp_path / "study.yaml", tmp_path / "new", model="dino", detector="md", beta=1, accept=0.75
     )
     assert monitored_scores(tmp_path / "new", tmp_path / "odd", tmp_path / "store")[1] == 0
+
+
+def test_an_export_without_reference_rows_is_told_how_to_gain_them(tmp_path):
+    unpack("release-0.2.0", tmp_path)
+    result = farfield.monitor(
+        tmp_path / "exports/own-fused", tmp_path / "incoming", tmp_path / "store", name="camera"
+    )
+    assert result.sampler.reference is None and "farfield export" in result.notes[0]
+    groups = farfield.explain(
+        tmp_path / "exports/own-fused", tmp_path / "incoming", tmp_path / "store", name="camera"
+    ).groups
+    assert (groups.query("group == 0")["batch"] == "2026-03-04").any()

@@ -17,22 +17,12 @@ from support import TINY, cli, flip_bit, image_study, save_checkpoint, write_ima
 ODD = ("fern", "moss")
 
 
-@pytest.fixture(scope="module")
-def fitted(tmp_path_factory):
-    study = image_study(tmp_path_factory.mktemp("fitted"), train=30, val=20).edit(keep_runs=1)
-    study.run()
-    farfield.export(study.file, study.folder / "detector", detector="md", beta=1, accept=0.9)
-    return study.folder
-
-
 @pytest.fixture
-def here(fitted, tmp_path, monkeypatch):
-    """A finished study and its export, with one batch like its val and one of other classes."""
-    shutil.copytree(fitted, tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    write_images(tmp_path / "new/day-2", 10, 100)
-    write_images(tmp_path / "new/day-10", 8, 200, ODD)
-    return tmp_path
+def here(project):
+    """The project, with one batch like its val and one of other classes."""
+    write_images(project / "new/day-2", 10, 100)
+    write_images(project / "new/day-10", 8, 200, ODD)
+    return project
 
 
 def monitor(*arguments, status, folder="new"):
@@ -109,7 +99,8 @@ def test_each_detector_has_its_own_history_which_a_second_export_keeps(here):
     farfield.export("study.yaml", "detector", detector="md", beta=1, accept=0.9)
     monitor(status=0)
     farfield.export("study.yaml", "detector", detector="md", beta=1, accept=0.8)
-    record, batches, _ = monitor(status=3)
+    record, batches, _ = monitor(status=0)
+    assert batches["day-10"]["alarm"] and batches["day-10"]["reasons"] and not batches["day-2"]["reasons"]
     assert (record["images_embedded"], record["rank"], batches["day-2"]["new"]) == (0, 9, True)
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import farfield
-from farfield.report.monitor_page import class_mix, flag_rates
+from farfield.report.monitor_page import class_mix, class_rates, flag_rates, score_ranges
 from support import image_study, write_images
 
 ODD = "z <img src=x onerror=alert(1)> $a^$"
@@ -37,6 +37,7 @@ def test_the_page_in_a_browser(folder, tmp_path):
         pytest.skip("needs Chromium on the PATH")
     file = tmp_path / "monitor.html"
     monitor(folder, page=file, study=folder / "study.yaml")
+    farfield.explain(folder / "detector", folder / "new", folder / "store", page=tmp_path / "explain.html")
     with sync_playwright() as playwright:
         page, trouble, requests = playwright.chromium.launch(executable_path=browser).new_page(), [], []
         for event in ("console", "pageerror", "dialog"):
@@ -44,7 +45,7 @@ def test_the_page_in_a_browser(folder, tmp_path):
         page.on("request", lambda request: requests.append(request.url))
         page.goto(file.as_uri())
         assert not trouble and [url for url in requests if not url.startswith("data:")] == [file.as_uri()]
-        assert "1 alarm in 4 batches" in page.inner_text("#status") and ODD in page.inner_text("#status")
+        assert "2 alarms in 4 batches" in page.inner_text("#status") and ODD in page.inner_text("#status")
         assert "<i>broken.png" in page.inner_text("#batch-0") and not page.locator("b, i, [onerror]").count()
         assert page.locator(".pairs img").count() == 3 * 4 * 2
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
@@ -53,14 +54,20 @@ def test_the_page_in_a_browser(folder, tmp_path):
         for pair in page.locator("#batch-1 .pairs > div").all():
             assert pair.is_visible()
             image, nearest = pair.locator("> div").all_inner_texts()
-            assert nearest.splitlines()[-1] == f"owl/{image.splitlines()[-1]}"
+            assert nearest.splitlines()[-1] == image.splitlines()[-1].replace("train/", "owl/")
         source = page.locator("#batch-0 img").first.get_attribute("src").partition(",")[2]
         shown = np.asarray(Image.open(io.BytesIO(base64.b64decode(source)))).mean((0, 1))
         real = np.asarray(Image.open(folder / "new" / ODD / "<b>weed/0200.png")).mean((0, 1))
         np.testing.assert_allclose(shown, real, atol=6)
-        for width in (1280, 380):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert "What to do" in page.inner_text("#status") and page.locator("#classes tbody tr").count() == 3
+        for name in ("monitor.html", "explain.html"):
+            page.goto((tmp_path / name).as_uri())
+            for width in (1280, 380):
+                page.set_viewport_size({"width": width, "height": 800})
+                assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.locator(".group").first.locator(".tile img").count() == 12
+        assert f"{ODD}/<b>weed/0200.png" in page.inner_text("#group-0")
+        assert not trouble and not page.locator("b, i, [onerror]").count()
 
 
 def test_the_figures_show_the_historys_numbers(folder):
@@ -74,6 +81,11 @@ def test_the_figures_show_the_historys_numbers(folder):
     assert limit.values[0] == first.alarm_from / 10 and np.isnan(limit.values[1])
     bars = {bar.get_label(): list(bar.datavalues) for bar in class_mix(result).axes[0].containers}
     assert (bars["cat"][:3], bars["owl"][:3]) == ([0.5, 0, 0], [0, 0, 1])
+    assert bars["cat"][-1] == pytest.approx(1 / 3)  # the expected mix
+    cats = result.verdicts("a").query("nearest_class == 'cat'")
+    assert {row[0]: row[1] for row in class_rates(result)}["cat"] == f"{cats['is_ood'].mean():.1%}"
+    ranges = [line.get_ydata() for line in score_ranges(result).axes[0].lines if line.get_label() == "alarm"]
+    np.testing.assert_allclose(ranges, [result.verdicts(ODD)["score"].quantile([0.25, 0.75])])
 
 
 def test_the_page_shows_what_is_at_hand(folder, tmp_path):
@@ -87,7 +99,7 @@ def test_the_page_shows_what_is_at_hand(folder, tmp_path):
     (tmp_path / "emptied").mkdir()
     arguments = folder / "detector", tmp_path / "emptied", folder / "store"
     farfield.monitor(*arguments, page=file, name=str(folder / "new"))
-    assert "1 alarm in 4 batches" in file.read_text() and "image/jpeg" not in file.read_text()
+    assert "2 alarms in 4 batches" in file.read_text() and "image/jpeg" not in file.read_text()
     farfield.monitor(*arguments, page=file)
     assert "no subfolders yet" in file.read_text()
 

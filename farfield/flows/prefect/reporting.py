@@ -8,21 +8,21 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prefect import get_run_logger, runtime
+from prefect import get_client, get_run_logger, runtime
 from prefect.artifacts import (
     create_markdown_artifact,
     create_progress_artifact,
     create_table_artifact,
     update_progress_artifact,
 )
-from prefect.events import emit_event
+from prefect.events import Event
 
 from farfield._utils.hashing import digest_json
 from farfield._utils.progress import Advance, Pace, listening
 from farfield.study import Study
 
 if TYPE_CHECKING:
-    from farfield.monitoring.history import Monitoring
+    from farfield.monitoring.result import Monitoring
 
 _PROGRESS_SECONDS = 5
 ALARM = "farfield.monitor.alarm"
@@ -95,12 +95,17 @@ def publish_results(study: Study, run_id: str | None) -> None:
 
 
 def announce(result: "Monitoring") -> None:
-    """Emit an event for each new alarm, and attach the table of batches to the flow run."""
+    """Send an event for each unreported alarm, and attach the table of batches to the flow run."""
     history = digest_json(result.history.pinned_as)[:12]
     resource = {
         "prefect.resource.id": f"farfield.monitor.{history}",
         "prefect.resource.name": result.history.name,
     }
+    run = {
+        "prefect.resource.id": f"prefect.flow-run.{runtime.flow_run.id}",
+        "prefect.resource.role": "flow-run",
+    }
+    events = []
     for batch in result.alarms:
         payload = {
             "message": batch.describe(),
@@ -110,8 +115,17 @@ def announce(result: "Monitoring") -> None:
             "flagged": batch.flagged,
             "p_value": batch.p_value,
             "ood_share_at_least": batch.ood_share_at_least,
+            "reasons": batch.reasons,
         }
-        emit_event(ALARM, resource, payload=payload)
+        event = Event.model_validate(
+            {"event": ALARM, "resource": resource, "related": [run], "payload": payload}
+        )
+        events.append(event.model_dump(mode="json"))
+    if events:
+        # `emit_event` only queues an event. This raises unless the server has accepted them all.
+        with get_client(sync_client=True) as client:
+            client.request("POST", "/events", json=events).raise_for_status()
+        result.mark_reported()
     header, *rows = result.rows
     if rows:
         table = [dict(zip(header, row, strict=True)) for row in rows[-_MAX_ROWS:]]

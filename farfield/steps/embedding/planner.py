@@ -73,7 +73,6 @@ class Embed(Step[Embedding], name="embed"):
     after: Mapping[int, Ref[Embedding]] = unkeyed()
     """The embeddings that cache the rows of those of its images which have no file."""
 
-
     holders: Sequence[str] | None = field(default=None, metadata={"keyed": False})
     """The keys of the only embeddings to copy rows from, if the caller has searched the store already."""
 
