@@ -1,3 +1,3 @@
-from farfield.cli import main
+from farfield.cli import run_and_exit
 
-main()
+run_and_exit()

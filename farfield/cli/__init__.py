@@ -101,3 +101,13 @@ def main() -> None:
         )
         print(printable(f"Error: {of_a_file or error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError | NotComputedError) else 1)
+
+
+def run_and_exit() -> None:
+    """Run the command as a program. After an alarm, exit at once, since it already counts as reported."""
+    try:
+        main()
+    except SystemExit as stopped:
+        if stopped.code != monitor_commands.ALARM_STATUS:
+            raise
+        os._exit(stopped.code)  # Python takes up to a second to shut down, and a kill would lose the status

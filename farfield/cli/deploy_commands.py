@@ -1,7 +1,7 @@
 """The commands that export a detector, and score images with it."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,10 +16,12 @@ from farfield.cli.arguments import (
     TrustCode,
 )
 from farfield.cli.printing import print_json, print_rows, say
-from farfield.errors import pluralise, require_known
+from farfield.errors import InputError, pluralise, require_known
 
 if TYPE_CHECKING:
-    from farfield.deploy.scoring import Cell, Record, Tally
+    from farfield.deploy.scoring import Cell, Record, ScoredImage, Tally
+    from farfield.steps.core.workers import Compute
+    from farfield.writing import Destination
 
 
 def export(
@@ -88,55 +90,98 @@ def score(
         Path | None, Option(metavar="OTHER", help="List the images on which that export disagrees.")
     ] = None,
     other_checkpoint: Annotated[Path | None, Option(metavar="FILE", help="--checkpoint for OTHER.")] = None,
+    study: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="With --against: compare on a monitored folder, less this study's reviewed images.",
+        ),
+    ] = None,
+    name: Annotated[str | None, Option(help="With --study: the --name that `monitor` was given.")] = None,
     trust_code: TrustCode = False,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="A Dask scheduler, whose workers score the images.")
     ] = None,
 ) -> None:
     """Say of each image whether it is out of distribution."""
-    from farfield.deploy import load_detector
-    from farfield.deploy.scoring import ScoringJob, verdict_destination
+    from farfield.deploy.scoring import verdict_destination
+    from farfield.steps.core.workers import Compute
     from farfield.study.entries import datasets_among
     from farfield.writing import input_paths
     from farfield.writing.tables import for_json
 
     require_known("--on-error mode", on_error, ["fail", "skip"])
+    if (study and not (against and len(images) == 1)) or (name and not study):
+        raise InputError("--study needs --against and one monitored folder, and --name needs --study.")
     destination = None
     if output:
         destination = verdict_destination(
             output, input_paths(*datasets_among(images), checkpoint, other_checkpoint)
         )
-    exports = [(detector, checkpoint), (against, other_checkpoint)]
-    detectors = [
-        load_detector(
-            folder, checkpoint=weights, device="cpu" if scheduler else device, trust_code=trust_code
-        )
-        for folder, weights in exports
-        if folder
-    ]
-    job = ScoringJob(detectors, images, skips=on_error == "skip")
-    cluster: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-    if scheduler:
-        from farfield.flows.score import on_cluster
-        from farfield.steps.core.workers import Compute
+    exports = [(detector, checkpoint), *([(against, other_checkpoint)] if against else [])]
+    compute = Compute(scheduler, device=device)
+    if study:
+        from farfield.monitoring.comparison import monitored_pairs
 
-        cluster = on_cluster(job, Compute(scheduler, device=device))
-    with cluster:
-        if destination:
-            job.write(destination)
-        records = [] if destination else list(job.records())
+        pairs = monitored_pairs(exports, images[0], study, compute, name=name, trust_code=trust_code)
+        tally, records = _compare_pairs(pairs, destination)
+    else:
+        tally, records = _score_images(
+            exports, images, destination, compute, skips=on_error == "skip", trust_code=trust_code
+        )
     if destination and as_json:
-        counts = list(vars(job.tally).items())
+        counts = list(vars(tally).items())
         print_json({"file": str(output), **dict(counts if against else counts[:3])})
     elif destination:
-        say(f"Wrote {output}. {_summary(job.tally, detector, against)}")
+        say(f"Wrote {output}. {_summary(tally, detector, against)}")
     elif as_json:
         print_json([for_json(record) for record in records])
     elif against:
         _print_changes(records, detector, against)
-        say(_summary(job.tally, detector, against))
+        say(_summary(tally, detector, against))
     else:
         _print_verdicts(records)
+
+
+def _score_images(
+    exports: Sequence[tuple[Path, Path | None]],
+    images: Sequence[str],
+    destination: "Destination | None",
+    compute: "Compute",
+    *,
+    skips: bool,
+    trust_code: bool,
+) -> "tuple[Tally, list[Record]]":
+    """Score the images into the destination, or without one into the list that is returned."""
+    from farfield.deploy import load_detector
+    from farfield.deploy.scoring import ScoringJob
+
+    device = "cpu" if compute.scheduler else compute.device
+    detectors = [
+        load_detector(folder, checkpoint=weights, device=device, trust_code=trust_code)
+        for folder, weights in exports
+    ]
+    job = ScoringJob(detectors, images, skips=skips)
+    with contextlib.ExitStack() as stack:
+        if compute.scheduler:
+            from farfield.flows.score import on_cluster
+
+            stack.enter_context(on_cluster(job, compute))
+        if destination:
+            job.write(destination)
+        return job.tally, [] if destination else list(job.records())
+
+
+def _compare_pairs(
+    pairs: "Iterable[tuple[ScoredImage, ScoredImage]]", destination: "Destination | None"
+) -> "tuple[Tally, list[Record]]":
+    from farfield.deploy.scoring import COMPARED_COLUMNS, Tally, tallied, write_records
+
+    tally = Tally()
+    records = list(tallied(pairs, tally, compares=True))
+    if destination:
+        write_records(destination, COMPARED_COLUMNS, iter(records))
+    return tally, records
 
 
 def _summary(tally: "Tally", detector: Path, other: Path | None) -> str:

@@ -56,6 +56,7 @@ class ScoredImage:
 
 
 _COLUMNS = [field.name for field in dataclasses.fields(ScoredImage)]
+COMPARED_COLUMNS = _COLUMNS + [f"other_{name}" for name in _COLUMNS[1:]]
 
 
 @dataclass
@@ -80,6 +81,18 @@ class Tally:
         self.nearest_class_differs += row.nearest_class != other.nearest_class
 
 
+def tallied(
+    pairs: Iterable[tuple[ScoredImage, ScoredImage]], tally: Tally, *, compares: bool
+) -> Iterator[Record]:
+    """Count two detectors' verdicts, and yield each image's record, or if it `compares`, the differences."""
+    for row, other in pairs:
+        tally.add(row, other)
+        if not compares:
+            yield vars(row)
+        elif row.is_ood != other.is_ood:
+            yield vars(row) | {f"other_{name}": getattr(other, name) for name in _COLUMNS[1:]}
+
+
 class ScoringJob:
     """Scores images with one detector, or with two to compare them. `tally` counts what is done so far.
 
@@ -100,7 +113,7 @@ class ScoringJob:
 
     @property
     def columns(self) -> list[str]:
-        return _COLUMNS + [f"other_{name}" for name in _COLUMNS[1:]] if self._compares else _COLUMNS
+        return COMPARED_COLUMNS if self._compares else _COLUMNS
 
     def records(self, journal: Journal | None = None) -> Generator[Record, None, None]:
         """Yield a record for each image, or with two detectors for each image on which they disagree."""
@@ -114,17 +127,20 @@ class ScoringJob:
             ]
             for stream in streams:
                 stack.callback(stream.close)
-            for rows in zip(*streams, strict=True):
-                row, other = rows[0], rows[-1]
-                if row.path != other.path:
-                    raise InputError("The images changed while they were being listed. Run again.")
-                if (error := row.error or other.error) and not self._skips:
-                    raise InputError(f"{error} With --on-error skip, it gets a row and the rest go on.")
-                self.tally.add(row, other)
-                if not self._compares:
-                    yield vars(row)
-                elif row.is_ood != other.is_ood:
-                    yield vars(row) | {f"other_{name}": getattr(other, name) for name in _COLUMNS[1:]}
+            yield from tallied(
+                itertools.starmap(self._checked, zip(*streams, strict=True)),
+                self.tally,
+                compares=self._compares,
+            )
+
+    def _checked(self, *rows: ScoredImage) -> tuple[ScoredImage, ScoredImage]:
+        """Pair the detectors' verdicts on one image. With one detector, both are its own."""
+        row, other = rows[0], rows[-1]
+        if row.path != other.path:
+            raise InputError("The images changed while they were being listed. Run again.")
+        if (error := row.error or other.error) and not self._skips:
+            raise InputError(f"{error} With --on-error skip, it gets a row and the rest go on.")
+        return row, other
 
     def write(self, destination: Destination) -> None:
         """Stream the records into a file. An earlier attempt that did not finish is resumed."""
@@ -133,7 +149,7 @@ class ScoringJob:
             if kept := len(journal):
                 log.info("Resuming %s, with %s kept.", file, pluralise(kept, "verdict"))
             with contextlib.closing(self.records(journal)) as records:
-                _write_records(destination, self.columns, records)
+                write_records(destination, self.columns, records)
 
 
 def verdict_destination(file: Path, inputs: Sequence[str]) -> Destination:
@@ -143,7 +159,8 @@ def verdict_destination(file: Path, inputs: Sequence[str]) -> Destination:
     return Destination(file, VERDICTS, inputs)
 
 
-def _write_records(destination: Destination, columns: Sequence[str], records: Iterator[Record]) -> None:
+def write_records(destination: Destination, columns: Sequence[str], records: Iterator[Record]) -> None:
+    """Stream records of verdicts into a table."""
     import pyarrow as pa
 
     types = {"score": pa.float64(), "p_value": pa.float64(), "is_ood": pa.bool_()}

@@ -18,7 +18,7 @@ ADVICE: Mapping[Cause, str] = {
     "empty": "Check the camera, and whatever copies its files.",
     "unreadable": "Open one of the files. They may be cut short, or in a format such as raw.",
     "gross": "Look at the images now. The lens may be covered, or the source may have changed.",
-    "group": "Look at the group. If it is a class that belongs here, add it to train and export again.",
+    "group": "Look at the group, and mark it on the page of `explain`: in if it belongs here, out if not.",
     "shift": "Check the focus, the lens, the light and the camera's settings.",
     "tail": "Look at the lowest scores. Remove their source, or add those that belong here to train.",
 }

@@ -175,7 +175,16 @@ def _read(path: str) -> Listing:
 
 
 def _read_batch(name: str, path: str, decoding: Decoding) -> ImageBatch:
-    parts, unopened = _read_parts(path)
+    try:
+        parts, unopened = _read_parts(path)
+    except InputError as error:
+        if Path(path).is_dir():
+            raise
+        # A damaged archive is a day whose images cannot be read, which is an alarm.
+        parts, unopened = (
+            [Listing.of_files([], [], [])],
+            {valid_text(Path(path).name): valid_text(str(error))},
+        )
     return ImageBatch(name, [part.replace(decoding=decoding) for part in parts], unopened)
 
 

@@ -113,7 +113,9 @@ def explain(
     >>> groups.query("group == 0")[["batch", "path"]]  # doctest: +SKIP
     """
     watch = Watch(
-        WatchOptions(detector, folder, store, page, level, 0.0, None, name, None, trust_code, pictures)
+        WatchOptions(
+            detector, folder, store, page, level, name=name, trust_code=trust_code, pictures=pictures
+        )
     )
     result = watch.review()
     if not result.batches:

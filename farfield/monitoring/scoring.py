@@ -24,6 +24,7 @@ from farfield.steps.embedding.holders import RowHolders
 from farfield.steps.embedding.recognition import recognise
 from farfield.steps.monitoring import BatchVerdicts, ScoreBatch, add_batch
 from farfield.storage.pins import Pin, write_pin
+from farfield.storage.upkeep.versions import remove_copies
 from farfield.study import StudyLike
 
 
@@ -97,6 +98,8 @@ def score_batches(
 
     run = Run("monitor", store, compute, build, publish)
     execute(run)
+    if any(batch.earlier for batch in batches):  # a batch that grows would leave a copy of its rows each time
+        remove_copies(store, extractors)
     errors = {
         job.part or "": run.failed[job.key][1] for job in run.plan().graph.jobs if job.key in run.failed
     }

@@ -119,14 +119,14 @@ class WatchOptions:
     detector: PathLike
     folder: PathLike
     store: PathLike
-    page: PathLike | None
-    level: float
-    min_share: float
-    study: PathLike | None
-    name: str | None
-    checkpoint: PathLike | None
-    trust_code: bool
-    pictures: bool
+    page: PathLike | None = None
+    level: float = 0.01
+    min_share: float = 0.0
+    study: PathLike | None = None
+    name: str | None = None
+    checkpoint: PathLike | None = None
+    trust_code: bool = False
+    pictures: bool = True
 
     def absolute(self) -> "WatchOptions":
         """Convert all paths to absolute strings, as a Prefect deployment needs them."""

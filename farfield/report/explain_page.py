@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from farfield.report.monitor_page import batch_tiles
+from farfield.report.monitor_page import batch_tiles, reviewing
 from farfield.report.rendering import write_page
 from farfield.writing import Destination
 
@@ -26,6 +26,7 @@ def write_explain_page(explanation: Explanation, destination: Destination, *, pi
     write_page(
         "explain.html",
         destination,
+        reviewing(explanation.monitoring),
         explanation=explanation,
         result=explanation.monitoring,
         changes=explanation.changes.to_dict("records"),

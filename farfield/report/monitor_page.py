@@ -17,9 +17,10 @@ from matplotlib.ticker import PercentFormatter, ScalarFormatter
 
 from farfield._utils.names import TRAIN
 from farfield.features.data.listing import Listing
+from farfield.features.data.names import valid_text
 from farfield.query.training_images import TrainImages
 from farfield.report.drawing import COLOURS, INK, NotebookFigure, distinct, rendered, styled, with_legend
-from farfield.report.rendering import Tile, listing_at_hand, svg_url, tiles, write_page
+from farfield.report.rendering import Reviewing, Tile, listing_at_hand, svg_url, tiles, write_page
 from farfield.writing import Destination
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ def write_monitor_page(
     write_page(
         "monitor.html",
         destination,
+        reviewing(result),
         pictures=pictures,
         result=result,
         batches=[(batch, f"batch-{number}") for number, batch in enumerate(newest_first)],
@@ -103,10 +105,15 @@ def _scored(result: Monitoring) -> Monitoring:
     return dataclasses.replace(result, batches=result.batches[-_MAX_SCORED:])
 
 
+def reviewing(result: Monitoring) -> Reviewing:
+    return Reviewing(result.history.store.location, result.classes)
+
+
 def batch_tiles(result: Monitoring, images: pd.DataFrame, *, pictures: bool) -> list[Tile]:
     """Make a tile for each row of verdicts, with its `batch`. A tile's path starts at `result.folder`."""
     table = images.reset_index(drop=True).rename(columns={"nearest_class": "label"})
     table["path"] = [f"{batch}/{path}" for batch, path in zip(table["batch"], table["path"], strict=True)]
+    table["file"] = [valid_text(f"{result.folder}/{path}") for path in table["path"]]
     made = dict(enumerate(tiles(table, None)))
     for name in table["batch"].unique() if pictures else ():
         rows = table[table["batch"] == name]

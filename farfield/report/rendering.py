@@ -1,6 +1,7 @@
 """Writing a page as one file that fetches nothing: its template, with figures and thumbnails embedded."""
 
 import base64
+import functools
 import hashlib
 import io
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from farfield.features.data.decoding import picture, read_bytes
 from farfield.features.data.fingerprints import as_digests, find_rows
 from farfield.features.data.listing import Listing
 from farfield.features.data.reader import read_dataset
+from farfield.features.data.review_files import relative_path
 from farfield.query import Results
 from farfield.writing import Destination
 
@@ -59,6 +61,9 @@ def write_page(
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+    )
+    pages.filters["from_page"] = functools.partial(
+        relative_path, folder=str(destination.path.expanduser().parent)
     )
     names = ["sort.js", "review.js"] if review else ["sort.js"]
     script = "\n".join(

@@ -1,7 +1,6 @@
 """Embedding a batch of new images as an exported detector's study did, and storing its verdicts."""
 
 import functools
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -62,7 +61,7 @@ class ImageBatch:
 
 def names_only(paths: Sequence[str], digests: Array, decoding: Decoding) -> Listing:
     """List images whose rows are cached, and whose files are therefore not needed."""
-    listing = Listing.of_files(paths, [None] * len(paths), [os.sep] * len(paths))
+    listing = Listing.of_files(paths, [None] * len(paths), [""] * len(paths))
     return listing.replace(digests=digests, decoding=decoding)
 
 

@@ -81,14 +81,17 @@ def test_examples_run(page, workspace):
                 assert status == 0, f"{line}\n{err}"
 
 
-def test_the_demo_compares_exports_and_raises_an_alarm_with_little_noise(workspace, monkeypatch):
+def test_the_demo_tells_its_story_with_little_noise(workspace, monkeypatch):
     monkeypatch.setattr("farfield.cli.demo_study._MODELS", [SMALL_MODEL])
     status, out, err = cli("demo", "shown")
     assert status == 0, err
     assert re.search(r"plain Mahalanobis +at unit length +fused\n─+\nresnet18-small( +[01]\.\d{3}){3}", out)
-    assert re.search(r"monday +no alarm.*\ntuesday +ALARM", out)
-    assert len((out + err).splitlines()) < 40
-    assert all((workspace / "shown" / page).exists() for page in ("report.html", "monitor.html"))
+    assert re.search(r"1-monday +no alarm.*\n2-tuesday +ALARM", out) and "new group" in out
+    before, after = map(int, re.search(r"9s +(\d+) of \d+ +(\d+) of", out).groups())
+    assert after > before and len((out + err).splitlines()) < 60
+    assert all(
+        (workspace / "shown" / page).exists() for page in ("audit.html", "report.html", "explain.html")
+    )
     for line in re.findall(r"(?m)^  farfield ((?:score|results) .*)", out):
         assert cli(*shlex.split(line))[0] == 0
     shutil.rmtree(workspace / "shown")

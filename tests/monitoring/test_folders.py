@@ -169,3 +169,22 @@ def test_a_batch_is_read_again_only_once_a_file_has_changed(project, monkeypatch
     draw(7).save("new/a/cat/0100.png")
     result = monitor()
     assert (result.batches[0].new, result.batches[0].images, result.images_embedded) == (True, 6, 1)
+
+
+def test_a_damaged_archive_raises_an_alarm_and_is_tested_once_it_is_whole(project):
+    archive = Path(shutil.make_archive("new/2026-03-01", "zip", write_images(project / "day", 5, 100)))
+    whole = archive.read_bytes()
+    archive.write_bytes(whole[: len(whole) // 2])
+    assert alarms(monitor()) == ["2026-03-01"]
+    archive.write_bytes(whole)
+    (batch,) = monitor().batches
+    assert (batch.images, batch.alarm, batch.unreadable) == (15, False, {})
+
+
+def test_a_batch_that_grows_leaves_no_copies_of_its_rows(project):
+    sizes = []
+    for hour in range(4):
+        write_images(project / "new/2026-03-01", 2, 100 + 2 * hour)
+        monitor()
+        sizes.append(len(list(project.glob("store/extractors/*/*"))))
+    assert sizes[-1] == sizes[0]

@@ -54,12 +54,16 @@ def test_the_page_in_a_browser(folder, tmp_path):
         for pair in page.locator("#batch-1 .pairs > div").all():
             assert pair.is_visible()
             image, nearest = pair.locator("> div").all_inner_texts()
-            assert nearest.splitlines()[-1] == image.splitlines()[-1].replace("train/", "owl/")
+            assert nearest.splitlines()[-1] == next(
+                line for line in image.splitlines() if "/" in line
+            ).replace("train/", "owl/")
         source = page.locator("#batch-0 img").first.get_attribute("src").partition(",")[2]
         shown = np.asarray(Image.open(io.BytesIO(base64.b64decode(source)))).mean((0, 1))
         real = np.asarray(Image.open(folder / "new" / ODD / "<b>weed/0200.png")).mean((0, 1))
         np.testing.assert_allclose(shown, real, atol=6)
-        assert "What to do" in page.inner_text("#status") and page.locator("#classes tbody tr").count() == 3
+        assert (
+            "What to do" in page.inner_text("#status") and page.locator("#class-rates tbody tr").count() == 3
+        )
         for name in ("monitor.html", "explain.html"):
             page.goto((tmp_path / name).as_uri())
             for width in (1280, 380):

@@ -1,11 +1,13 @@
 """Marking images on a page, in a real browser, and what the saved file then does."""
 
 import csv
+import json
+import shutil
 
 import numpy as np
 
 import farfield
-from support import messy_images
+from support import cli, image_study, messy_images, write_images
 
 ODD = '=1,"<b>.png'
 
@@ -71,3 +73,36 @@ def test_a_row_that_is_marked_in_is_no_longer_a_stray(arrays, open_page):
     assert save(page, arrays.folder / "reviews.csv")["5"] == ("in", "")
     assert not [note for note in arrays.edit(reviews="reviews.csv").run()["notes"] if "stray" in note]
     assert not len(farfield.audit(arrays.file).query("flagged and issue == 'outlier'"))
+
+
+def test_from_an_alarm_to_a_detector_that_has_learnt_from_it(tmp_path, open_page, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    study = image_study(tmp_path, train=30, val=20).edit(ood=None)
+    study.run()
+    farfield.export(study.file, "old", accept=0.9)
+    for day, seed in (("2026-03-01", 100), ("2026-03-02", 200)):
+        write_images(tmp_path / "new" / day, 4, seed)
+        write_images(tmp_path / "new" / day, 15, seed, ["fern"])
+    write_images(tmp_path / "new/2026-03-01", 1, 300, ["moss"])
+    assert len(farfield.monitor("old", "new", page="pages/monitor.html", workers=1).alarms) == 2
+    farfield.explain("old", "new", page="pages/explain.html")
+    assert not any(str(tmp_path) in page.read_text() for page in tmp_path.glob("pages/*.html"))
+
+    page = open_page(tmp_path / "pages/explain.html")
+    for tile in page.locator(".tile", has_text="2026-03-01/fern").all():
+        tile.locator("input").fill("fern")
+        tile.locator("input").press("Enter")
+    page.locator(".tile", has_text="moss").locator("button:text-is('out')").click()
+    assert len(save(open_page(tmp_path / "pages/monitor.html"), tmp_path / "reviews.csv")) == 16
+    shutil.rmtree(tmp_path / "new/2026-03-01")
+    assert study.edit(reviews="reviews.csv").run()["images_embedded"] == 0
+    assert farfield.export(study.file, "reviewed", accept=0.9).card.detector == "few_shot"
+
+    status, out, err = cli("score", "reviewed", "new", "--against", "old", "--study", study.file, "--json")
+    changed = {row["path"]: row for row in json.loads(out) if "fern" in row["path"]}
+    assert status == 0 and "Left out 16 reviewed images" in err
+    assert len(changed) >= 10 and all(path.startswith("new/2026-03-02/") for path in changed)
+    assert all(row["other_is_ood"] and row["nearest_class"] == "fern" for row in changed.values())
+    again = farfield.monitor("reviewed", "new", workers=1)
+    assert (again.images_embedded, again.alarms, len(again.batches)) == (0, [], 2)
+    assert cli("score", "reviewed", "data", "--against", "old", "--study", study.file)[0] == 2

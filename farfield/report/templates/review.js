@@ -5,7 +5,18 @@ const tiles = [...document.querySelectorAll(".tile[data-file]")];
 const KEYS = { i: "in", o: "out", d: "drop", a: "accept", u: "undo" };
 let marks = {};
 
-const keyOf = (tile) => JSON.stringify([tile.dataset.file, tile.dataset.digest]);
+// A page may be passed on, so it holds only paths that start at its own folder.
+function wholePath(file) {
+  if (location.protocol !== "file:" || file.includes("://")) return file;
+  const parts = decodeURIComponent(location.pathname).split("/").slice(0, -1);
+  for (const part of file.split("/")) {
+    if (part !== "..") parts.push(part);
+    else if (parts.length > 1) parts.pop();
+  }
+  return parts.join("/");
+}
+
+const keyOf = (tile) => JSON.stringify([wholePath(tile.dataset.file), tile.dataset.digest]);
 const tilesOf = (group) => tiles.filter((tile) => group.contains(tile));
 
 function load() {
@@ -64,9 +75,9 @@ function controls(chosen, actions, title) {
     button.onclick = () => mark(chosen, button.getAttribute("aria-pressed") === "true" ? "undo" : action);
     box.append(button);
   }
-  if (document.querySelector("#classes") && actions.includes("in")) {
+  if (document.querySelector("#class-names") && actions.includes("in")) {
     const field = Object.assign(document.createElement("input"), { placeholder: "class", ariaLabel: "class" });
-    field.setAttribute("list", "classes");
+    field.setAttribute("list", "class-names");
     field.tabIndex = title ? 0 : -1;
     field.onchange = () => mark(chosen, "in", field.value.trim());
     field.onkeydown = (event) => {
