@@ -26,7 +26,7 @@ from farfield.flows.dask.local_cluster import local_cluster
 from farfield.flows.resources import has_large_sweep, usable_workers, with_sweep_device
 from farfield.flows.run import Plan, Run
 from farfield.steps.core.base import RunContext
-from farfield.steps.core.workers import Arguments, Compute, Result, Workers
+from farfield.steps.core.workers import Arguments, Compute, Result, Task, Workers
 from farfield.storage.leases import Lease, job_lease
 from farfield.storage.store import Store
 
@@ -76,16 +76,49 @@ class DaskWorkers(Workers):
                     future = self._submit(function, call, gpu)
                     pending[future] = number
                     future.add_done_callback(finished.put)
-                if self.stop.is_set():
-                    raise FarfieldError("The run was stopped.")
-                try:
-                    future = finished.get(timeout=0.25)
-                except queue.Empty:
-                    continue
-                yield pending.pop(future), _result(future)
+                yield from self._take_finished(finished, pending)
         finally:
             for future in pending:
                 future.release()
+
+    def run_graph(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        """Submit the whole graph. Dask moves results between workers, and computes lost ones again."""
+        graph: dict[Any, Any] = {}
+
+        @functools.cache
+        def add(task: Task) -> tuple[str, int]:
+            # Each key is a group of its own. Dask deals out a large group regardless of where its inputs lie.
+            key = f"{task.name}-{uuid.uuid4().hex}", 0
+            graph[key] = (_Call(task.function, ()), *map(add, task.inputs))
+            return key
+
+        keys = list(map(add, tasks))
+        futures = self.client.get(graph, keys, sync=False, fifo_timeout="0 ms")  # earlier graphs go first
+        finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        pending = {future: number for number, future in enumerate(futures)}
+        try:
+            for future in futures:
+                future.add_done_callback(finished.put)
+            while pending:
+                self.watch()
+                yield from self._take_finished(finished, pending)
+        finally:
+            for future in pending:
+                future.release()
+
+    def _take_finished(
+        self, finished: "queue.SimpleQueue[Future[Result]]", pending: "dict[Future[Result], int]"
+    ) -> Iterator[tuple[int, Result]]:
+        """Wait briefly for a call to finish. If one does, remove it from `pending` and yield its result."""
+        if self.stop.is_set():
+            raise FarfieldError("The run was stopped.")
+        try:
+            future = finished.get(timeout=0.25)
+        except queue.Empty:
+            return
+        result = _result(future)
+        future.release()  # or Dask would compute it again if its worker died
+        yield pending.pop(future), result
 
     def map_in_order(
         self,
@@ -127,10 +160,11 @@ class _Call:
     """A function with its arguments, hidden from Dask."""
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self._function, self._arguments, self.__name__ = function, arguments, function.__name__.strip("_")
+        self._function, self._arguments = function, arguments
+        self.__name__ = getattr(function, "__name__", "call").strip("_")
 
-    def __call__(self) -> Any:
-        return self._function(*self._arguments)
+    def __call__(self, *inputs: Any) -> Any:
+        return self._function(*self._arguments, *inputs)
 
 
 def _result(future: "Future[Result]") -> Result:

@@ -1,8 +1,9 @@
 """Where a run computes: its options, and the workers that steps hand tasks to."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 from farfield.errors import InputError, require_known
 
@@ -41,6 +42,18 @@ class Compute:
         return self.sweep_device == "cuda"
 
 
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A node of a task graph. `function` is called with the results of `inputs`, which stay on the workers.
+
+    Results should be arrays, or tuples or lists of them, since Dask places tasks by the sizes that it sees.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    inputs: Sequence["Task"] = ()
+
+
 class Workers:
     """Runs functions. Its `count` says how many can run at once."""
 
@@ -69,6 +82,10 @@ class Workers:
         ((_, result),) = self.map(function, [arguments], gpu=gpu)
         return result
 
+    def run_graph(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        """Run these tasks and their inputs, each once. Yield each one's index and result as it finishes."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class InProcess(Workers):
@@ -84,3 +101,10 @@ class InProcess(Workers):
         gpu: bool = False,
     ) -> Iterator[tuple[int, Result]]:
         return ((index, function(*call)) for index, call in enumerate(calls))
+
+    def run_graph(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        @functools.cache
+        def result(task: Task) -> Any:
+            return task.function(*map(result, task.inputs))
+
+        return enumerate(map(result, tasks))
