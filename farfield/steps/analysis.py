@@ -1,7 +1,7 @@
 """Running an analysis on a GPU or on all of one machine's cores, and feeding it the stored rows.
 
-Each analysis is one task, whose threads share one copy of its sums or fits. So neither its work nor the bytes
-that it reads and writes depend on the number of workers.
+There an analysis is one task, whose threads share one copy of its sums or fits. So neither its work nor the
+bytes that it reads and writes depend on the number of workers. `spreading` cuts it up for a cluster.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from farfield.geometry.devices import Device, DeviceArray, in_threads, namespace
 from farfield.steps.core.base import RunContext
 from farfield.steps.datasets import RowIndex
 from farfield.steps.rows import Embedding
+from farfield.steps.spreading import end_to_end
 
 if TYPE_CHECKING:
     from farfield.detectors.gaussians import Gaussians
@@ -62,7 +63,8 @@ class DeviceRows:
     """The rows of some embeddings, end to end, in blocks of at most about `block_bytes` on a device.
 
     Rows that fit in one block are read and sent once, however often they are asked for. With
-    `reuses_memory`, each block overwrites the one before, so the system need not clear fresh pages.
+    `reuses_memory`, each block overwrites the one before, so the system need not clear fresh pages. `parts`
+    chooses a slice of each embedding's rows, in place of all.
     """
 
     embeddings: Sequence[Embedding]
@@ -70,17 +72,21 @@ class DeviceRows:
     block_bytes: int
     whitening: "Gaussians | None" = None
     reuses_memory: bool = False
+    parts: Sequence[slice] = ()
     _only_block: DeviceArray | None = None
 
+    def __post_init__(self) -> None:
+        self.parts = self.parts or [slice(0, embedding.rows) for embedding in self.embeddings]
+
     def __len__(self) -> int:
-        return sum(embedding.rows for embedding in self.embeddings)
+        return sum(part.stop - part.start for part in self.parts)
 
     def __iter__(self) -> Iterator[tuple[slice, DeviceArray]]:
         """Yield each block (n, d), after the slice of rows that it holds."""
         chunks = [
-            (embedding, embedding.values.layout.rows_of(chunk))
-            for embedding in self.embeddings
-            for chunk in range(embedding.values.layout.blocks)
+            (embedding, span)
+            for embedding, part in zip(self.embeddings, self.parts, strict=True)
+            for span in _chunks_of(embedding, part)
         ]
         starts = np.cumsum([0, *(span.stop - span.start for _, span in chunks)]).tolist()
         row_bytes = self.embeddings[0].width * (20 if self.whitening else 4)  # with both float64 copies
@@ -98,16 +104,15 @@ class DeviceRows:
 
     def spans(self) -> list[slice]:
         """Return the slice of rows that belongs to each embedding."""
-        stops = np.cumsum([embedding.rows for embedding in self.embeddings]).tolist()
-        return list(map(slice, [0, *stops], stops))
+        return end_to_end([part.stop - part.start for part in self.parts])
 
     def sample(self, count: int) -> Array:
         """Read about `count` rows in NumPy, from each embedding's middle chunk, in proportion to its size."""
         parts: list[Array] = []
-        for embedding in self.embeddings:
-            if wanted := round(count * embedding.rows / len(self)) or int(not parts):
-                layout = embedding.values.layout
-                chunk = embedding.values[layout.rows_of((layout.blocks - 1) // 2)]
+        for embedding, part in zip(self.embeddings, self.parts, strict=True):
+            if wanted := round(count * (part.stop - part.start) / len(self)) or int(not parts):
+                chunks = _chunks_of(embedding, part)
+                chunk = embedding.values[chunks[(len(chunks) - 1) // 2]]
                 parts.append(chunk[:: max(1, len(chunk) // wanted)][:wanted].copy())
         rows = np.concatenate(parts)
         return self.whitening.whiten(rows) if self.whitening else rows
@@ -132,6 +137,13 @@ class DeviceRows:
         return namespace(rows).concat(self.device.map(self.whitening.moved(self.device.put).whiten, parts))
 
 
+def _chunks_of(embedding: Embedding, part: slice) -> list[slice]:
+    """Split a slice of an embedding's rows where its chunks end."""
+    size = embedding.values.layout.chunk_rows
+    starts = range(part.start - part.start % size, part.stop, size)
+    return [slice(max(start, part.start), min(start + size, part.stop)) for start in starts]
+
+
 @dataclass(frozen=True)
 class LabelledRows:
     """A set's rows with their class codes (N,), as the `LabelledBlocks` that a fit reads."""
@@ -142,14 +154,22 @@ class LabelledRows:
 
     @classmethod
     def open(
-        cls, embedding: Embedding, index: RowIndex | None, whitening: "Gaussians | None", device: Device
+        cls,
+        embedding: Embedding,
+        index: RowIndex | None,
+        whitening: "Gaussians | None",
+        device: Device,
+        part: slice | None = None,
     ) -> Self:
-        """Pair an embedding with the classes in `index`. Without an index there is one class."""
+        """Pair an embedding, or `part` of it, with the classes in `index`, or else with one class."""
+        part = part or slice(0, embedding.rows)
         codes, classes = index.class_codes() if index else (np.zeros(embedding.rows, int), 1)
         # Mixing shells into betas costs the same for any block, so blocks are large.
         return cls(
-            DeviceRows([embedding], device, device.memory * 3 // 4, whitening, reuses_memory=True),
-            codes,
+            DeviceRows(
+                [embedding], device, device.memory * 3 // 4, whitening, reuses_memory=True, parts=[part]
+            ),
+            codes[part],
             classes,
         )
 

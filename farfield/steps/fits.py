@@ -1,33 +1,46 @@
 """The first half of the beta sweep: train rows to moments, and moments to fitted Gaussians."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Hashable, Sequence
+import math
+import operator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 
-from farfield._utils.arrays import Array, squared_norms
+from farfield._utils.arrays import Array, even_spans, squared_norms
 from farfield._utils.names import PLAIN, TRAIN, beta_name
-from farfield._utils.progress import tracking
+from farfield._utils.progress import Advance, tracking
 from farfield.errors import pluralise
-from farfield.geometry.devices import Device, fetch
+from farfield.geometry.devices import NUMPY, Device, fetch
 from farfield.steps.analysis import LabelledRows, run_on_device
 from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed, unread
 from farfield.steps.core.outputs import Output, array
+from farfield.steps.core.workers import Task
 from farfield.steps.datasets import RowIndex
 from farfield.steps.rows import Embedding, ModelGraph
+from farfield.steps.spreading import cluster_size, row_blocks, task
 
 if TYPE_CHECKING:
     from farfield.detectors.gaussians import Gaussians
     from farfield.geometry.moments import Moments
+    from farfield.geometry.sweep import LabelledBlocks
 
 
 # Centres are stored in float32 if they are this many and this short. Rounding then moves a distance by under
 # 2e-5 * max(distance, 1).
 _FLOAT32_MIN_ENTRIES = 1 << 20
 _FLOAT32_MAX_LENGTH = 128
+# A block's partial sums have a row for each class and column, at each beta. With fewer train rows than this
+# for each of those, making and merging the sums would cost more than the rows do.
+_MIN_ROWS_PER_SUM = 8
+_MERGED_AT_ONCE = 8
+
+PartialSums = tuple[Array, Array, Array, int]
+"""The class counts, means and scatter of some train rows at one beta, and their number of zero rows."""
 
 log = logging.getLogger(__name__)
 
@@ -142,9 +155,9 @@ class SumMoments(Step[StoredMoments], name="moments"):
     def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
         return model, self.whitening
 
-    def labelled_rows(self, ctx: RunContext, device: Device) -> LabelledRows:
+    def labelled_rows(self, ctx: RunContext, device: Device, part: slice | None = None) -> LabelledRows:
         whitening = load_whitening(self.whitening, ctx)
-        return LabelledRows.open(ctx.load(self.rows), ctx.load(self.index), whitening, device)
+        return LabelledRows.open(ctx.load(self.rows), ctx.load(self.index), whitening, device, part)
 
 
 def _sum_moments(step: SumMoments, ctx: RunContext, device: Device) -> None:
@@ -184,9 +197,13 @@ class Fit(Step[StoredFit], name="fit"):
 
     @classmethod
     def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
+        steps = [job.step for job in jobs]
         with tracking(jobs[0].title, len(jobs), "betas") as advance:
-            intensities, zero_rows = run_on_device(_fit, [job.step for job in jobs], ctx)
-            advance(len(jobs))
+            if (workers := cluster_size(ctx)) > 1:
+                intensities, zero_rows = _spread_fit(steps, workers, ctx, advance)
+            else:
+                intensities, zero_rows = run_on_device(_fit, steps, ctx)
+                advance(len(jobs))
         warn_of_zero_rows(jobs[0], zero_rows)
         if cls is Fit and (shrunk := list(filter(None, intensities))) and jobs[0].step.shrinkage == "auto":
             log.info(
@@ -198,22 +215,92 @@ class Fit(Step[StoredFit], name="fit"):
 
 def _fit(steps: Sequence[Fit], ctx: RunContext, device: Device) -> tuple[list[float], int]:
     """Fit and save each beta. Returns their shrinkage intensities, and the number of zero rows."""
-    from farfield.detectors.gaussians import fit_gaussians, relative_cut, shrinkage_intensity
     from farfield.geometry.sweep import map_moments
 
     train = steps[0].moments_step.labelled_rows(ctx, device)
     width = train.rows.embeddings[0].width
 
     def fit_at(index: int, moments: "Moments") -> float:
-        step = steps[index]
-        if step.beta == 0 and step.saves_moments and not ctx.store.has(step.moments.key):
-            ctx.save(step.moments_step, StoredMoments.of(moments))
-        intensity = shrinkage_intensity(step.shrinkage, moments, step.beta, train)
-        stored = StoredFit.of(fit_gaussians(moments, step.beta, intensity, relative_cut(step.cut, width)))
-        ctx.save(step, stored)
-        return intensity
+        return _save_fit(steps[index], moments, train, width, ctx)
 
     return map_moments(fit_at, train, [step.beta for step in steps], (train.classes, width), device)
+
+
+def _save_fit(step: Fit, moments: "Moments", train: "LabelledBlocks", width: int, ctx: RunContext) -> float:
+    """Fit one beta to its moments, save it, and return its shrinkage. `width` is the embedding's."""
+    from farfield.detectors.gaussians import fit_gaussians, relative_cut, shrinkage_intensity
+
+    if step.beta == 0 and step.saves_moments and not ctx.store.has(step.moments.key):
+        ctx.save(step.moments_step, StoredMoments.of(moments))
+    intensity = shrinkage_intensity(step.shrinkage, moments, step.beta, train)
+    ctx.save(step, StoredFit.of(fit_gaussians(moments, step.beta, intensity, relative_cut(step.cut, width))))
+    return intensity
+
+
+def fitting_grid(
+    betas: int, rows: int, shape: tuple[int, int], workers: int
+) -> tuple[list[slice], list[slice]]:
+    """Split a fit into groups of betas whose sums fit in memory, and blocks of rows for each group.
+
+    `shape` holds the number of classes and the width.
+    """
+    classes, width = shape
+    groups = even_spans(betas, NUMPY.memory // (8 * width * (classes + width)))
+    blocks = workers // math.gcd(workers, len(groups))  # the fewest that give each worker as many tasks
+    return groups, row_blocks(rows, blocks, _MIN_ROWS_PER_SUM * (classes + width), rows)
+
+
+def _spread_fit(
+    steps: Sequence[Fit], workers: int, ctx: RunContext, advance: Advance
+) -> tuple[list[float], int]:
+    """Do `_fit` on a cluster: sum each block of rows, then merge and fit each beta in tasks of its own."""
+    first = steps[0]
+    embedding, classes = ctx.load(first.rows), max(1, len(ctx.load(first.index).classes))
+    groups, blocks = fitting_grid(len(steps), embedding.rows, (classes, embedding.width), workers)
+    fits = []
+    for group in groups:
+        betas = [step.beta for step in steps[group]]
+        sums = [task(_sum_block, first.moments_step, betas, block, ctx) for block in blocks]
+        for index, step in enumerate(steps[group]):
+            # Each beta is picked where its block's sums lie, so that only its share of them travels.
+            parts = [Task("pick", operator.itemgetter(index), [of_block]) for of_block in sums]
+            while len(parts) > _MERGED_AT_ONCE:
+                merged = even_spans(len(parts), _MERGED_AT_ONCE)
+                parts = [task(_merge_sums, inputs=parts[span]) for span in merged]
+            fits.append(task(_fit_sums, step, embedding.width, ctx, inputs=parts))
+    intensities, zero_rows = [0.0] * len(steps), 0
+    for index, result in ctx.workers.run_graph(fits):
+        intensities[index], zero_rows = result
+        advance(1)
+    return intensities, zero_rows
+
+
+def _sum_block(step: SumMoments, betas: Sequence[float], block: slice, ctx: RunContext) -> list[PartialSums]:
+    """Sum a block of the train rows at each beta."""
+    from farfield.geometry.sweep import map_moments
+
+    train = step.labelled_rows(ctx, NUMPY, block)
+    shape = train.classes, train.rows.embeddings[0].width
+    sums, zero_rows = map_moments(lambda _, at: (at.counts, at.means, at.scatter), train, betas, shape)
+    return [(*at_beta, zero_rows) for at_beta in sums]
+
+
+def _merge_sums(*parts: PartialSums) -> PartialSums:
+    from farfield.geometry.moments import Moments
+
+    merged = functools.reduce(Moments.merge, (Moments(*part[:3]) for part in parts))
+    return merged.counts, merged.means, merged.scatter, sum(part[3] for part in parts)
+
+
+def _fit_sums(step: Fit, width: int, ctx: RunContext, *parts: PartialSums) -> tuple[float, int]:
+    """Merge one beta's sums, and fit and save it. Returns its shrinkage, and the number of zero rows."""
+    from farfield.geometry.moments import Moments
+
+    def train() -> Iterator[tuple[Array, Array]]:  # opened only for the shrinkage of a small train set
+        return step.moments_step.labelled_rows(ctx, NUMPY)()
+
+    counts, means, scatter, zero_rows = _merge_sums(*parts)
+    return _save_fit(step, Moments(counts, means, scatter), train, width, ctx), zero_rows
 
 
 def warn_of_zero_rows(job: Job[Step[Output]], count: int) -> None:

@@ -1,6 +1,6 @@
 """Fitting and scoring the built-in rivals."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -19,6 +19,7 @@ from farfield.steps.datasets import RowIndex
 from farfield.steps.heads import GivenLogits, StoredHead
 from farfield.steps.rows import BLOCK_BYTES, LOGITS, Embedding, ModelGraph
 from farfield.steps.scores import Scored, Scores, ScoresBySet
+from farfield.steps.spreading import cluster_size, end_to_end, overlaps, row_blocks, task
 from farfield.storage.records import Recipe
 from farfield.study.schema import DetectorEntry
 
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
     from farfield.detectors.rivals.base import Blocks
 
 RIVAL_PART = "rival"  # the `part` of a rival's scores. The sweep's parts are its betas
+# On a cluster, each block of queries reads all the train rows, and holds its own rows and logits.
+_MIN_QUERIES = 256
+_MAX_QUERIES = 8192
+_MAX_LOGITS = 1 << 24
 
 
 class StoredOffset(Output):
@@ -107,9 +112,12 @@ def _unfitted(detector: str, arguments: JsonObject, head: StoredHead | None) -> 
     return make_rival(detector, arguments, head.linear if head else None)
 
 
-def device_blocks(embedding: Embedding, head: StoredHead | None, device: Device) -> "Blocks":
+def device_blocks(
+    embedding: Embedding, head: StoredHead | None, device: Device, rows_wanted: slice | None = None
+) -> "Blocks":
     """Return a function that yields an embedding's rows on a device, in tiles, with any head's logits."""
-    rows = DeviceRows([embedding], device, device.memory if device.name else BLOCK_BYTES)
+    wanted = rows_wanted or slice(0, embedding.rows)
+    rows = DeviceRows([embedding], device, device.memory if device.name else BLOCK_BYTES, parts=[wanted])
     linear = (
         [device.put(values.astype(np.float64)) for values in head.linear] if head and head.linear else None
     )
@@ -128,11 +136,9 @@ def device_blocks(embedding: Embedding, head: StoredHead | None, device: Device)
         for span, block in rows:
             chunk = embedding.values.layout.chunk_rows
             max_rows = tile_rows(columns, like=block, min_rows=chunk, host_entries=BLOCK_BYTES // 4)
+            first = wanted.start + span.start
             for part in even_spans(len(block), max_rows):
-                yield (
-                    block[part],
-                    logits_of(block[part], slice(span.start + part.start, span.start + part.stop)),
-                )
+                yield block[part], logits_of(block[part], slice(first + part.start, first + part.stop))
 
     return blocks
 
@@ -177,6 +183,9 @@ class ScoreBuiltIn(ScoreRival):
             for job in jobs:
                 ctx.save(job.step, RivalScores(skipped=fit.skipped))
             return
+        if RIVALS[jobs[0].step.detector].needs.searches_train and (workers := cluster_size(ctx)) > 1:
+            _spread_search(jobs, workers, ctx)
+            return
         by_set: dict[Ref[Embedding], list[Job[Self]]] = {}
         for job in jobs:
             by_set.setdefault(job.step.rows, []).append(job)
@@ -204,6 +213,47 @@ def _score_built_in(sets: Sequence[Sequence[Job[ScoreBuiltIn]]], ctx: RunContext
             parts = [[scorers[job.part](rows, logits) for job in jobs] for rows, logits in blocks()]
             for job, scores in zip(jobs, zip(*parts, strict=True), strict=True):
                 save_scores(job, np.concatenate(scores), ctx)
+
+
+def query_blocks(queries: int, logits: int, workers: int) -> list[slice]:
+    """Split the queries of a search among workers. `logits` counts those of one query."""
+    max_rows = max(_MIN_QUERIES, min(_MAX_QUERIES, _MAX_LOGITS // max(logits, 1)))
+    return row_blocks(queries, workers, _MIN_QUERIES, max_rows)
+
+
+def _spread_search(jobs: Sequence[Job[ScoreBuiltIn]], workers: int, ctx: RunContext) -> None:
+    """Score sets by a search of the train rows, in blocks of queries. Save each set once it is whole."""
+    set_spans = end_to_end([ctx.load(job.step.rows).rows for job in jobs])
+    head = ctx.load(jobs[0].step.head)
+    blocks = query_blocks(set_spans[-1].stop, len(head.classes) if head else 0, workers)
+    searches = []
+    for block in blocks:
+        parts = {jobs[index].step: part for index, part in overlaps(set_spans, block).items()}
+        searches.append(task(_search_block, parts, ctx))
+    saves = []
+    for job, span in zip(jobs, set_spans, strict=True):
+        found = overlaps(blocks, span)
+        inputs = [searches[index] for index in found]
+        saves.append(task(_save_searched, job, list(found.values()), ctx, inputs=inputs))
+    with tracking(label(ScoreBuiltIn.name, jobs[0].model, None), len(jobs), "sets") as advance:
+        for _ in ctx.workers.run_graph(saves):
+            advance(1)
+
+
+def _search_block(parts: Mapping[ScoreBuiltIn, slice], ctx: RunContext) -> Array:
+    """Score a slice of each set in `parts`, all together, so that the train rows are read once."""
+    first = next(iter(parts))
+    head, fit, train = ctx.load(first.head), ctx.load(first.fit), ctx.load(first.train)
+    assert fit and train
+    rival = _unfitted(first.detector, first.arguments, head).restore(fit.state or {}, train.values)
+    sets = [device_blocks(ctx.load(step.rows), head, NUMPY, part) for step, part in parts.items()]
+    rows, logits = zip(*(tile for tiles in sets for tile in tiles()), strict=True)
+    return rival.scorer_on(NUMPY)(np.concatenate(rows), np.concatenate(logits) if head else None)
+
+
+def _save_searched(job: Job[ScoreBuiltIn], parts: Sequence[slice], ctx: RunContext, *blocks: Array) -> None:
+    """Save one set's scores, which are the slice `parts[i]` of each block i."""
+    save_scores(job, np.concatenate([block[part] for block, part in zip(blocks, parts, strict=True)]), ctx)
 
 
 def save_scores(job: Job[ScoreRival], scores: Array, ctx: RunContext) -> None:
