@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import platform
 import shutil
 import threading
 from collections import Counter
@@ -24,7 +25,7 @@ from farfield.steps.core.workers import Compute, InProcess, Task
 from farfield.steps.fits import fitting_grid
 from farfield.steps.spreading import cluster_size
 from farfield.storage.leases import job_lease
-from support import Study, clustered_rows, embedding_study, junk_rows, wait_for
+from support import Study, clustered_rows, embedding_study, junk_rows, python, wait_for
 
 REMOTE = Compute(scheduler="tcp://127.0.0.1:1")  # nothing connects to it
 
@@ -209,3 +210,25 @@ def test_a_lost_worker_costs_only_results_that_are_still_needed():
         with pytest.raises(InputError, match="A bad block"):
             list(workers.run_graph([noted("after", noted("bad"))]))
         wait_for(lambda: not scheduler.tasks)
+
+
+PAGE_FAULTS = """
+import resource
+from farfield.flows.dask.allocator import keep_freed_memory
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(200):
+        bytearray(b"x") * (1 << 20)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+print(faults())
+keep_freed_memory()
+print(faults())
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The settings are glibc's")
+def test_a_worker_of_a_nanny_reuses_the_memory_of_its_temporaries():
+    before, after = map(int, python(PAGE_FAULTS, env={"MALLOC_TRIM_THRESHOLD_": "65536"}).split())
+    assert after < before / 10

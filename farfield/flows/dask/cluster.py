@@ -22,6 +22,7 @@ from distributed import Client, Event, Future, KilledWorker
 from farfield.errors import ClusterLostError, FarfieldError, InputError, TransientError, abbreviate, explain
 from farfield.features.data.files import open_raw
 from farfield.flows.dask.accelerators import find_gpus
+from farfield.flows.dask.allocator import keep_freed_memory
 from farfield.flows.dask.local_cluster import local_cluster
 from farfield.flows.resources import has_large_sweep, usable_workers, with_sweep_device
 from farfield.flows.run import Plan, Run
@@ -164,6 +165,7 @@ class _Call:
         self.__name__ = getattr(function, "__name__", "call").strip("_")
 
     def __call__(self, *inputs: Any) -> Any:
+        keep_freed_memory()
         return self._function(*self._arguments, *inputs)
 
 
