@@ -183,7 +183,7 @@ class ScoreBuiltIn(ScoreRival):
             for job in jobs:
                 ctx.save(job.step, RivalScores(skipped=fit.skipped))
             return
-        if RIVALS[jobs[0].step.detector].needs.searches_train and (workers := cluster_size(ctx)) > 1:
+        if RIVALS[jobs[0].step.detector].needs.searches_train and (workers := cluster_size(ctx)):
             _spread_search(jobs, workers, ctx)
             return
         by_set: dict[Ref[Embedding], list[Job[Self]]] = {}

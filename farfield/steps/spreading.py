@@ -16,9 +16,9 @@ from farfield.steps.core.workers import Task
 
 
 def cluster_size(ctx: RunContext) -> int:
-    """Count the workers that an analysis can spread over. It is 1 on one machine, and on a torch device."""
+    """Count the workers that an analysis can spread over. It is 0 without a scheduler, or on torch."""
     in_numpy = ctx.compute.sweep_device in (None, "numpy")
-    return ctx.workers.count if ctx.compute.scheduler and in_numpy else 1
+    return ctx.workers.count if ctx.compute.scheduler and in_numpy else 0
 
 
 def equal_spans(total: int, count: int) -> list[slice]:

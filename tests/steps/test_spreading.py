@@ -158,7 +158,7 @@ def test_one_machine_and_a_gpu_keep_an_analysis_whole():
         return cluster_size(RunContext(None, InProcess(8), Compute(**options)))
 
     remote = REMOTE.scheduler
-    assert (size(), size(scheduler=remote, sweep_device="cuda"), size(scheduler=remote)) == (1, 1, 8)
+    assert (size(), size(scheduler=remote, sweep_device="cuda"), size(scheduler=remote)) == (0, 0, 8)
 
 
 @pytest.mark.parametrize("workers", [2, 16, 100])
