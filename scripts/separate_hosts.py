@@ -312,7 +312,8 @@ def main() -> None:
         }
         namespaces = ["unshare", "--net", "--mount", "--pid", "--mount-proc", "--kill-child"]
         script = [sys.executable, __file__, *sys.argv[1:], "--inside", folder]
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the folder is removed then too
+        for number in (signal.SIGINT, signal.SIGTERM):  # so that the folder is removed then too
+            signal.signal(number, lambda *_: sys.exit("Stopped."))
         status = subprocess.run(
             ["setpriv", "--pdeathsig", "KILL", *namespaces, *script], env=environment, check=False
         ).returncode
