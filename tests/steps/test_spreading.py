@@ -82,6 +82,7 @@ def assert_same_results(study, local):
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(scores, "_MIN_BLOCK_ROWS", 16)
+    monkeypatch.setattr(scores, "_SCHEDULING_COST", 0)
     monkeypatch.setattr(rivals, "_MIN_QUERIES", 16)
 
 
