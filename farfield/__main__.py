@@ -1,3 +1,3 @@
-from farfield.cli import run_and_exit
+from farfield.cli import main
 
-run_and_exit()
+main()

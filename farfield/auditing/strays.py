@@ -21,13 +21,14 @@ That is a little under Tukey's 1.5, since a fit loses less by a real row too few
 _MIN_ROWS = 20  # fewer give no quartiles to trust
 _COPY_RADIUS = 0.45  # of the usual distance to a neighbour
 _MIN_STRAY_DISTANCE = 1.1  # of the median, so that a set of very even distances has no strays
+_PAIRS, _FAR = 4096, 0.9  # however far apart the classes are, this distance is far
 _MAX_CLASS_MEDIAN, _SUSPECT = 0.5, 1.0  # as scores
 _MIN_SUPPORT = 4  # neighbours, so that a few kinds of junk do not vouch for each other
 _SMALL_CLASS = 20  # distinct rows
 
 
 @dataclass(frozen=True)
-class Neighbourhoods:
+class ClassSamples:
     """A sample of each train class without near copies, and the scale of the distances to those samples."""
 
     members: list[Array]
@@ -49,11 +50,11 @@ def stray_scores(train: Blocks, train_codes: Array, blocks: Blocks, codes: Array
     """Score a set's rows against train's, which may be the same set. Above `FENCE` a row is a stray."""
     if len(train_codes) < _MIN_ROWS:
         return np.zeros(len(codes))
-    fitted = fit_neighbourhoods(train, train_codes)
+    fitted = fit_class_samples(train, train_codes)
     return np.concatenate([fitted.scores(block, codes[span]) for span, block in unit_blocks(blocks)])
 
 
-def fit_neighbourhoods(train: Blocks, codes: Array) -> Neighbourhoods:
+def fit_class_samples(train: Blocks, codes: Array) -> ClassSamples:
     """Sample each class of train, and measure how far its rows usually lie. Classes count from 0."""
     classes = int(codes.max()) + 1
     sampled = sample_of_each_class(codes, max(4096 // classes, int(np.clip(65_536 // classes, 8, 64))))
@@ -70,17 +71,21 @@ def fit_neighbourhoods(train: Blocks, codes: Array) -> Neighbourhoods:
     return _fit(rows, codes, first.scores(rows, codes) <= _SUSPECT, radius)
 
 
-def _fit(rows: Array, codes: Array, is_member: Array, radius: float) -> Neighbourhoods:
+def _fit(rows: Array, codes: Array, is_member: Array, radius: float) -> ClassSamples:
     by_class = _rows_by_class(codes, int(codes.max()) + 1)
     members = [rows[own[is_member[own]]] for own in by_class]
     means = np.stack([own.mean(0) for own in members])
     distances = _distances(rows, codes, members, means, radius, 0.0)
     low, median, high = np.quantile(distances, [0.25, 0.5, 0.75]).tolist()
-    spread = max(high - low, (_MIN_STRAY_DISTANCE * median - high) / FENCE, radius / 10)
+    # An odd style of a class lies nearer to it than two random rows lie to each other. Junk does not.
+    others = rows[np.random.default_rng(0).permutation(len(rows))]
+    between_any = float(np.median(np.linalg.norm(rows[:_PAIRS] - others[:_PAIRS], axis=1)))
+    least = max(_MIN_STRAY_DISTANCE * median, min(between_any, _FAR))
+    spread = max(high - low, (least - high) / FENCE, radius / 10)
     medians = np.array([np.median(distances[own[is_member[own]]]) for own in by_class])
     is_small = np.array([len(own) < _SMALL_CLASS for own in members])  # its fourth neighbour is far out
     allowances = np.maximum(0, medians - high - np.where(is_small, 0, _MAX_CLASS_MEDIAN * spread))
-    return Neighbourhoods(members, means, radius, high, spread, allowances)
+    return ClassSamples(members, means, radius, high, spread, allowances)
 
 
 def _distances(

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -94,6 +95,14 @@ def main() -> None:
                 flush=True,
             )
             os._exit(128 + received[0])  # our children end by themselves, and no thread is worth waiting for
+        if (
+            isinstance(error, SystemExit)
+            and error.code == monitor_commands.ALARM_STATUS
+            and _is_the_program()
+        ):
+            os._exit(
+                error.code
+            )  # the alarm counts as reported, so a kill during Python's shutdown would lose it
         if not isinstance(error, FarfieldError | OSError):
             raise
         of_a_file = (
@@ -103,11 +112,7 @@ def main() -> None:
         sys.exit(2 if isinstance(error, InputError | NotComputedError) else 1)
 
 
-def run_and_exit() -> None:
-    """Run the command as a program. After an alarm, exit at once, since it already counts as reported."""
-    try:
-        main()
-    except SystemExit as stopped:
-        if stopped.code != monitor_commands.ALARM_STATUS:
-            raise
-        os._exit(stopped.code)  # Python takes up to a second to shut down, and a kill would lose the status
+def _is_the_program() -> bool:
+    """Tell whether this process was started as farfield, and is not another program that calls `main`."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", ""))
+    return script.name == "farfield" or script.parts[-2:] == ("farfield", "__main__.py")

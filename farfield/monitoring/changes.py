@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from farfield.errors import pluralise
 from farfield.features.data.listing import Listing
@@ -107,5 +108,12 @@ def _next_version(batch: ImageBatch, revision: int, earlier: BatchVerdicts | Non
     ]
     # Removing a few broken files mends a batch, but an alarm for an unreadable one must stand.
     stands = len(earlier.unreadable) > earlier.images or not paths
-    unreadable = {path: why for path, why in earlier.unreadable.items() if stands and path not in paths}
+    archives = {
+        Path(file).name for part in batch.parts if part.storage != "files" for file in set(part.files)
+    }
+    unreadable = {
+        path: why
+        for path, why in earlier.unreadable.items()
+        if stands and path not in paths and Path(path).name not in archives
+    }
     return BatchVersion(batch, revision, earlier, cleared, unreadable)

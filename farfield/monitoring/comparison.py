@@ -52,7 +52,9 @@ def monitored_pairs(
     left_out = 0
     for batch in (batch for batch in new if batch in old):
         both = new[batch].verdicts.merge(old[batch].verdicts, on=["path", "digest"], suffixes=("", "_old"))
-        is_reviewed = both["digest"].isin(reviewed)
+        is_reviewed = (
+            both["digest"].map(reviewed.__contains__).astype(bool)
+        )  # `isin` drops trailing zero bytes
         left_out += int(is_reviewed.sum())
         for row in both[~is_reviewed].astype(object).where(both.notna(), None).to_dict("records"):
             path = os.path.join(folder, batch, row["path"])  # noqa: PTH118 (as it was typed)

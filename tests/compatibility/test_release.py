@@ -27,6 +27,8 @@ RECOMPUTED = {
     "ablation": "it reads the directions",
 }
 """The steps of 0.1.0 that the current code computes again, each with its reason."""
+ADDED = {"logit_offset", "strays", "twins"}
+"""The steps that 0.2.0 did not have."""
 
 STUDIES = {
     "0.1.0": ["sources", "options"],
@@ -136,7 +138,7 @@ def test_an_upgrade_from_0_1_0_keeps_its_keys_and_embeds_and_trains_nothing(tmp_
 def test_an_upgrade_from_0_2_0_keeps_every_key_and_computes_nothing(folder):
     for name in STUDIES["0.2.0"]:
         record = Study(folder / f"{name}.yaml").run()
-        computed = [item for item in record["computed"] if item["step"] != "logit_offset"]
+        computed = [item for item in record["computed"] if item["step"] not in ADDED]
         assert (record["images_embedded"], computed, changed_keys(folder, name)) == (0, [], []), name
     results, expected = farfield.open_store("containers.yaml"), recorded(folder)["samples"]
     assert {name: samples(results.features("made", name)) for name in results.datasets} == expected
@@ -185,7 +187,7 @@ def test_gc_keeps_the_history_the_pinned_rows_and_all_that_runs_need(folder):
     assert_history_stands(folder)
     assert_cached_rows_are_found(folder)
     for name in STUDIES["0.2.0"]:
-        assert {line.step for line in farfield.plan(f"{name}.yaml").steps} <= {"logit_offset"}, name
+        assert {line.step for line in farfield.plan(f"{name}.yaml").steps} <= ADDED, name
     succeeds("store", "verify", "store")
 
 

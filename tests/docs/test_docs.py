@@ -55,7 +55,8 @@ def workspace(tmp_path_factory):
         patch.chdir(folder)
         patch.setattr(from_timm, "create", create)
         patch.setattr(from_transformers, "load", lambda source: from_timm.load(TimmSource("resnet34")))
-        patch.setattr("farfield.flows.study.execute", in_this_process)
+        for verb in ("study", "audit"):
+            patch.setattr(f"farfield.flows.{verb}.execute", in_this_process)
         yield folder
 
 

@@ -186,5 +186,5 @@ def test_a_batch_that_grows_leaves_no_copies_of_its_rows(project):
     for hour in range(4):
         write_images(project / "new/2026-03-01", 2, 100 + 2 * hour)
         monitor()
-        sizes.append(len(list(project.glob("store/extractors/*/*"))))
-    assert sizes[-1] == sizes[0]
+        sizes.append(len(list(project.glob("store/artifacts/**/embedding/zarr.json"))))
+    assert sizes == [4] * 4  # train, val, the OOD set and the batch

@@ -27,6 +27,8 @@ COMMANDS = {
     "report.html": ["report", "study.yaml"],
     "export": ["export", "study.yaml", "--detector", "md", "--beta", "1"],
     "monitor.html": ["monitor", "detector", "incoming", "--study", "study.yaml"],
+    "explain.html": ["explain", "detector", "incoming"],
+    **{f"audit.{kind}": ["audit", "study.yaml"] for kind in ("html", "csv")},
     **{f"embed.{kind}": ["embed", "data/val", "--model", MODEL] for kind in ("parquet", "npy", "zarr")},
     **{f"score.{kind}": ["score", "detector", "data/val"] for kind in ("parquet", "csv", "jsonl")},
 }
@@ -42,7 +44,7 @@ def finished(tmp_path_factory):
     write_images(study.folder / "incoming/monday", 2, 5000)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(study.folder)
-        for name in ("monitor.html", "embed.npy"):  # so that these have nothing more to store
+        for name in ("monitor.html", "embed.npy", "audit.csv"):  # so that these have nothing more to store
             assert cli(*COMMANDS[name])[0] == 0
     return study.folder
 
@@ -234,7 +236,7 @@ def test_python_functions_keep_the_same_rules():
 def test_the_demo_leaves_a_project_alone():
     before = contents()
     status, _, err = cli("demo", ".")
-    assert status == 2 and "not an earlier demo" in err and contents() == before
+    assert status == 2 and "not a demo of this release" in err and contents() == before
 
 
 @pytest.mark.parametrize("name", ["report.html", "monitor.html"])
