@@ -118,9 +118,8 @@ def _review(study: Path, groups: "pd.DataFrame", *, verbose: bool) -> None:
     run(reviewed_study, engine="local", verbose=verbose)
     export(reviewed_study, new)
     exports = [(new, None), (old, None)]
-    pairs = list(
-        monitored_pairs(exports, str(batches), reviewed_study, Compute(), name=None, trust_code=False)
-    )
+    by_batch = monitored_pairs(exports, str(batches), reviewed_study, Compute(), name=None, trust_code=False)
+    pairs = [pair for of_batch in by_batch.values() for pair in of_batch]
     rows = [["other images flagged", "before", "after"]]
     for title, is_new in (("9s", True), ("known digits", False)):
         own = [pair for pair in pairs if (Path(pair[0].path).parent.name == str(NEW_DIGIT)) == is_new]

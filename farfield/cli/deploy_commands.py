@@ -1,7 +1,8 @@
 """The commands that export a detector, and score images with it."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -120,11 +121,12 @@ def score(
         )
     exports = [(detector, checkpoint), *([(against, other_checkpoint)] if against else [])]
     compute = Compute(scheduler, device=device)
+    batches = {}
     if study:
         from farfield.monitoring.comparison import monitored_pairs
 
-        pairs = monitored_pairs(exports, images[0], study, compute, name=name, trust_code=trust_code)
-        tally, records = _compare_pairs(pairs, destination)
+        batches = monitored_pairs(exports, images[0], study, compute, name=name, trust_code=trust_code)
+        tally, records = _compare_pairs(itertools.chain(*batches.values()), destination)
     else:
         tally, records = _score_images(
             exports, images, destination, compute, skips=on_error == "skip", trust_code=trust_code
@@ -141,6 +143,19 @@ def score(
         say(_summary(tally, detector, against))
     else:
         _print_verdicts(records)
+    if batches and not as_json:
+        say()
+        _print_flags_by_batch(batches, detector, against)
+
+
+def _print_flags_by_batch(
+    batches: "Mapping[str, Sequence[tuple[ScoredImage, ScoredImage]]]", detector: Path, other: Path | None
+) -> None:
+    rows = [["batch", "images", f"flagged by {other}", f"flagged by {detector}"]]
+    for name, pairs in batches.items():
+        flagged = (sum(bool(pair[side].is_ood) for pair in pairs) for side in (1, 0))
+        rows.append([name, *(f"{count:,}" for count in (len(pairs), *flagged))])
+    print_rows(rows)
 
 
 def _score_images(

@@ -177,6 +177,7 @@ def _print_batches(result: "Monitoring") -> None:
     new = sum(batch.new for batch in result.batches)
     work = f"Tested {count_batches(new)}, and embedded {pluralise(result.images_embedded, 'image')}."
     expected = f"{result.detector} flags about {result.test.expected_rate:.1%} of ID images."
+    expected += " The p-value and the OOD share come from the count of flags alone." if shown else ""
     say(f"{work if new else 'No batch is new.'} {expected}", prose=True)
 
 

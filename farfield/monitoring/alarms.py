@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, cast
 
 from farfield._utils.hashing import digest_json
 from farfield.errors import pluralise
@@ -14,17 +14,19 @@ from farfield.monitoring.samples import Sampler
 from farfield.steps.monitoring import BatchVerdicts
 
 Cause = Literal["empty", "unreadable", "gross", "shift", "group", "tail"]
+NO_IMAGES = ("empty", "unreadable")
 ADVICE: Mapping[Cause, str] = {
     "empty": "Check the camera, and whatever copies its files.",
     "unreadable": "Open one of the files. They may be cut short, or in a format such as raw.",
     "gross": "Look at the images now. The lens may be covered, or the source may have changed.",
-    "group": "Look at the group, and mark it on the page of `explain`: in if it belongs here, out if not.",
+    "group": "Look at the group, and mark it on the explanation's page: in if it belongs here, out if not.",
     "shift": "Check the focus, the lens, the light and the camera's settings.",
     "tail": "Look at the lowest scores. Remove their source, or add those that belong here to train.",
 }
 """What to do about each cause, with the most basic one first."""
 
 _FROZEN_SHARE = 0.9
+_LARGE_SHIFT = 1.3  # times as many images below the usual median
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,38 @@ class Judgement:
     quiet: list[str] = field(default_factory=list)
     assessments: dict[str, Any] = field(default_factory=dict)
     """The results to cache for the next call."""
+
+
+class RaisedAlarm(TypedDict):
+    """An alarm about a batch's images, as a history remembers it. `settings` are the level and the share."""
+
+    id: str
+    images: int
+    settings: list[float]
+    reasons: list[list[str]]
+    """The cause and the text of each."""
+
+
+def with_standing_alarms(
+    judged: Mapping[str, list[Reason]],
+    stored: Mapping[str, BatchVerdicts],
+    earlier: Mapping[str, RaisedAlarm],
+    test: DriftTest,
+) -> tuple[dict[str, list[Reason]], dict[str, RaisedAlarm]]:
+    """Give back its alarm to each batch that has since grown enough to hide it, and list all to remember."""
+    reasons, raised, settings = dict(judged), {}, [test.level, test.min_share]
+    for name, batch in stored.items():
+        old = earlier.get(name)
+        if found := [[item.cause, item.text] for item in judged[name] if item.cause not in NO_IMAGES]:
+            raised[name] = RaisedAlarm(
+                id=alarm_id(batch), images=batch.images, settings=settings, reasons=found
+            )
+        elif old and not judged[name] and old["settings"] == settings and batch.images > old["images"]:
+            raised[name], before = old, f"Before it grew, when it had {old['images']:,} images:"
+            reasons[name] = [
+                Reason(cast(Cause, cause), name, f"{before} {text}") for cause, text in old["reasons"]
+            ]
+    return reasons, raised
 
 
 def alarm_id(stored: BatchVerdicts) -> str:
@@ -111,6 +145,9 @@ def judge_history(
             (_reason(item, names, batch) for item in findings),
             key=lambda item: list(ADVICE).index(item.cause),
         )
+        # Blurred or dark images resemble each other too, so a large fall of all scores goes before a group.
+        if any(item.sign == "shift" and item.images >= _LARGE_SHIFT * item.expected for item in findings):
+            found.sort(key=lambda item: item.cause not in ("gross", "shift"))
         # That many images are unusual goes without saying after any other cause.
         reasons += [reason for reason in found if reason.cause != "tail" or found[0].cause == "tail"]
     judgement.quiet.extend(names[place] for place in sequence.quiet)
@@ -119,13 +156,21 @@ def judge_history(
 
 
 def _before_a_later_batch(stored: Mapping[str, BatchVerdicts], dates: Mapping[str, date | None]) -> set[str]:
-    """Select the batches after which files have come. A folder such as `misc` is not later than a date."""
-    awaited = set()
-    for is_dated in (True, False):
-        names = [name for name in stored if bool(dates[name]) == is_dated]
-        while names and not (stored[names[-1]].images or is_unreadable(stored[names[-1]])):
-            names.pop()
-        awaited |= set(names)
+    """Select the batches after which another has come.
+
+    That is one with a later date, unless it is an empty folder for a day to come. Among batches of one date
+    or of none, it is a later one with files in the same folder.
+    """
+    has_files = {name: bool(item.images or is_unreadable(item)) for name, item in stored.items()}
+    arrived = [day for name, day in dates.items() if day and (has_files[name] or day <= date.today())]
+    latest = max(arrived, default=date.min)
+    awaited, followed = set(), set()
+    for name in reversed(list(stored)):
+        siblings = dates[name], name.rpartition("/")[0]
+        if siblings in followed or (dates[name] or date.max) < latest:
+            awaited.add(name)
+        if has_files[name]:
+            followed.add(siblings)
     return awaited
 
 

@@ -1,9 +1,9 @@
 """What a new export changes on the monitored batches, from their cached rows."""
 
 import logging
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from farfield.deploy.scoring import ScoredImage
 from farfield.errors import InputError, pluralise
@@ -24,8 +24,8 @@ def monitored_pairs(
     *,
     name: str | None,
     trust_code: bool,
-) -> Iterator[tuple[ScoredImage, ScoredImage]]:
-    """Yield two exports' verdicts on each monitored image, except those that the study has reviewed.
+) -> dict[str, list[tuple[ScoredImage, ScoredImage]]]:
+    """Pair two exports' verdicts on the images of each monitored batch, less the study's reviewed ones.
 
     `exports` has each one's folder and any checkpoint. Both histories are brought up to date, and their
     alarms stay unreported.
@@ -49,19 +49,21 @@ def monitored_pairs(
         log.warning(
             "Left out %s, whose files are gone and whose rows one export lacks.", count_batches(apart)
         )
-    left_out = 0
+    left_out, pairs = 0, {}
     for batch in (batch for batch in new if batch in old):
         both = new[batch].verdicts.merge(old[batch].verdicts, on=["path", "digest"], suffixes=("", "_old"))
         is_reviewed = (
             both["digest"].map(reviewed.__contains__).astype(bool)
         )  # `isin` drops trailing zero bytes
         left_out += int(is_reviewed.sum())
-        for row in both[~is_reviewed].astype(object).where(both.notna(), None).to_dict("records"):
-            path = os.path.join(folder, batch, row["path"])  # noqa: PTH118 (as it was typed)
-            yield (
-                ScoredImage(path, row["score"], row["p_value"], row["is_ood"], row["nearest_class"]),
-                ScoredImage(
-                    path, row["score_old"], row["p_value_old"], row["is_ood_old"], row["nearest_class_old"]
-                ),
-            )
+        rows = both.astype(object).where(both.notna(), None)[~is_reviewed].to_dict("records")
+        pairs[batch] = [
+            (_scored(folder, batch, row, ""), _scored(folder, batch, row, "_old")) for row in rows
+        ]
     log.info("Left out %s, since the study has learnt from them.", pluralise(left_out, "reviewed image"))
+    return pairs
+
+
+def _scored(folder: str, batch: str, row: Mapping[Hashable, Any], suffix: str) -> ScoredImage:
+    verdict = (row[name + suffix] for name in ("score", "p_value", "is_ood", "nearest_class"))
+    return ScoredImage(str(Path(folder, batch, row["path"])), *verdict)

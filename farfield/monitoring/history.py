@@ -27,7 +27,7 @@ from farfield.storage.store import Store
 
 @dataclass(frozen=True)
 class HistoryState:
-    """What a history keeps beside its pins. All of it can be made again, so a damaged one is ignored."""
+    """What a history keeps beside its pins. Nearly all can be made again, so a damaged one is ignored."""
 
     title: str = ""
     export: str = ""
@@ -39,6 +39,8 @@ class HistoryState:
     assessments: Mapping[str, Any] = field(default_factory=dict)
     stamps: Mapping[str, str] = field(default_factory=dict)
     """By the key of a batch's verdicts, the stamp of its files when they were last found to match."""
+    raised: Mapping[str, Any] = field(default_factory=dict)
+    """By a batch's name, its `RaisedAlarm`."""
 
 
 @dataclass(frozen=True)

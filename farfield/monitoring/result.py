@@ -12,7 +12,7 @@ import pandas as pd
 from farfield._utils.display import html_view
 from farfield.errors import abbreviate, pluralise, require_known
 from farfield.evaluation.drift import DriftTest
-from farfield.monitoring.alarms import ADVICE, Cause, Reason, alarm_id, distinct_counts
+from farfield.monitoring.alarms import ADVICE, NO_IMAGES, Reason, distinct_counts
 from farfield.monitoring.appearance import compare_appearance, describe_appearance
 from farfield.monitoring.batches import ScannedFolder
 from farfield.monitoring.history import History
@@ -20,7 +20,6 @@ from farfield.monitoring.samples import Sampler
 from farfield.steps.monitoring import BatchVerdicts
 from farfield.storage.provenance import parse_time
 
-_NO_IMAGES = ("empty", "unreadable")
 _RECENT = 7  # batches
 _alarm_from = functools.lru_cache(4096)(DriftTest.alarm_from)
 
@@ -116,7 +115,7 @@ def _cautions(stored: BatchVerdicts, flagged: int, alarm_from: int | None) -> li
 
 @dataclass(frozen=True)
 class AlarmEvent:
-    """A run of batches whose alarms have a cause in common, with the last one's reasons."""
+    """A run of batches whose alarms have the same first cause, with the last one's reasons."""
 
     batches: Sequence[str]
     text: str
@@ -152,6 +151,7 @@ class Monitoring:
     """The batches that new ones are compared with."""
     alarms: list[TestedBatch]
     """The batches whose alarms no earlier call has reported."""
+    alarm_ids: Mapping[str, str]
     folder: Path
     """An image lies at `folder / batch / path`, unless it is in an archive."""
     at_hand: ScannedFolder
@@ -168,7 +168,7 @@ class Monitoring:
 
     def mark_reported(self) -> None:
         """Record that the `alarms` have arrived, so that no later call raises them."""
-        self.history.mark_reported({alarm_id(self.stored[batch.batch]) for batch in self.alarms})
+        self.history.mark_reported({self.alarm_ids[batch.batch] for batch in self.alarms})
 
     @property
     def classes(self) -> Sequence[str]:
@@ -180,7 +180,7 @@ class Monitoring:
         places = {name: place for place, name in enumerate(self.stored)}
         began = None
         for name in reversed(places):
-            starts = [places[item.since] for item in self.reasons[name] if item.cause not in _NO_IMAGES]
+            starts = [places[item.since] for item in self.reasons[name] if item.cause not in NO_IMAGES]
             if starts and (began is None or places[name] >= began - 2):
                 began = min(starts if began is None else [began, *starts])
         return list(places)[max(0, len(places) - _RECENT) if began is None else began]
@@ -196,21 +196,20 @@ class Monitoring:
 
     def events(self) -> list[AlarmEvent]:
         """Sum up the alarms as events, the latest first."""
-        runs: list[tuple[list[str], set[Cause], Sequence[Reason]]] = []
+        runs: list[tuple[list[str], Sequence[Reason]]] = []
         follows = False
         for name, reasons in self.reasons.items():
-            causes = {reason.cause for reason in reasons}
-            if causes and follows and causes & runs[-1][1]:
-                runs[-1] = [*runs[-1][0], name], causes, reasons
-            elif causes:
-                runs.append(([name], causes, reasons))
-            follows = bool(causes)
+            if reasons and follows and reasons[0].cause == runs[-1][1][0].cause:
+                runs[-1] = [*runs[-1][0], name], reasons
+            elif reasons:
+                runs.append(([name], reasons))
+            follows = bool(reasons)
         events: list[AlarmEvent] = []
-        for names, _, reasons in reversed(runs):
+        for names, reasons in reversed(runs):
             cause, change = reasons[0].cause, ""
             if (
                 not events
-                and cause not in _NO_IMAGES
+                and cause not in NO_IMAGES
                 and (changes := self.appearance_since(names[0]))["changed"].any()
             ):
                 cause, change = "gross" if cause == "gross" else "shift", describe_appearance(changes)

@@ -15,7 +15,13 @@ from farfield.deploy.detector import Detector
 from farfield.errors import InputError, RunFailedError, abbreviate, require_posix
 from farfield.evaluation.drift import DriftTest
 from farfield.features.data.names import valid_text
-from farfield.monitoring.alarms import alarm_id, distinct_counts, judge_history
+from farfield.monitoring.alarms import (
+    RaisedAlarm,
+    alarm_id,
+    distinct_counts,
+    judge_history,
+    with_standing_alarms,
+)
 from farfield.monitoring.batches import ScannedFolder, scan_batches
 from farfield.monitoring.changes import FolderChanges, find_changes
 from farfield.monitoring.dates import date_batches, require_order
@@ -251,7 +257,7 @@ class Watch:
         for name in errors:
             changes.to_score.pop(name, None)
 
-        result, assessments = self._test(stored, scanned, state, changes)
+        result, assessments, raised = self._test(stored, scanned, state, changes)
         new_state = HistoryState(
             self.detector.title,
             self._place,
@@ -259,6 +265,7 @@ class Watch:
             reference=self._sampler.reference_digest,
             assessments=assessments,
             stamps=_matching_stamps(stored, scanned),
+            raised=raised,
         )
         if stored and new_state != state:
             self.history.save_state(new_state)
@@ -309,8 +316,8 @@ class Watch:
         scanned: ScannedFolder,
         state: HistoryState,
         changes: FolderChanges,
-    ) -> tuple[Monitoring, dict[str, Any]]:
-        """Test every batch in order, reusing the cached results. Also return those to cache."""
+    ) -> tuple[Monitoring, dict[str, Any], dict[str, RaisedAlarm]]:
+        """Test every batch in order, reusing cached results. Also return the results and alarms to keep."""
         dates, reported = date_batches(stored), self.history.reported()
         stored = {name: stored[name] for name in dates}
         # An empty folder that has gone, or whose days were cleared, is no missing batch.
@@ -319,11 +326,17 @@ class Watch:
         expected = {name for name, item in stored.items() if name in present or alarm_id(item) in reported}
         cache = dict(state.assessments) if state.reference == self._sampler.reference_digest else {}
         judged = judge_history(stored, dates, expected, self._sampler, self.test, cache)
+        reasons, raised = with_standing_alarms(judged.reasons, stored, state.raised, self.test)
+        ids = {
+            name: raised[name]["id"] if name in raised else alarm_id(stored[name])
+            for name in stored
+            if reasons[name]
+        }
         batches = [
             TestedBatch.of(
                 item,
                 self.test,
-                judged.reasons[name],
+                reasons[name],
                 new=name in changes.to_score,
                 notes=[*judged.notes[name], *changes.notes.get(name, ())],
             )
@@ -338,14 +351,15 @@ class Watch:
             failed=[],
             notes=[],
             stored=stored,
-            reasons=judged.reasons,
+            reasons=reasons,
             quiet=judged.quiet,
-            alarms=[item for item in batches if item.alarm and alarm_id(stored[item.batch]) not in reported],
+            alarms=[item for item in batches if item.alarm and ids[item.batch] not in reported],
+            alarm_ids=ids,
             folder=Path(self.options.folder),
             at_hand=scanned,
             sampler=self._sampler,
         )
-        return result, judged.assessments
+        return result, judged.assessments, raised
 
     def _write_page(self, result: Monitoring) -> None:
         if self.page is None:

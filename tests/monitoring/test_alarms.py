@@ -11,8 +11,9 @@ from PIL import Image, ImageEnhance, ImageFilter
 
 import farfield
 from farfield.errors import InputError
-from farfield.evaluation.sequence import SequenceTest
+from farfield.evaluation.sequence import Assessment, SequenceTest
 from farfield.monitoring.history import cached_rows
+from farfield.monitoring.result import Monitoring
 from farfield.storage.local import LocalBackend
 from farfield.storage.store import Store
 from farfield.storage.upkeep.gc import collect
@@ -172,3 +173,25 @@ def test_explain_says_how_the_look_changed_after_the_files_are_gone(project, cha
     shutil.rmtree("new")
     changed = set(farfield.explain("detector", "new", since="2").changes.query("changed")["measure"])
     assert changed - ({"red", "green", "blue"} if "saturation" in measures else set()) == measures
+
+
+def test_an_alarm_outlasts_the_growth_that_hides_it(project):
+    write_images(project / "new/a", 3, 200, ODD)
+    with mock.patch.object(Monitoring, "mark_reported"):  # as after a kill
+        assert len(monitor().alarms) == 1
+    write_images(project / "new/a", 2, 100)
+    with mock.patch.object(SequenceTest, "_assess", lambda *_: Assessment([], 12, 12, comparable=True)):
+        (alarm,) = monitor().alarms
+        assert alarm.reasons[0].startswith("Before it grew, when it had 6 images:")
+        again = monitor()
+    assert again.batches[0].alarm and not again.alarms
+
+
+def test_a_camera_that_stays_dead_raises_alarms_but_one_that_is_late_today_does_not(project):
+    for day in ("a/2026-03-01", "b/2026-03-01", "b/2026-03-02"):
+        write_images(project / "new" / day, 2, 100 + 10 * len(list(project.glob("new/*/*"))))
+    for day in ("a/2026-03-02", "a/2099-01-01"):
+        (project / "new" / day).mkdir()
+    assert not monitor().alarms
+    (project / "new/a/2026-03-03").mkdir()
+    assert [batch.batch for batch in monitor().alarms] == ["a/2026-03-02"]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 
 import numpy as np
@@ -91,7 +92,7 @@ def test_from_an_alarm_to_a_detector_that_has_learnt_from_it(tmp_path, open_page
     page = open_page(tmp_path / "pages/explain.html")
     for tile in page.locator(".tile", has_text="2026-03-01/fern").all():
         tile.locator("input").fill("fern")
-        tile.locator("input").press("Enter")
+        tile.locator("button:text-is('in')").click()
     page.locator(".tile", has_text="moss").locator("button:text-is('out')").click()
     assert len(save(open_page(tmp_path / "pages/monitor.html"), tmp_path / "reviews.csv")) == 16
     shutil.rmtree(tmp_path / "new/2026-03-01")
@@ -103,6 +104,9 @@ def test_from_an_alarm_to_a_detector_that_has_learnt_from_it(tmp_path, open_page
     assert status == 0 and "Left out 16 reviewed images" in err
     assert len(changed) >= 10 and all(path.startswith("new/2026-03-02/") for path in changed)
     assert all(row["other_is_ood"] and row["nearest_class"] == "fern" for row in changed.values())
+    assert re.search(
+        r"2026-03-02 +27 ", cli("score", "reviewed", "new", "--against", "old", "--study", study.file)[1]
+    )
     again = farfield.monitor("reviewed", "new", workers=1)
     assert (again.images_embedded, again.alarms, len(again.batches)) == (0, [], 2)
     assert cli("score", "reviewed", "data", "--against", "old", "--study", study.file)[0] == 2

@@ -72,7 +72,11 @@ function controls(chosen, actions, title) {
   for (const action of actions) {
     const button = Object.assign(document.createElement("button"), { value: action, textContent: action });
     button.tabIndex = title ? 0 : -1;
-    button.onclick = () => mark(chosen, button.getAttribute("aria-pressed") === "true" ? "undo" : action);
+    let undoes = false; // decided before the click, since leaving the field of the class marks the image too
+    button.onpointerdown = () => {
+      undoes = button.getAttribute("aria-pressed") === "true" && !document.activeElement.matches("input");
+    };
+    button.onclick = () => mark(chosen, undoes ? "undo" : action);
     box.append(button);
   }
   if (document.querySelector("#class-names") && actions.includes("in")) {
