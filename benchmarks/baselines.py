@@ -1,11 +1,13 @@
-"""What a careful person would write in NumPy or torch, and pytorch-ood, each with all rows in memory."""
+"""What a careful person would write in NumPy or torch, and two libraries, each with all rows in memory."""
 
+import itertools
 import time
 
 import numpy as np
 from scipy import sparse
 
 from farfield._utils.arrays import spans
+from farfield.geometry.devices import in_threads
 
 
 def timed(function, *arguments):
@@ -124,3 +126,26 @@ def pytorch_ood_seconds(rows, labels, queries, scored: int) -> tuple[float, floa
         scores.append(factor * len(train) * found.numpy())  # it does not divide the scatter by N
     expected = numpy_score(numpy_fit(rows[: 2 * small], labels[: 2 * small], 0), queries[:128], 0)
     return seconds, worst_error(np.array(scores), expected)
+
+
+def faiss_search(rows, queries, k: int, cores: int) -> tuple[np.ndarray, float]:
+    """Time faiss's exact search of rows at length 1. Returns the distances to the k-th, and the seconds.
+
+    It gets the fastest of four set-ups on a slice of the rows: its own threads or one call for each core, and
+    two sizes of block.
+    """
+    import faiss
+
+    def search(set_up, rows):
+        calls, faiss.cvar.distance_compute_blas_database_bs = set_up
+
+        def call(part):
+            faiss.omp_set_num_threads(cores // calls)
+            return faiss.knn(part, rows, k, faiss.METRIC_INNER_PRODUCT)[0][:, -1]
+
+        return timed(in_threads, call, np.array_split(queries, calls), calls)
+
+    set_ups = itertools.product({1, cores}, (1024, 4096))
+    best = min(set_ups, key=lambda set_up: search(set_up, rows[: max(k, len(rows) // 64)])[1])
+    cosines, seconds = search(best, rows)
+    return np.sqrt(np.maximum(0, 2 - 2 * np.concatenate(cosines))), seconds

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import os
 import tempfile
 import threading
 import time
@@ -91,7 +92,8 @@ def stored_scores(study, files, betas):
     return np.concatenate([results.scores("m", name).sel(beta=list(betas)) for name in scored_sets(files)], 2)
 
 
-def compare(files, study, seconds, with_pytorch_ood):
+def compare(files, study, ours, with_pytorch_ood):
+    """Print the baselines' times beside our seconds, and check the stored scores against NumPy's."""
     rows, labels = np.load(files["train"]["path"]), np.load(files["train"]["labels"])
     queries = np.concatenate([np.load(file["path"]) for file in scored_sets(files).values()])
     stored = stored_scores(study, files, CHECKED_BETAS)
@@ -101,15 +103,12 @@ def compare(files, study, seconds, with_pytorch_ood):
         expected, scoring = baselines.timed(baselines.numpy_score, fit, queries, beta)
         fits.append(fitting), scorings.append(scoring)
         error = max(error, baselines.worst_error(stored[:, index], expected))
-    ours, careful = seconds["fit"] + seconds["score"], len(BETAS) * (min(fits) + min(scorings))
+    careful = len(BETAS) * (min(fits) + min(scorings))
     print(
         f"careful NumPy: {careful:,.0f} s, the faster of 2 betas times 21. farfield is "
         f"{careful / ours:.1f} times as fast"
     )
-    print(
-        f"one direct fit: {min(fits):.1f} s. Fitting 21 betas takes {seconds['fit'] / min(fits):.2f} "
-        "times that"
-    )
+    print(f"one direct fit: {min(fits):.1f} s")
     print(f"worst error on any sample at those betas: {error:.1e}")
     if error > 1e-4:
         raise SystemExit("The answers disagree.")
@@ -128,6 +127,24 @@ def compare(files, study, seconds, with_pytorch_ood):
     )
 
 
+def time_the_sweep(study, workers, skip):
+    """Print the time of each phase, and return the seconds of fitting and scoring."""
+    seconds, phases = {}, {name: steps for name, steps in PHASES.items() if name not in skip}
+    for name, took, written in run_phases(study, Compute(workers=workers, sweep_device="numpy"), phases):
+        seconds[name] = took
+        print(f"{name}: {took:.1f} s, {written / 1e6:,.0f} MB written", flush=True)
+    print(f"the sweep: {seconds['fit'] + seconds['score']:.1f} s")
+    return seconds["fit"] + seconds["score"]
+
+
+def time_a_whole_run(study, workers, engine, scratch):
+    """Return the seconds of one call of `farfield.run`, on files whose digests it has not cached."""
+    os.environ["FARFIELD_CACHE"] = f"{scratch}/cache"
+    began = time.perf_counter()
+    farfield.run(study, engine=engine, workers=workers, sweep_device="numpy")
+    return time.perf_counter() - began
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, default="quick")
@@ -137,22 +154,25 @@ def main():
     )
     parser.add_argument("--skip", nargs="*", default=[], choices=["rest", "baselines", "pytorch-ood"])
     parser.add_argument("--data", type=Path, help="keep the generated rows here, for the next time")
+    parser.add_argument(
+        "--whole",
+        choices=["local", "prefect"],
+        help="time a whole default run on this engine, not its phases",
+    )
     options = parser.parse_args()
     workload = dataclasses.replace(SIZES[options.size], spread=options.spread)
     with tempfile.TemporaryDirectory(dir=options.data) as scratch:
         files = workload.write((options.data or Path(scratch)) / f"{options.size}-{options.spread}")
         study = study_of(files, scratch)
         print(f"{workload}, with {options.workers} workers on {usable_cores()} cores", flush=True)
-        began, seconds = time.perf_counter(), {}
-        phases = {name: steps for name, steps in PHASES.items() if name not in options.skip}
+        began = time.perf_counter()
         with peak_memory() as peak:
-            compute = Compute(workers=options.workers, sweep_device="numpy")
-            for name, took, written in run_phases(study, compute, phases):
-                seconds[name] = took
-                print(f"{name}: {took:.1f} s, {written / 1e6:,.0f} MB written", flush=True)
+            if options.whole:
+                seconds = time_a_whole_run(study, options.workers, options.whole, scratch)
+            else:
+                seconds = time_the_sweep(study, options.workers, options.skip)
         print(
-            f"the sweep: {seconds['fit'] + seconds['score']:.1f} s. All with start-up: "
-            f"{time.perf_counter() - began:.0f} s. Peak memory: {peak[0]:.2f} GB",
+            f"all with start-up: {time.perf_counter() - began:.0f} s. Peak memory: {peak[0]:.2f} GB",
             flush=True,
         )
         if "baselines" not in options.skip:

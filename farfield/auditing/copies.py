@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from farfield._utils.arrays import Array, spans, squared_norms
+from farfield.auditing.rows import Sketch, rows_by_code
 from farfield.geometry.devices import in_threads
 from farfield.geometry.neighbours import nearest_in_blocks
 
@@ -20,7 +21,7 @@ THUMBNAIL_SIDE = 32
 
 _MAX_EXACT_PAIRS = 2 * 10**8
 _CELL_ROWS, _CELLS_SEARCHED = 2000, 3
-_TILE_ENTRIES = 1 << 22
+_TILE_ENTRIES, _TILE_ROWS = 1 << 22, 256
 _SCALE_QUERIES, _SCALE_RANK = 256, 10
 _CHANCE = 1e-5  # of an ordinary neighbour passing for a copy
 _GROUP_DISTANCE = 0.5
@@ -33,10 +34,52 @@ def nearest_rows(queries: Array, reference: Array | None, threads: int = 1) -> t
     In large sets, k-means cuts the rows into cells, and a query searches its three nearest.
     """
     rows = queries if reference is None else reference
-    if len(queries) * len(rows) <= _MAX_EXACT_PAIRS:
+    centres = _cell_centres(len(queries), len(rows), rows[_sample(len(rows))])
+    return _nearest_in_cells(queries, reference, centres, threads)
+
+
+def nearest_in_stream(queries: Array, reference: Sketch, threads: int = 1) -> tuple[Array, Array, float]:
+    """Compute `nearest_rows` and the reference's `usual_square`, with a block of it in memory at a time."""
+    sample = reference.take(_sample(reference.rows))
+    centres = _cell_centres(len(queries), reference.rows, sample)
+    found, scales = [], []
+    for span, block in reference.large_blocks():
+        squares, numbers = _nearest_in_cells(queries, block, centres, threads)
+        found.append((squares, np.where(numbers >= 0, numbers + span.start, -1)))
+        scales.append(_neighbour_squares(sample, block))
+    squares, numbers = (np.hstack(parts) for parts in zip(*found, strict=True))
+    best = np.argsort(squares, axis=1, kind="stable")[:, :NEIGHBOURS]
+    unit = _unit(np.sort(np.hstack(scales), axis=1))
+    return np.take_along_axis(squares, best, 1), np.take_along_axis(numbers, best, 1), unit
+
+
+def _cell_count(rows: int) -> int:
+    return max(_CELLS_SEARCHED, rows // _CELL_ROWS)
+
+
+def _sample(rows: int) -> Array:
+    """Draw the numbers of enough rows, in a seeded random order, to place the cells and measure the unit."""
+    return np.random.default_rng(0).permutation(rows)[: max(_SCALE_QUERIES, 50 * _cell_count(rows))]
+
+
+def _cell_centres(queries: int, rows: int, sample: Array) -> Array | None:
+    """Place the cells for a search of this size by its `_sample`. A small search is exact, and gets None."""
+    if queries * rows <= _MAX_EXACT_PAIRS:
+        return None
+    from sklearn.cluster import KMeans
+
+    means = KMeans(_cell_count(rows), init="random", n_init=1, max_iter=5, random_state=0)
+    return np.asarray(means.fit(sample[: 50 * _cell_count(rows)]).cluster_centers_)
+
+
+def _nearest_in_cells(
+    queries: Array, reference: Array | None, centres: Array | None, threads: int
+) -> tuple[Array, Array]:
+    rows = queries if reference is None else reference
+    if centres is None:
         cells = [(np.arange(len(queries)), np.zeros(len(queries), int), np.arange(len(rows)))]
     else:
-        cells = list(_cells(queries, rows, threads))
+        cells = list(_cells(queries, rows, centres, threads))
     gaps: Array = np.full((len(queries), _CELLS_SEARCHED, NEIGHBOURS), np.inf, np.float32)
     numbers: Array = np.full(gaps.shape, -1, np.int32)
 
@@ -53,31 +96,27 @@ def nearest_rows(queries: Array, reference: Array | None, threads: int = 1) -> t
         np.isfinite(np.take_along_axis(gaps, best, 1)), np.take_along_axis(numbers, best, 1), -1
     )
     squares = np.empty(numbers.shape, np.float32)
-    for span in spans(len(queries), 2048):  # from differences, so that an exact copy gets exactly 0
+    for span in spans(len(queries), _TILE_ROWS):  # from differences, so that an exact copy gets exactly 0
         squares[span] = ((rows[numbers[span]] - queries[span, None]) ** 2).sum(2)
     return np.where(numbers >= 0, squares, np.inf), numbers
 
 
-def _cells(queries: Array, rows: Array, threads: int) -> Iterator[tuple[Array, Array, Array]]:
+def _cells(queries: Array, rows: Array, centres: Array, threads: int) -> Iterator[tuple[Array, Array, Array]]:
     """Yield for each cell the queries that search it, its rank among each one's cells, and its rows."""
-    from sklearn.cluster import KMeans
+    count = len(centres)
 
-    count = max(_CELLS_SEARCHED, len(rows) // _CELL_ROWS)
-    sample = rows[np.random.default_rng(0).permutation(len(rows))[: 50 * count]]
-    centres = KMeans(count, init="random", n_init=1, max_iter=5, random_state=0).fit(sample).cluster_centers_
-
-    def nearest_cells(points: Array) -> Array:
+    def nearest_cells(points: Array, cells: int) -> Array:
         parts = np.array_split(np.arange(len(points)), threads)
-        found = in_threads(
-            lambda part: _smallest_gaps(points, part, centres, _CELLS_SEARCHED)[1], parts, threads
-        )
+        found = in_threads(lambda part: _smallest_gaps(points, part, centres, cells)[1], parts, threads)
         return np.concatenate(found)
 
-    searched = nearest_cells(queries)
-    homes = (searched if rows is queries else nearest_cells(rows))[:, 0]
-    for cell in np.unique(homes):
-        asking, slots = np.nonzero(searched == cell)
-        yield asking, slots, np.flatnonzero(homes == cell)
+    searched = nearest_cells(queries, _CELLS_SEARCHED)
+    homes = (searched if rows is queries else nearest_cells(rows, 1))[:, 0]
+    for searches, members in zip(
+        rows_by_code(searched.ravel(), count), rows_by_code(homes, count), strict=True
+    ):
+        if len(searches) and len(members):
+            yield searches // _CELLS_SEARCHED, searches % _CELLS_SEARCHED, members
 
 
 def _smallest_gaps(
@@ -89,7 +128,7 @@ def _smallest_gaps(
     """
     half_squares = (squared_norms(rows) / 2).astype(np.float32)
     smallest, columns = np.empty((len(asking), k), np.float32), np.empty((len(asking), k), int)
-    for span in spans(len(asking), max(1, _TILE_ENTRIES // len(rows))):
+    for span in spans(len(asking), min(_TILE_ROWS, max(1, _TILE_ENTRIES // len(rows)))):
         gaps = queries[asking[span]] @ rows.T
         np.subtract(half_squares, gaps, out=gaps)
         line = np.arange(len(gaps))
@@ -109,11 +148,19 @@ def usual_square(rows: Array) -> float:
     In few dimensions, neighbours come close by chance. The unit then shrinks until they rarely pass for
     copies.
     """
-    rank = min(_SCALE_RANK, len(rows) - 1)
+    return _unit(_neighbour_squares(rows[_sample(len(rows))], rows))
+
+
+def _neighbour_squares(sample: Array, rows: Array) -> Array:
+    """Measure the squared distances from the first few of `sample` to their nearest rows, ascending."""
+    blocks = (rows[span] for span in spans(len(rows), 1 << 13))
+    return np.asarray(nearest_in_blocks(sample[:_SCALE_QUERIES], blocks, _SCALE_RANK + 1)[0] ** 2)
+
+
+def _unit(squares: Array) -> float:
+    rank = min(_SCALE_RANK, squares.shape[1] - 1)
     if rank < 2:
         return 1e-6
-    sample = rows[np.random.default_rng(0).permutation(len(rows))[:_SCALE_QUERIES]]
-    squares = nearest_in_blocks(sample, (rows[span] for span in spans(len(rows), 1 << 15)), rank + 1)[0] ** 2
     far, near = np.maximum(squares[:, [rank, rank // 2]], 1e-12).T
     # The number of rows within a radius r grows as r^dimension, so this is 2 / dimension.
     exponent = np.median(np.log(far / near)) / np.log(rank / (rank // 2))

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from farfield._utils.arrays import Array
-from farfield.auditing.rows import Blocks, sample_of_each_class, unit_blocks, unit_rows
+from farfield._utils.arrays import Array, spans
+from farfield.auditing.rows import Blocks, joined, rows_by_code, sample_of_each_class, unit_blocks, unit_rows
 
 FENCE = 1.4
 """A row is a stray above this score, in interquartile ranges above the third quartile.
@@ -25,6 +25,7 @@ _PAIRS, _FAR = 4096, 0.9  # however far apart the classes are, this distance is 
 _MAX_CLASS_MEDIAN, _SUSPECT = 0.5, 1.0  # as scores
 _MIN_SUPPORT = 4  # neighbours, so that a few kinds of junk do not vouch for each other
 _SMALL_CLASS = 20  # distinct rows
+_TILE_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ def stray_scores(train: Blocks, train_codes: Array, blocks: Blocks, codes: Array
     if len(train_codes) < _MIN_ROWS:
         return np.zeros(len(codes))
     fitted = fit_class_samples(train, train_codes)
-    return np.concatenate([fitted.scores(block, codes[span]) for span, block in unit_blocks(blocks)])
+    # Each block goes through all classes' samples, so blocks are large.
+    large = joined(unit_blocks(blocks), (len(codes), fitted.means.shape[1]))
+    return np.concatenate([fitted.scores(block, codes[span]) for span, block in large])
 
 
 def fit_class_samples(train: Blocks, codes: Array) -> ClassSamples:
@@ -59,27 +62,28 @@ def fit_class_samples(train: Blocks, codes: Array) -> ClassSamples:
     classes = int(codes.max()) + 1
     sampled = sample_of_each_class(codes, max(4096 // classes, int(np.clip(65_536 // classes, 8, 64))))
     rows, codes = unit_rows(train, sampled), codes[sampled]
-    by_class = _rows_by_class(codes, classes)
+    by_class = rows_by_code(codes, classes)
     usual = np.concatenate([_kth_distance(rows[own], rows[own], 1e-2) for own in by_class])
     radius = max(1e-2, _COPY_RADIUS * float(np.median(usual)))  # float32 cannot tell less from 0
     distinct = np.zeros(len(rows), bool)
     for own in by_class:
         distinct[own] = ~np.tril(rows[own] @ rows[own].T > 1 - radius**2 / 2, -1).any(1)
-    rows, codes = rows[distinct], codes[distinct]
+    if not distinct.all():
+        rows, codes = rows[distinct], codes[distinct]
     # Kinds of junk resemble each other a little, so the second fit leaves out what the first suspects.
-    first = _fit(rows, codes, np.ones(len(rows), bool), radius)
-    return _fit(rows, codes, first.scores(rows, codes) <= _SUSPECT, radius)
+    first_scores = _fit(rows, codes, np.ones(len(rows), bool), radius).scores(rows, codes)
+    return _fit(rows, codes, first_scores <= _SUSPECT, radius)
 
 
 def _fit(rows: Array, codes: Array, is_member: Array, radius: float) -> ClassSamples:
-    by_class = _rows_by_class(codes, int(codes.max()) + 1)
+    by_class = rows_by_code(codes, int(codes.max()) + 1)
     members = [rows[own[is_member[own]]] for own in by_class]
     means = np.stack([own.mean(0) for own in members])
     distances = _distances(rows, codes, members, means, radius, 0.0)
     low, median, high = np.quantile(distances, [0.25, 0.5, 0.75]).tolist()
     # An odd style of a class lies nearer to it than two random rows lie to each other. Junk does not.
-    others = rows[np.random.default_rng(0).permutation(len(rows))]
-    between_any = float(np.median(np.linalg.norm(rows[:_PAIRS] - others[:_PAIRS], axis=1)))
+    others = rows[np.random.default_rng(0).permutation(len(rows))[:_PAIRS]]
+    between_any = float(np.median(np.linalg.norm(rows[:_PAIRS] - others, axis=1)))
     least = max(_MIN_STRAY_DISTANCE * median, min(between_any, _FAR))
     spread = max(high - low, (least - high) / FENCE, radius / 10)
     medians = np.array([np.median(distances[own[is_member[own]]]) for own in by_class])
@@ -96,34 +100,31 @@ def _distances(
     So a row that only has the wrong label is no stray.
     """
 
-    def to_classes(rows: Array, codes: Array) -> Array:
+    def to_classes(codes: Array) -> Array:
         distances = np.full(len(rows), np.inf)
-        for own, chosen in zip(members, _rows_by_class(codes, len(members)), strict=True):
-            if len(chosen):
-                distances[chosen] = _kth_distance(rows[chosen], own, radius)
+        for own, chosen in zip(members, rows_by_code(codes, len(members)), strict=True):
+            for span in spans(len(chosen), _TILE_ROWS):
+                distances[chosen[span]] = _kth_distance(rows[chosen[span]], own, radius)
         return distances
 
-    distances = to_classes(rows, codes)
+    distances = to_classes(codes)
     far = np.flatnonzero(distances > near_enough)
     # A class of very few rows may be junk itself, so it vouches for no row of another class.
     offsets = (means**2).sum(1) / 2 + [np.inf if len(own) < 2 * _MIN_SUPPORT else 0 for own in members]
     if np.isinf(offsets).all():
         offsets = (means**2).sum(1) / 2
-    for part in np.array_split(far, 1 + len(far) * len(means) // (1 << 22)):
-        nearest = (rows[part] @ means.T - offsets).argmax(1)
-        distances[part] = np.minimum(distances[part], to_classes(rows[part], nearest))
-    return distances
-
-
-def _rows_by_class(codes: Array, classes: int) -> list[Array]:
-    order = np.argsort(codes, kind="stable")
-    return np.split(order, np.searchsorted(codes[order], np.arange(classes)))[1:]
+    nearest = np.full(len(rows), -1)
+    for span in spans(len(far), _TILE_ROWS):
+        closeness = rows[far[span]] @ means.T
+        closeness -= offsets
+        nearest[far[span]] = closeness.argmax(1)
+    return np.minimum(distances, to_classes(np.where(nearest == codes, -1, nearest)))
 
 
 def _kth_distance(rows: Array, members: Array, radius: float) -> Array:
     """Measure each row's distance to the nearest tenth of `members`, leaving out its own near copies."""
-    distances = np.sqrt(np.maximum(0, 2 - 2 * rows @ members.T))
+    distances = np.sqrt(np.maximum(0, 2 - 2 * (rows @ members.T)))
     is_copy = distances < radius
-    k = int(np.clip(len(members) // 10, min(_MIN_SUPPORT, (len(members) + 1) // 2), 20))
+    k = min(max(len(members) // 10, min(_MIN_SUPPORT, (len(members) + 1) // 2)), 20)
     kth = np.partition(np.where(is_copy, np.inf, distances), k - 1, axis=1)[:, k - 1]
     return np.where(np.isfinite(kth), kth, distances.max(1))

@@ -3,20 +3,25 @@
 In the eigenbasis, direction i adds (u_i'(z - mu_k))^2 / lambda_i to a distance. The directions are cut
 into bands. One product for each band, added to a running total, gives the distances for every prefix of
 the bands, so an ablation needs one pass forwards and one backwards and not a scoring for each size.
+
+With many classes, those products are float32 in NumPy. As in the sweep, a row whose rounding error might be
+too large is done again in float64.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from farfield._utils.arrays import Array, spans
+from farfield._utils.arrays import Array, even_spans, spans
 from farfield.detectors.gaussians import Distances, covariances, whitening_basis
+from farfield.detectors.sweep.float32 import ALLOWED_ERROR, rounding_error
 from farfield.geometry.devices import DeviceArray, as_array, fetch, namespace, tile_rows, zeros
 from farfield.geometry.moments import Moments
 from farfield.geometry.spectra import CUT
 
 ORDERS = ("forward", "backward")
-_CLASS_CHUNK = 1024
+_CLASS_CHUNK = 256
+_MIN_CLASSES_FOR_FLOAT32 = 128  # with fewer, whitening is nearly all of the work
 
 
 @dataclass(frozen=True)
@@ -86,8 +91,7 @@ class Directions:
             marginal = xp.square(centred @ self._total)
             ordered = [(whitened, marginal), (_reversed(whitened), _reversed(marginal))]
             for order, (coordinates, squares) in enumerate(ordered):
-                closeness, nearest = self._prefix_closeness(coordinates, self._bands[order])
-                to_class = self._prefix_sums(xp.square(coordinates)) - 2 * closeness
+                to_class, nearest = self._to_classes(coordinates, self._bands[order])
                 distances = Distances(fetch(to_class), fetch(self._prefix_sums(squares)), fetch(nearest))
                 scores[span, order] = distances.scores().transpose(1, 2, 0)
             residuals = whitened - self._centres[nearest]
@@ -100,38 +104,58 @@ class Directions:
         return list(map(slice, [0, *self.sizes[:-1].tolist()], self.sizes.tolist()))
 
     def _split(self, centres: DeviceArray) -> list[DeviceArray]:
-        """Split centres (K, rank) into a matrix (size + 1, K) for each band, ending in -|m_k|^2 / 2."""
+        """Split centres (K, rank) into a matrix (K, size + 1) for each band, ending in -|m_k|^2 / 2."""
         xp = namespace(centres)
-        bands = [centres[:, columns].T for columns in self._columns()]
-        return [xp.concat([band, -xp.sum(band * band, axis=0, keepdims=True) / 2]) for band in bands]
+        bands = [centres[:, columns] for columns in self._columns()]
+        return [xp.concat([band, -xp.sum(band * band, axis=1, keepdims=True) / 2], axis=1) for band in bands]
 
     def _prefix_sums(self, squares: DeviceArray) -> DeviceArray:
         """Sum `squares` (n, rank) over the first band, the first two, and so on, into (n, bands)."""
         xp = namespace(squares)
         return xp.cumsum(xp.stack([xp.sum(squares[:, band], axis=1) for band in self._columns()], axis=1), 1)
 
+    def _to_classes(self, whitened: DeviceArray, bands: list[DeviceArray]) -> tuple[DeviceArray, DeviceArray]:
+        """Return the squared distance to the nearest class by prefix, (n, bands), and that class, (n,)."""
+        squares = self._prefix_sums(namespace(whitened).square(whitened))
+        if not isinstance(whitened, np.ndarray) or len(self._centres) < _MIN_CLASSES_FOR_FLOAT32:
+            closeness, nearest = self._prefix_closeness(whitened, bands)
+            return squares - 2 * closeness, nearest
+        with np.errstate(over="ignore", invalid="ignore"):
+            rounded = [band.astype(np.float32) for band in bands]
+            closeness, nearest = self._prefix_closeness(whitened.astype(np.float32), rounded)
+            to_class = squares - 2 * closeness
+            # A class that may be the nearest is no longer than the row plus its distance.
+            reach = 2 * np.sqrt(squares) + np.sqrt(to_class.clip(0))
+            errors = reach**2 * [rounding_error(size) for size in self.sizes]
+            accurate = np.isfinite(to_class) & (errors <= ALLOWED_ERROR * np.maximum(to_class, 1))
+        if len(again := np.flatnonzero(~accurate.all(1))):
+            closeness, nearest[again] = self._prefix_closeness(whitened[again], bands)
+            to_class[again] = squares[again] - 2 * closeness
+        return to_class, nearest
+
     def _prefix_closeness(
         self, whitened: DeviceArray, bands: list[DeviceArray]
     ) -> tuple[DeviceArray, DeviceArray]:
         """Return max_k (y'm_k - |m_k|^2 / 2) by prefix, (n, bands), and the nearest class, (n,)."""
         xp = namespace(whitened)
-        ones = zeros((len(whitened), 1), like=whitened) + 1
-        padded = [xp.concat([whitened[:, columns], ones], axis=1) for columns in self._columns()]
-        best = zeros((len(whitened), len(bands)), like=whitened) - xp.inf
+        ones = xp.ones((1, len(whitened)), dtype=whitened.dtype, device=whitened.device)
+        padded = [xp.concat([whitened[:, columns].T, ones]) for columns in self._columns()]
+        best = zeros((len(bands), len(whitened)), like=whitened) - xp.inf
         nearest = xp.zeros(len(whitened), dtype=xp.int64, device=whitened.device)
-        for classes in spans(len(self._centres), _CLASS_CHUNK):
+        for classes in even_spans(len(self._centres), _CLASS_CHUNK):
             count = classes.stop - classes.start
-            for span in spans(len(whitened), tile_rows(2 * count, like=whitened)):
-                closeness = zeros((span.stop - span.start, count), like=whitened)
+            for span in even_spans(len(whitened), tile_rows(4 * count, like=whitened)):
+                shape = count, span.stop - span.start
+                closeness = xp.zeros(shape, dtype=whitened.dtype, device=whitened.device)
                 product = xp.empty_like(closeness)
                 maxima = []
                 for rows, centres in zip(padded, bands, strict=True):
-                    closeness += xp.matmul(rows[span], centres[:, classes], out=product)
-                    maxima.append(xp.max(closeness, axis=1))
-                better = maxima[-1] > best[span, -1]
-                nearest[span] = xp.where(better, xp.argmax(closeness, axis=1) + classes.start, nearest[span])
-                best[span] = xp.maximum(best[span], xp.stack(maxima, axis=1))
-        return best, nearest
+                    closeness += xp.matmul(centres[classes], rows[:, span], out=product)
+                    maxima.append(xp.max(closeness, axis=0))
+                better = maxima[-1] > best[-1, span]
+                nearest[span] = xp.where(better, xp.argmax(closeness, axis=0) + classes.start, nearest[span])
+                best[:, span] = xp.maximum(best[:, span], xp.stack(maxima))
+        return best.T, nearest
 
 
 def _reversed(rows: DeviceArray) -> DeviceArray:

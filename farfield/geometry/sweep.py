@@ -84,13 +84,21 @@ class MomentSweep:
         # Merging costs as much as one row for each class, so a span holds many more rows than classes.
         min_rows = max(_DIRECT_BYTES // (8 * rows.shape[1]), self._classes)
 
-        def add_at(index: int) -> None:
-            for span in spans(len(rows), tile_rows(rows.shape[1], like=rows, min_rows=min_rows)):
-                mapped = rows[span] * radial_scales(norms[span], self._betas[index])[:, None]
-                block = Moments.of_block(mapped, sent_codes[span], self._classes, self._device)
-                self._direct[index] = self._direct[index].merge(block) if index in self._direct else block
+        parts = list(spans(len(rows), tile_rows(rows.shape[1], like=rows, min_rows=min_rows)))
+        indices = range(self._chosen.start, self._chosen.stop)
+        # Threads that have no beta of their own take spans, which are merged in order all the same.
+        for_spans = dataclasses.replace(self._device, threads=max(1, self._device.threads // len(indices)))
 
-        self._device.map(add_at, range(self._chosen.start, self._chosen.stop))
+        def add_at(index: int) -> None:
+            def moments_of(span: slice) -> Moments:
+                mapped = rows[span] * radial_scales(norms[span], self._betas[index])[:, None]
+                return Moments.of_block(mapped, sent_codes[span], self._classes, self._device)
+
+            for group in spans(len(parts), for_spans.threads):
+                for block in for_spans.map(moments_of, parts[group]):
+                    self._direct[index] = self._direct[index].merge(block) if index in self._direct else block
+
+        self._device.map(add_at, indices)
 
 
 def threaded_norms(rows: DeviceArray, device: Device) -> DeviceArray:

@@ -65,7 +65,7 @@ class FindCopies(Step[Copies], name="copies"):
         for row, rank in zip(*np.nonzero(is_copy), strict=True):  # a row's copy may not be among its nearest
             if distances[row, rank] < distance[other := twins.twin[row, rank]]:
                 distance[other], twin[other] = distances[row, rank], row
-        (rows,) = sketches([ctx.load(self.within)])
+        rows = sketches([ctx.load(self.within)])[0].whole()
         return Copies(distance=distance, twin=twin, group=group_copies(rows, twins.twin, is_copy, twins.unit))
 
 

@@ -1,12 +1,14 @@
 """Streaming precomputed embeddings into the store."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
-from farfield._utils.arrays import require_finite
+from farfield._utils.arrays import Array, require_finite
 from farfield._utils.hashing import digest_json
 from farfield._utils.names import TRAIN
 from farfield.errors import InputError
@@ -23,6 +25,7 @@ from farfield.study.reviews import confirmed_rows
 from farfield.study.sets import EmbeddingSet
 
 _CHUNK_ROWS, _CHUNK_BYTES = 2048, 32 << 20
+_WRITES_AT_ONCE = 4  # each waits for the disk or the server
 _DIMENSIONS = {ROWS: ("sample", "feature"), LOGITS: ("sample", "logit")}
 
 
@@ -81,19 +84,30 @@ def _import(job: Job[Import], ctx: RunContext) -> None:
         if parts_digest([content_digest(part) for part in source.parts], source.array) != source.content:
             raise changed
     streams = [read_blocks(file, name, target.layout.chunk_rows, open_foreign) for name in layouts]
-    for block, arrays in enumerate(zip(*streams, strict=True)):
-        if block not in missing:
-            continue
-        values = {}
-        for name, array in zip(layouts, arrays, strict=True):
-            with np.errstate(over="ignore"):
-                values[name] = array.astype(np.float32, copy=False)
-            what = f"{job.dataset}: '{name}' in {file.path}"
-            require_finite(values[name], what, target.layout.rows_of(block).start)
-        # Checked after reading and before writing, since chunks are kept for later attempts.
-        if not np.array_equal(file_stamps(files), stamps):
-            raise changed
-        target.write(block, values)
+
+    def checked_blocks() -> Iterator[tuple[int, dict[str, Array]]]:
+        for block, arrays in enumerate(zip(*streams, strict=True)):
+            if block not in missing:
+                continue
+            values = {}
+            for name, array in zip(layouts, arrays, strict=True):
+                with np.errstate(over="ignore"):
+                    values[name] = array.astype(np.float32, copy=False)
+                what = f"{job.dataset}: '{name}' in {file.path}"
+                require_finite(values[name], what, target.layout.rows_of(block).start)
+            # Checked after reading and before writing, since chunks are kept for later attempts.
+            if not np.array_equal(file_stamps(files), stamps):
+                raise changed
+            yield block, values
+
+    writes: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(_WRITES_AT_ONCE) as pool:
+        for block, values in checked_blocks():
+            writes.append(pool.submit(target.write, block, values))
+            if len(writes) > _WRITES_AT_ONCE:
+                writes.popleft().result()
+    for write in writes:
+        write.result()
     target.finish(job.step.recipe, Embedding(rows=file.rows, width=file.widths[ROWS]).record())
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from farfield._utils.arrays import Array
 from farfield._utils.notes import MINOR, SERIOUS
-from farfield.auditing.copies import COPY_DISTANCE, nearest_rows, usual_square
-from farfield.auditing.rows import Blocks, sketch
+from farfield.auditing.copies import COPY_DISTANCE, nearest_in_stream, nearest_rows, usual_square
+from farfield.auditing.rows import Blocks, Sketch
 from farfield.auditing.strays import FENCE, stray_scores
 from farfield.errors import pluralise
 from farfield.geometry.devices import Device
@@ -107,18 +107,20 @@ class FindTwins(Step[Twins], name="twins"):
 
 
 def _find_twins(step: FindTwins, ctx: RunContext, device: Device) -> None:
-    queries, *others = sketches([ctx.load(ref) for ref in (step.rows, step.among) if ref])
-    reference = others[0] if others else None
-    unit = usual_square(queries if reference is None else reference)
-    squares, twin = nearest_rows(queries, reference, device.threads)
+    own, *among = sketches([ctx.load(ref) for ref in (step.rows, step.among) if ref])
+    queries = own.whole()
+    if among:
+        squares, twin, unit = nearest_in_stream(queries, among[0], device.threads)
+    else:
+        (squares, twin), unit = nearest_rows(queries, None, device.threads), usual_square(queries)
     count = int(np.count_nonzero(squares[:, 0] / unit < COPY_DISTANCE))
     ctx.save(step, Twins(count=count, unit=unit, distance=squares / unit, twin=twin))
 
 
-def sketches(embeddings: Sequence[Embedding]) -> list[Array]:
-    """Read some sets at length 1, all projected alike if together they are large."""
+def sketches(embeddings: Sequence[Embedding]) -> list[Sketch]:
+    """Sketch some sets, all projected alike if together they are large."""
     total = sum(embedding.rows for embedding in embeddings)
-    return [sketch(blocks_of(item), (item.rows, item.width), total) for item in embeddings]
+    return [Sketch.of(blocks_of(item), (item.rows, item.width), total) for item in embeddings]
 
 
 def add_leak_checks(model: ModelGraph) -> None:

@@ -5,23 +5,25 @@ Each is stored as a rival, so it has its own scores and its own row in the leade
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from farfield._utils.arrays import Array, require_finite
+from farfield._utils.arrays import Array, spans
 from farfield._utils.names import FUSED, INNER_LAYER, PLAIN, TRAIN, VAL, VARIANTS, beta_name
 from farfield.detectors.registry import RIVALS
 from farfield.errors import pluralise
-from farfield.steps.core.base import Ref, RunContext, Step, unkeyed
+from farfield.geometry.devices import Device
+from farfield.steps.analysis import DeviceRows, run_on_device
+from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
 from farfield.steps.core.outputs import Output, array
 from farfield.steps.datasets import RowIndex
 from farfield.steps.fits import Fit, StoredFit, fit_step, load_whitening
 from farfield.steps.fused import add_fused_scores
 from farfield.steps.heads import ProbeHead, StoredHead
-from farfield.steps.rivals import RIVAL_PART, RivalScores, ScoreRival, add_built_in
+from farfield.steps.rivals import RIVAL_PART, ScoreRival, add_built_in, save_scores
 from farfield.steps.rows import Embedding, ModelGraph
 from farfield.steps.scores import Scores, ScoresBySet
 from farfield.steps.strays import FindStrays, Strays
@@ -31,6 +33,8 @@ from farfield.study.summary import TrimmedFrom
 
 if TYPE_CHECKING:
     from farfield.storage.zarrs import StoredArray
+
+_STRAYS_AT_ONCE = 8192
 
 
 class TrimmedRows(Embedding):
@@ -70,29 +74,79 @@ class TrimIndex(Step[RowIndex], name="trim_index"):
 
 
 class FitTrimmed(Fit):
-    """A fit without the strays. Its own class keeps it out of the sweep's pass over the whole of train."""
+    """A fit without the strays. Its own class keeps it out of the sweep's pass over the whole of train.
+
+    Where the fit to the `whole` of train is stored, the strays are subtracted from it if that is accurate.
+    """
 
     per_beta = False
     saves_moments = False
+
+    whole: Fit = unkeyed()
+    strays: Ref[Strays] = unkeyed()
+
+    @classmethod
+    def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
+        if left := [job for job in jobs if not run_on_device(_subtract_strays, job.step, ctx)]:
+            super().run_batch(left, ctx)
+
+
+def _subtract_strays(step: FitTrimmed, ctx: RunContext, _device: Device) -> bool:
+    """Save the fit from the whole one and the strays' rows alone. Return False if it needs all rows."""
+    from farfield.detectors.downdating import moments_without
+    from farfield.detectors.gaussians import fit_gaussians, relative_cut
+    from farfield.geometry.moments import Moments
+    from farfield.geometry.radial import radial_map
+
+    if step.whitening or step.shrinkage not in ("auto", "none", 0) or not ctx.store.has(step.whole.ref.key):
+        return False
+    codes, classes = ctx.load(step.whole.index).class_codes()
+    strays, rows = np.flatnonzero(ctx.load(step.strays).is_stray), ctx.load(step.whole.rows).values
+    removed = functools.reduce(
+        Moments.merge,
+        (
+            Moments.of_block(radial_map(rows.take(strays[span]), step.beta), codes[strays[span]], classes)
+            for span in spans(len(strays), _STRAYS_AT_ONCE)
+        ),
+    )
+    fit = ctx.load(step.whole.ref).gaussians
+    moments = moments_without(fit, np.bincount(codes, minlength=classes), removed)
+    if moments is None or moments.is_small:
+        return False
+    ctx.save(
+        step, StoredFit.of(fit_gaussians(moments, step.beta, 0.0, relative_cut(step.cut, moments.width)))
+    )
+    return True
 
 
 class ScoreTrimmed(ScoreRival):
     """Score a set by one Mahalanobis variant of a fit without the strays."""
 
+    fills_a_machine = True
+
     detector: str
     fit: Ref[StoredFit]
     whitening: Ref[StoredFit] | None = unkeyed()
 
-    def run(self, ctx: RunContext) -> RivalScores:
-        from farfield.detectors.gaussians import Scorer
+    def batch(self, model: str | None, dataset: str | None, part: str | None) -> Hashable:
+        return model, self.fit, self.detector
 
-        scorer = Scorer(ctx.load(self.fit).gaussians)
-        blocks = ctx.load(self.rows).blocks(load_whitening(self.whitening, ctx))
-        scores = np.concatenate(
-            [scorer(block).scores()[VARIANTS.index(self.detector)] for _, block in blocks]
-        )
-        require_finite(scores, f"The {self.detector} score without strays")
-        return RivalScores(score=scores)
+    @classmethod
+    def run_batch(cls, jobs: Sequence[Job[Self]], ctx: RunContext) -> None:
+        run_on_device(_score_trimmed, jobs, ctx)
+
+
+def _score_trimmed(jobs: Sequence[Job[ScoreTrimmed]], ctx: RunContext, device: Device) -> None:
+    """Score and save sets by one fit, as the sweep does."""
+    from farfield.detectors.sweep import SAMPLE_ROWS, SweepScorer
+
+    first, embeddings = jobs[0].step, [ctx.load(job.step.rows) for job in jobs]
+    whitening = load_whitening(first.whitening, ctx)
+    rows = DeviceRows(embeddings, device, device.memory // 16, whitening, reuses_memory=True)
+    scorer = SweepScorer([ctx.load(first.fit).gaussians], rows.sample(SAMPLE_ROWS), len(rows), device)
+    scores = np.concatenate([scorer(block)[0].scores()[VARIANTS.index(first.detector)] for _, block in rows])
+    for job, span in zip(jobs, rows.spans(), strict=True):
+        save_scores(job, scores[span], ctx)
 
 
 class Favourite(Output):
@@ -163,7 +217,7 @@ def add_trimmed(
     for origin in dict.fromkeys(wanted):
         name = origin.trimmed_name
         if origin.beta is not None:
-            scores[name] = _add_variant(trimmed, origin)
+            scores[name] = _add_variant(model, trimmed, search, origin)
         elif origin.detector == FUSED:
             scores[name] = add_fused_scores(trimmed, name)
         else:
@@ -220,13 +274,21 @@ def _without_strays(model: ModelGraph, strays: Ref[Strays]) -> ModelGraph:
     return dataclasses.replace(model, sets={**model.sets, TRAIN: trimmed})
 
 
-def _add_variant(model: ModelGraph, origin: TrimmedFrom) -> ScoresBySet:
-    """Add the fit and the scores of `md`, `rmd` or `mmd` at one beta."""
+def _add_variant(
+    whole: ModelGraph, model: ModelGraph, strays: Ref[Strays], origin: TrimmedFrom
+) -> ScoresBySet:
+    """Add the fit and the scores of `md`, `rmd` or `mmd` at one beta. `model` is `whole` without strays."""
+
+    def fit_at(beta: float, whitening: Ref[StoredFit] | None) -> FitTrimmed:
+        plain = fit_step(Fit, model, beta, whitening)
+        fields = {item.name: getattr(plain, item.name) for item in dataclasses.fields(plain)}
+        return FitTrimmed(**fields, whole=fit_step(Fit, whole, beta, None), strays=strays)
+
     assert origin.beta is not None
     name, whitening = origin.trimmed_name, None
     if model.inputs.study.whiten_first:
-        whitening = model.add(fit_step(FitTrimmed, model, 0.0, None), TRAIN, f"{name} {PLAIN}")
-    fit = model.add(fit_step(FitTrimmed, model, origin.beta, whitening), TRAIN, name)
+        whitening = model.add(fit_at(0.0, None), TRAIN, f"{name} {PLAIN}")
+    fit = model.add(fit_at(origin.beta, whitening), TRAIN, name)
     scores = {}
     for dataset, embedded in model.scored_sets.items():
         step = ScoreTrimmed(

@@ -8,6 +8,7 @@ from typing import Any
 
 import google_crc32c
 
+from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_json
 from farfield.errors import DamagedArtifactError
 
@@ -59,7 +60,7 @@ class Manifest:
         return manifest
 
 
-def checksum(data: bytes) -> int:
+def checksum(data: bytes | Array) -> int:
     return int(google_crc32c.value(data))
 
 

@@ -112,7 +112,7 @@ def test_a_large_set_is_projected_and_searched_by_cells_and_its_copies_are_still
     monkeypatch.setattr(rows, "_SKETCH_BYTES", 1)
     X, _ = clustered_rows(2000, width=300)
     X[-50:] = X[:50] + np.random.default_rng(0).normal(0, 0.1, (50, 300))
-    small = rows.sketch(in_blocks(X), X.shape, len(X))
+    small = rows.Sketch.of(in_blocks(X), X.shape, len(X)).whole()
     squares, numbers = copies.nearest_rows(small, None, threads=2)
     found = np.flatnonzero(squares[:, 0] < copies.COPY_DISTANCE * copies.usual_square(small))
     assert small.shape == (2000, 128) and found.tolist() == [*range(50), *range(1950, 2000)]
@@ -141,3 +141,27 @@ def test_a_burst_is_one_group_and_a_slow_pan_is_several():
     assert groups[-1] == -1 and np.bincount(groups[:-1]).min() >= 2
     assert all(np.ptp(X[groups == group]) < 1.3 for group in set(groups[:-1]))
     assert set(groups[:30]) == {0}
+
+
+def test_large_blocks_hold_the_same_rows_in_order(monkeypatch):
+    X = np.random.default_rng(0).normal(size=(103, 4)).astype(np.float32)
+    for joined in (7, 50, 103, 500):
+        monkeypatch.setattr(rows, "_JOINED_BYTES", 16 * joined)
+        large = rows.joined(rows.unit_blocks(lambda: np.array_split(X, 6)), X.shape)
+        found = [(span, block.copy()) for span, block in large]
+        assert [span.start for span, _ in found] == list(range(0, 103, joined))
+        np.testing.assert_allclose(np.concatenate([block for _, block in found]), normalize(X), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("count", "max_exact_pairs"), [(2, 10**8), (1500, 10**8), (1500, 0)])
+def test_a_search_of_a_stream_finds_what_one_in_memory_does(count, max_exact_pairs, monkeypatch):
+    monkeypatch.setattr(copies, "_MAX_EXACT_PAIRS", max_exact_pairs)
+    monkeypatch.setattr(copies, "_CELL_ROWS", 100)
+    monkeypatch.setattr(rows, "_JOINED_BYTES", 4 * 16 * 499)
+    X = np.random.default_rng(0).normal(size=(count + 50, 16)).astype(np.float32)
+    queries, stream = normalize(X[:50]), rows.Sketch.of(lambda: np.array_split(X[50:], 2), (count, 16), count)
+    squares, numbers, unit = copies.nearest_in_stream(queries, stream)
+    expected_squares, expected_numbers = copies.nearest_rows(queries, stream.whole())
+    np.testing.assert_array_equal(numbers, expected_numbers)
+    np.testing.assert_array_equal(squares, expected_squares)
+    assert unit == pytest.approx(copies.usual_square(stream.whole()))

@@ -8,8 +8,9 @@ from farfield.detectors import Mahalanobis
 from farfield.detectors.rivals.neighbours import KNN
 from farfield.errors import NotComputedError
 from farfield.evaluation import Threshold
+from farfield.steps.fits import Fit
 from farfield.steps.strays import FindStrays
-from farfield.steps.trimmed import Favourite, Shortlist
+from farfield.steps.trimmed import Favourite, FitTrimmed, Shortlist
 from support import Study, clustered_rows, junk_rows, messy_images
 
 JUNK = junk_rows(60)
@@ -141,3 +142,17 @@ def test_both_layers_of_a_fused_network_are_trimmed(tmp_path):
         found, study.results().scores("tiny", "val", "fused_trimmed"), rtol=1e-2, atol=1e-2
     )
     assert detector.score(tmp_path / "data/train/cat/junk.png")[0].is_ood
+
+
+@pytest.mark.parametrize(("shrinkage", "passes"), [("auto", 0), (0.1, 1)])
+def test_mild_strays_are_subtracted_from_the_stored_fit(messy, shrinkage, passes, monkeypatch):
+    (X, y), V = clustered_rows(2000), np.load(messy.folder / "val.npz")["embedding"]
+    X[:4] += 1.5 * (X[:4] - clustered_rows(2000, seed=5)[0][:4])
+    np.savez(messy.folder / "train.npz", embedding=X, label=y)
+    ran, run_batch = [], Fit.run_batch.__func__
+    monkeypatch.setattr(Fit, "run_batch", classmethod(lambda *call: ran.append(call[0]) or run_batch(*call)))
+    messy.edit(shrinkage=shrinkage).run()
+    kept = ~messy.results().view.load(FindStrays, "m", "train").is_stray
+    assert not kept.all() and ran.count(FitTrimmed) == passes
+    expected = Mahalanobis(beta=1, shrinkage=shrinkage).fit(X[kept], y[kept]).score_samples(V)
+    np.testing.assert_allclose(messy.results().scores("m", "val", "md_trimmed"), expected, rtol=1e-7)

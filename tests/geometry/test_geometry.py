@@ -153,3 +153,16 @@ def test_directions_equal_a_scoring_for_each_size():
     np.testing.assert_allclose(
         found.terms, [nearest.sum(0), (nearest - marginal).sum(0), marginal.sum(0)], atol=1e-7
     )
+
+
+@pytest.mark.parametrize("apart", [1, 3000])
+def test_directions_among_many_classes_keep_the_tolerance(apart):
+    generator, labels = np.random.default_rng(0), np.arange(3000) % 300
+    centres = generator.normal(size=(300, 10)) + apart * generator.normal(size=(3, 10))[np.arange(300) % 3]
+    rows = centres[labels] + generator.normal(size=(3000, 10)) * np.geomspace(1, 0.3, 10)
+    means, _, within, _ = reference.scatters(rows, labels)
+    own = reference.inverse_root(within, 10)
+    terms = np.array([((rows[:200] - mean) @ own) ** 2 for mean in means.values()])
+    found = -Directions(Moments.of(rows, labels)).analyse(rows[:200]).scores[..., 0]
+    for order, ordered in enumerate((terms, terms[..., ::-1])):
+        np.testing.assert_allclose(found[:, order], ordered.cumsum(2).min(0), rtol=5e-5, atol=5e-5)

@@ -1,12 +1,17 @@
-"""Rivals that search the train rows."""
+"""Rivals that search the train rows.
+
+In NumPy, float32 products narrow each query's search to a few rows, which are then measured in float64. A
+query that ties with too many rows for that, and any on a torch device, is searched in float64 throughout.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from farfield._utils.arrays import Array, spans
+from farfield._utils.arrays import Array, even_spans, spans, squared_norms
 from farfield.detectors.rivals.base import Blocks, LinearHead, Rival, energy, require_count, require_share
 from farfield.geometry.devices import (
     DeviceArray,
@@ -18,9 +23,13 @@ from farfield.geometry.devices import (
     zeros,
 )
 from farfield.geometry.neighbours import nearest_in_blocks
-from farfield.geometry.radial import radial_map
+from farfield.geometry.radial import radial_map, radial_scales, row_norms
+from farfield.geometry.screening import Candidates, principal_axes, screen
 
 _BANK_BYTES = 64 << 20
+_SCREENED_ROWS = 4096
+_MIN_K_TO_GUESS = 400
+_DRAWN_OF_K, _SAFE_RANK = 32, 60  # a sample that expects 32 of the k largest has 60 with a chance under 1e-5
 _QUERY_ENTRIES = 1 << 23  # large, since each block of queries reads the whole bank
 
 
@@ -29,6 +38,64 @@ def _bank_blocks(bank: Any, *, like: DeviceArray) -> Iterator[tuple[slice, Devic
     width = bank.shape[1]
     for span in spans(len(bank), tile_rows(width, like=like, host_entries=_BANK_BYTES // 8)):
         yield span, send(bank[span], like=like)
+
+
+@dataclass(frozen=True)
+class _Guides:
+    """The rows of `bank` with these ascending `numbers`. `lengths` (N,) has one from -1 to 1 for each row."""
+
+    bank: Any
+    numbers: Array
+    lengths: Array
+
+    def screen(self, units: Array, k: int, zero_product: float = 0.0) -> Candidates:
+        """Find the candidates for the `k` largest products of each of `units` (M, d) with these rows."""
+        axes = principal_axes(units, len(self.numbers), self._sample)
+        floors = None
+        if axes is not None and k >= _MIN_K_TO_GUESS:
+            # A large k takes most of a pass to raise its floors. A random sample tells where they will end.
+            is_drawn = np.random.default_rng(0).random(len(self.numbers)) < _DRAWN_OF_K / k
+            if is_drawn.sum() >= _SAFE_RANK:
+                drawn = self._rounded(self.numbers[is_drawn])
+                floors = screen(units, drawn, _SAFE_RANK, axes, zero_product).levels
+        return screen(units, self._rounded(self.numbers), k, axes, zero_product, floors)
+
+    def measure(
+        self, function: Callable[[Array, Array], Array], units: Array, query: Array, row: Array
+    ) -> Array:
+        """Call `function` on pairs (P,) of one of `units` and a train row, both at length 1 in float64."""
+        order, measured = np.argsort(row), np.empty(len(row))
+        for span, block, places in self._read(row[order]):
+            for part in spans(len(places), tile_rows(4 * block.shape[1], like=block)):
+                pairs = order[span][part]
+                measured[pairs] = function(units[query[pairs]], radial_map(block[places[part]], 1))
+        return measured
+
+    def _sample(self) -> Array:
+        runs = [part[:512] for part in np.array_split(self.numbers, 16)]  # runs, since whole chunks are read
+        return np.concatenate([rows for _, rows in self._rounded(np.concatenate(runs))])
+
+    def _rounded(self, numbers: Array) -> Iterator[tuple[Array, Array]]:
+        """Yield in blocks the numbers of these rows, and the rows at their lengths in float32."""
+        for span, block, places in self._read(numbers):
+            rows = block if len(places) == len(block) else block[places]
+            scales = radial_scales(row_norms(rows), 1) * self.lengths[numbers[span]]
+            yield numbers[span], np.multiply(rows, scales[:, None], out=np.empty(rows.shape, np.float32))
+
+    def _read(self, numbers: Array) -> Iterator[tuple[slice, Array, Array]]:
+        """Yield slices of ascending row numbers, each with a block of `bank` and their places in it."""
+        size = min(_SCREENED_ROWS, max(1, _BANK_BYTES // (8 * self.bank.shape[1])))
+        ends = np.searchsorted(numbers, np.arange(size, len(self.bank) + size, size)).tolist()
+        for span in map(slice, [0, *ends], ends):
+            if len(wanted := numbers[span]):
+                yield span, self.bank[int(wanted[0]) : int(wanted[-1]) + 1], wanted - wanted[0]
+
+
+def _ranked(values: Array, query: Array) -> tuple[Array, Array, Array]:
+    """Sort the values (P,) of each query. Return them, their queries, and their ranks from 0."""
+    order = np.lexsort((values, query))
+    query = query[order]
+    return values[order], query, np.arange(len(query)) - np.searchsorted(query, query)
 
 
 class KNN(Rival):
@@ -56,12 +123,29 @@ class KNN(Rival):
 
     def _score(self, rows: DeviceArray, logits: None) -> DeviceArray:
         require_count("k", self.k)
-        scores = zeros((len(rows),), like=rows)
-        for queries in spans(len(rows), tile_rows(self.k, like=rows, host_entries=self.block_entries)):
-            bank = (radial_map(block, 1) for _, block in _bank_blocks(self.bank_, like=rows))
-            distances, _ = nearest_in_blocks(radial_map(rows[queries], 1), bank, self.k)
-            scores[queries] = -distances[:, -1]
+        k, scores = min(self.k, len(self.bank_)), zeros((len(rows),), like=rows)
+        for span in even_spans(len(rows), tile_rows(k, like=rows, host_entries=self.block_entries)):
+            search = self._screened if isinstance(rows, np.ndarray) else self._in_float64
+            scores[span] = -search(radial_map(rows[span], 1), k)
         return scores
+
+    def _screened(self, units: Array, k: int) -> Array:
+        """Find each query's distance (M,) to its k-th neighbour, measuring only the rows that may be it."""
+        guides = _Guides(self.bank_, np.arange(len(self.bank_)), np.broadcast_to(1.0, len(self.bank_)))
+        found = guides.screen(units, k, zero_product=0.5)  # a zero row is as far as one at that cosine
+        nearer = np.bincount(found.query[found.certain], minlength=len(units))
+        query, row = found.query[~found.certain], found.row[~found.certain]
+        squares = guides.measure(lambda first, second: squared_norms(first - second), units, query, row)
+        squares, query, rank = _ranked(squares, query)
+        distances = np.empty(len(units))
+        distances[~found.unresolved] = np.sqrt(squares[rank + nearer[query] == k - 1])
+        if found.unresolved.any():
+            distances[found.unresolved] = self._in_float64(units[found.unresolved], k)
+        return distances
+
+    def _in_float64(self, units: DeviceArray, k: int) -> DeviceArray:
+        bank = (radial_map(block, 1) for _, block in _bank_blocks(self.bank_, like=units))
+        return nearest_in_blocks(units, bank, k)[0][:, -1]
 
 
 class NNGuide(Rival):
@@ -105,18 +189,38 @@ class NNGuide(Rival):
 
     def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
         require_count("k", self.k)
-        xp = namespace(rows)
+        k = min(self.k, len(self.state_.get("searched", self.state_["energies"])))
+        guidance = zeros((len(rows),), like=rows)
+        for span in even_spans(len(rows), tile_rows(k, like=rows, host_entries=self.block_entries)):
+            search = self._screened if isinstance(rows, np.ndarray) else self._in_float64
+            guidance[span] = search(radial_map(rows[span], 1), k)
+        return energy(logits) * guidance
+
+    def _screened(self, units: Array, k: int) -> Array:
+        """Average each query's `k` largest products, measuring only the rows that may be among them."""
         energies = self.state_["energies"]
-        searched = xp.zeros(len(energies), dtype=xp.bool, device=rows.device)
+        searched = self.state_.get("searched", np.arange(len(energies)))
+        guides = _Guides(self.bank_, searched, energies / (np.abs(energies[searched]).max() or 1))
+        found = guides.screen(units, k)
+        products = guides.measure(np.vecdot, units, found.query, found.row) * energies[found.row]
+        negated, _, rank = _ranked(-products, found.query)
+        means = np.empty(len(units))
+        means[~found.unresolved] = -negated[rank < k].reshape(-1, k).mean(1)
+        if found.unresolved.any():
+            means[found.unresolved] = self._in_float64(units[found.unresolved], k)
+        return means
+
+    def _in_float64(self, units: DeviceArray, k: int) -> DeviceArray:
+        xp = namespace(units)
+        energies = self.state_["energies"]
+        searched = xp.zeros(len(energies), dtype=xp.bool, device=units.device)
         searched[self.state_.get("searched", slice(None))] = True
-        k = min(self.k, int(searched.sum()))
-        units = radial_map(rows, 1)
-        lowest = zeros((len(rows), k), like=rows) + math.inf  # of the negated products
-        for span, block in _bank_blocks(self.bank_, like=rows):
+        lowest = zeros((len(units), k), like=units) + math.inf  # of the negated products
+        for span, block in _bank_blocks(self.bank_, like=units):
             guides = radial_map(block[searched[span]], 1)
             guides *= -energies[span][searched[span]][:, None]
             columns = k + len(guides)
-            for queries in spans(len(rows), tile_rows(columns, like=rows, host_entries=1 << 22)):
+            for queries in spans(len(units), tile_rows(columns, like=units, host_entries=1 << 22)):
                 products = xp.concat([lowest[queries], units[queries] @ guides.T], axis=1)
                 lowest[queries] = xp.take_along_axis(products, smallest_columns(products, k), axis=1)
-        return -energy(logits) * xp.mean(lowest, axis=1)
+        return -xp.mean(lowest, axis=1)

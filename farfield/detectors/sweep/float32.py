@@ -19,7 +19,7 @@ from farfield.geometry.products import times_lower
 from farfield.geometry.radial import row_norms, row_squares
 from farfield.geometry.shells import Origin
 
-_ALLOWED_ERROR = 5e-5  # half of the promised 1e-4, since `rmd` adds two errors
+ALLOWED_ERROR = 5e-5  # half of the promised 1e-4, since `rmd` adds two errors
 
 
 def rounding_error(width: int) -> float:
@@ -110,8 +110,8 @@ class Float32Fit:
         wrong_class = rounding * (reach + np.sqrt(to_class)) ** 2 / 2
         class_error = 2 * np.sqrt(to_class) * errors[:, 0] + wrong_class
         mean_error = 2 * np.sqrt(to_mean) * errors[:, 1] + rounding * to_mean
-        accurate = class_error <= _ALLOWED_ERROR * np.maximum(to_class, 1)
-        accurate &= mean_error <= _ALLOWED_ERROR * np.maximum(np.minimum(to_class, to_mean), 1)
+        accurate = class_error <= ALLOWED_ERROR * np.maximum(to_class, 1)
+        accurate &= mean_error <= ALLOWED_ERROR * np.maximum(np.minimum(to_class, to_mean), 1)
         return Distances(to_class, to_mean, nearest), accurate & np.isfinite(to_class + to_mean)
 
 
