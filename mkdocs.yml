@@ -45,19 +45,18 @@ nav:
       - Concepts: concepts.md
   - How to:
       - Audit a data set: audit.md
-      - Cache features: features.md
+      - Compare detectors: comparing.md
       - Deploy a detector: deploying.md
-      - Run on a schedule or a cluster: operations.md
-      - Watch new images for drift: monitoring.md
+      - Watch new images: monitoring.md
       - Learn from reviews: reviews.md
-
-
-      - How drift is tested: drift.md
+      - Cache features: features.md
+      - Run on a schedule or a cluster: operations.md
       - Train with anchors: anchoring.md
       - Come from OpenOOD or pytorch-ood: migrating.md
   - Reference:
       - The study file: study-file.md
       - Data sets: data.md
+      - Labels: labels.md
       - Networks: networks.md
       - Commands: commands.md
       - Python: python.md
@@ -66,6 +65,7 @@ nav:
       - The store: store.md
   - Evidence:
       - Results: results.md
+      - The papers' claims: papers.md
       - Performance: performance.md
   - Project:
       - Architecture: architecture.md

@@ -1,1 +1,1 @@
-"""Benchmarks and experiments. docs/performance.md and docs/results.md hold their figures."""
+"""Benchmarks and experiments. docs/performance.md, results.md and papers.md hold their figures."""

@@ -110,14 +110,17 @@ def race(name, workload, phases, read_scores, clients, folder, runs):
                 written[workers] = megabytes(study["store"]) - megabytes(base["store"])
             shutil.rmtree(study["store"])
     one, two = map(statistics.median, seconds.values())
-    difference = np.abs(results[2] - results[1]) / np.maximum(np.abs(results[1]), 1)
+    is_sweep = results[1].ndim > 1
+    difference = (
+        baselines.worst_error(results[2], results[1]) if is_sweep else np.abs(results[2] - results[1]).max()
+    )
     print(f"{name}: {workload}")
     for workers, times in seconds.items():
         spread = f"{min(times):.1f} to {max(times):.1f}"
         print(
             f"  on {workers}: {statistics.median(times):.1f} s ({spread}), {written[workers]:.1f} MB written"
         )
-    print(f"  {one / two:.2f} times as fast on 2. Largest difference of scores: {difference.max():.1e}")
+    print(f"  {one / two:.2f} times as fast on 2. Largest difference of scores: {difference:.1e}")
     print(f"  serial, outside the tasks: {statistics.median(serial):.2f} s", flush=True)
     shutil.rmtree(folder)
     return statistics.median(serial)

@@ -8,7 +8,6 @@ python -m benchmarks.deploying onnx DIR FOLDER [--python BARE_PYTHON]
 import argparse
 import contextlib
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -21,7 +20,7 @@ import psutil
 
 FARFIELD = [sys.executable, "-m", "farfield"]
 TURNS = 3
-MANUAL = Path(__file__).parent.parent / "docs/deploying.md"
+ONNX_SCRIPT = Path(__file__).parent.parent / "examples/score_onnx.py"
 TIMING = """
 import time
 seconds = []
@@ -84,7 +83,7 @@ def onnx(options, scratch):
 
     files = sorted(Path(options.rest[0]).absolute().rglob("*.[jJ]*"))
     files = files[:: len(files) // 24][:24]
-    (script,) = re.findall(r"```py\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    script = ONNX_SCRIPT.read_text()
     command = [
         options.python,
         "-I",

@@ -1,5 +1,5 @@
 # Plain, anchored and RAM training of the small network on CIFAR-10, on a CPU.
-# docs/results.md has the data and the results.
+# docs/papers.md has the data and the results.
 name: cifar-anchoring
 store: ./store
 

@@ -1,4 +1,4 @@
-# Eight kinds of embedding on a sample of CIFAR-10. docs/results.md has the data and the results.
+# Eight kinds of embedding on a sample of CIFAR-10. docs/results.md has the data, and docs/papers.md the results.
 name: cifar
 store: ./store
 

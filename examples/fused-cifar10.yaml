@@ -1,4 +1,4 @@
-# The fused detector on CIFAR-10, saved as JPEG. docs/results.md has the data and the results.
+# The fused detector on CIFAR-10, saved as JPEG. It is one of the cases that the detector was designed on.
 name: fused-cifar10
 store: ./store
 

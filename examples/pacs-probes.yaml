@@ -1,4 +1,4 @@
-# Linear probes across the domains of PACS. docs/results.md has the data and the results.
+# Linear probes across the domains of PACS. It uses six classes, with 30 or 40 images of each in a domain.
 name: pacs-probes
 store: ./store
 

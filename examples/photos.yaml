@@ -1,4 +1,4 @@
-# Eight kinds of embedding on Imagenette photographs. docs/results.md has the data and the results.
+# Eight kinds of embedding on Imagenette photographs. docs/results.md has the data, and docs/papers.md the results.
 name: photos
 store: ./store
 

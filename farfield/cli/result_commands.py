@@ -6,7 +6,7 @@ from typing import IO, TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from farfield._utils.names import FPR_MEANINGS
+from farfield._utils.names import FPR_MEANINGS, TRAIN
 from farfield.cli.arguments import AsJson, Device, Models, NoPictures, RunId, StudyName, StudyOrStore
 from farfield.cli.printing import print_json, print_rows, print_summary, say
 from farfield.errors import InputError, require_known
@@ -44,18 +44,26 @@ def results(
         bool, Option("--full-spectrum", help="The leaderboard, with the shifted sets counted as ID.")
     ] = False,
     against: Annotated[str | None, Option(metavar="RUN", help="Show what changed since this run.")] = None,
+    versus: Annotated[
+        str | None, Option(metavar="NAME", help="Compare --model, or the recommended one, with this model.")
+    ] = None,
+    intervals: Annotated[
+        bool, Option("--intervals", help="The leaderboard, with a 95% interval after each figure.")
+    ] = False,
 ) -> None:
     """Print or export a table."""
     from farfield.query import open_store
     from farfield.query.results import output_destination
     from farfield.writing.kinds import TABLE
 
-    table = "leaderboard" if full_spectrum and table == "summary" else table.replace("-", "_")
+    table = "leaderboard" if (full_spectrum or intervals) and table == "summary" else table.replace("-", "_")
     require_known("table", table, TABLES)
     kind = kind or (_format_of(output) if output else "text")
     require_known("format", kind, _FORMATS.values())
-    if (full_spectrum and table != "leaderboard") or (against and table != "summary"):
-        raise InputError("--full-spectrum is for the leaderboard alone, and --against is a table of its own.")
+    if (full_spectrum or intervals) and table != "leaderboard":
+        raise InputError("--full-spectrum and --intervals are for the leaderboard alone.")
+    if sum([table != "summary", bool(against), bool(versus)]) > 1:
+        raise InputError("--against and --versus are each a table of its own.")
     opened = open_store(source, study, run)
     filters = {"model": model or [], "dataset": dataset or []}
     for column, known in (("model", opened.models), ("dataset", opened.datasets)):
@@ -66,10 +74,13 @@ def results(
     text = io.StringIO() if output else None
     if against:
         _write_changes(opened, against, filters, kind, text)
+    elif versus:
+        _write_versus(opened, versus, filters, kind, text)
     elif (table, kind) == ("summary", "text") and not (model or dataset):
         print_summary(opened, file=text)
     elif table == "leaderboard":
-        _write_leaderboard(opened, full_spectrum, filters, kind, text)
+        board = _filtered(opened.leaderboard(full_spectrum=full_spectrum), "leaderboard", filters)
+        _write_leaderboard(board, opened.metric, kind, text, intervals=intervals)
     else:
         _write_table(opened, "by_dataset" if table == "summary" and dataset else table, filters, kind, text)
     if destination and text:
@@ -95,23 +106,40 @@ def _write_table(opened: "Results", name: str, filters: Filters, kind: str, file
 
 
 def _write_leaderboard(
-    opened: "Results", full_spectrum: bool, filters: Filters, kind: str, file: IO[str] | None
+    board: "pd.DataFrame", metric: str, kind: str, file: IO[str] | None, *, intervals: bool
 ) -> None:
     """Write the leaderboard: a row for each group for programs, and the groups side by side for readers."""
-    from farfield.query.formats import as_latex, as_markdown, with_two_decimals
+    from farfield.query.formats import as_latex, as_markdown, marked_up
     from farfield.query.leaderboard import side_by_side
 
-    board = _filtered(opened.leaderboard(full_spectrum=full_spectrum), "leaderboard", filters)
     if kind in ("csv", "json"):
         _write(board, kind, file)
         return
-    wide, best = side_by_side(board, opened.metric)
+    wide, layout = side_by_side(board, metric, intervals=intervals)
     if kind == "text":
         meanings = " ".join(f"{name} is {meaning}." for name, meaning in FPR_MEANINGS.items())
         say(f"In percent. {meanings}", "bold", file=file)
-        _write(with_two_decimals(wide), kind, file)
+        print_rows(marked_up(wide, layout), file)
     else:
-        print((as_latex if kind == "latex" else as_markdown)(wide, best), end="", file=file)
+        print((as_latex if kind == "latex" else as_markdown)(wide, layout), end="", file=file)
+
+
+def _write_versus(opened: "Results", second: str, filters: Filters, kind: str, file: IO[str] | None) -> None:
+    """Write two models' differences. Text has only the study's FPR, and by default only its means."""
+    from farfield.query.versus import ALL_SETS
+
+    first, *more = filters["model"] or [opened.recommendation().model]
+    if more:
+        raise InputError("--versus compares two models, so give --model once.")
+    table = _filtered(opened.compare_models(first, second), "of differences", {"dataset": filters["dataset"]})
+    if kind == "text":
+        table = table[table["metric"] == opened.metric].drop(columns="metric")
+        if (is_mean := table["dataset"] == ALL_SETS).any():
+            table = table[is_mean]
+        title = f"{opened.metric} of {first} (first) and {second} (second). Lower is better."
+        say(f"{title} low and high are the difference's paired 95% interval.", "bold", prose=True, file=file)
+        table = table.round(3)
+    _write(table, kind, file)
 
 
 def _write_changes(
@@ -171,28 +199,31 @@ def report(
 
 def neighbours(
     source: StudyOrStore,
-    sample: Annotated[
-        str, Argument(help="An image file; or with --dataset, a sample's path or number.", show_default=False)
+    samples: Annotated[
+        list[str],
+        Argument(help="Image files; or with --dataset, samples' paths or numbers.", show_default=False),
     ],
     model: Annotated[str | None, Option(metavar="NAME", help="The default is the recommended one.")] = None,
-    dataset: Annotated[str | None, Option(metavar="NAME", help="The data set that the sample is in.")] = None,
+    dataset: Annotated[str | None, Option(metavar="NAME", help="The data set of the samples.")] = None,
+    among: Annotated[str, Option(metavar="NAME", help="The data set to search.")] = TRAIN,
     k: Annotated[int, Option("-k", min=1, help="How many.")] = 5,
     device: Device = "auto",
     as_json: AsJson = False,
     study: StudyName = None,
 ) -> None:
-    """List the train rows nearest to an image or a sample, to see why it was accepted."""
+    """List the images nearest to new ones or to samples, to see why they were accepted."""
     from farfield.query import open_store
     from farfield.query.formats import cells
 
     opened = open_store(source, study)
     model = model or opened.recommendation().model
     if dataset:
-        table = opened.neighbours(model, dataset, int(sample) if sample.isdecimal() else sample, k=k)
+        wanted = [int(sample) if sample.isdecimal() else sample for sample in samples]
+        table = opened.neighbours(model, dataset, wanted, among=among, k=k)
     else:
-        from farfield.deploy.exporting import embed_image
-
-        table = opened.neighbours(model, embedding=embed_image(opened, model, sample, device), k=k)
+        table = opened.neighbours(model, image=samples, among=among, k=k, device=device)
+    if len(samples) == 1:
+        table = table.drop(columns="query")
     if as_json:
         print_json(table.to_dict("records"))
     else:

@@ -170,6 +170,9 @@ def embed(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Also write .parquet, .npy or .zarr.")
     ] = None,
+    thumbnails: Annotated[
+        bool, Option("--thumbnails", help="Add a small picture of each image to the Parquet file.")
+    ] = False,
     forget: Annotated[bool, Option("--forget", help="Embed nothing, and let gc take these rows.")] = False,
     on_error: Annotated[
         str | None, Option(metavar="fail|skip", help="What to do with an image that cannot be decoded.")
@@ -185,6 +188,8 @@ def embed(
     from farfield.steps.core.workers import Compute
 
     request = flow.EmbedRequest.parse(data, model, store, on_error)
+    if thumbnails and not output:
+        raise InputError("--thumbnails go into a Parquet file, so add -o NAME.parquet.")
     if forget:
         if output:
             raise InputError("--forget writes no features, so leave out -o.")
@@ -205,10 +210,10 @@ def embed(
         from farfield.query.feature_files import feature_destinations, write_features
         from farfield.writing import input_paths
 
-        destinations = feature_destinations(output, input_paths(request))
+        destinations = feature_destinations(output, input_paths(request), thumbnails=thumbnails)
     cached = flow.cache_features(request, Compute(scheduler, workers, device, verbose=verbose))
     if destinations:
-        write_features(cached.features(), destinations)
+        write_features(cached.features(), destinations, cached.images.listing if thumbnails else None)
     files = [str(destination.path) for destination in destinations]
     embedding = cached.embedding
     if as_json:

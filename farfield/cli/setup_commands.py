@@ -71,7 +71,9 @@ def init(
         _show_model(name, train_classes)
     if not model:
         say(describe_unresolved(TransformersSource(_DINO), Feature()).text(_DINO_NAME))
-    say(f"Wrote {output}. Next: farfield run {shlex.quote(str(output))}")
+    study = shlex.quote(str(output))
+    say(f"Wrote {output}. To check the data first: farfield audit {study} -o audit.html")
+    say(f"Next: farfield run {study}")
 
 
 def _show_dataset(name: str, path: str, *, is_ood: bool) -> Sequence[str]:

@@ -33,10 +33,10 @@ from farfield.features.backbone import Backbone
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from farfield.deploy.given_images import ImageLike
     from farfield.deploy.module import DetectorModule
     from farfield.features.extraction.chunks import Images
     from farfield.features.extraction.extractor import Extractor
+    from farfield.features.extraction.given_images import ImageLike
     from farfield.features.networks.network import Network
 
 _BLOCK_IMAGES = 256
@@ -208,7 +208,7 @@ class Detector:
         InputError
             If an image cannot be read.
         """
-        from farfield.deploy.given_images import as_images, in_blocks
+        from farfield.features.extraction.given_images import as_images, in_blocks
 
         given = as_images(images)
         count = len(given) if isinstance(given, Sequence) else 0
@@ -318,7 +318,7 @@ class Detector:
 
     def transform(self, image: "ImageLike") -> "Tensor":
         """Preprocess one image into the tensor (C, H, W) of which `module()` takes a batch."""
-        from farfield.deploy.given_images import as_picture
+        from farfield.features.extraction.given_images import as_picture
 
         picture = as_picture(image, self.backbone.decoding)
         return self._extractor.transform(picture.open(self._extractor.view.least_side))

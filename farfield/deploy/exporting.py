@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import importlib.util
 import logging
 import os
@@ -12,8 +11,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from farfield._utils.arrays import Array
-from farfield._utils.names import FUSED, INNER_LAYER, TRAIN, VAL
+from farfield._utils.names import FUSED, TRAIN, VAL
 from farfield._utils.plugins import source_file
 from farfield.deploy.choosing import HALF_OF_VAL, Calibration, choose_and_calibrate, origin_of
 from farfield.deploy.contents import detector_contents
@@ -22,17 +20,17 @@ from farfield.deploy.folder import ONNX, Card, checksum_of, for_card, remember_p
 from farfield.deploy.reference import reference_arrays
 from farfield.errors import InputError, abbreviate
 from farfield.evaluation.threshold import Threshold, TooFewSamplesError
-from farfield.features.backbone import Backbone, stored_decoding
-from farfield.features.networks.sources import FactorySource, TrainedSource
+from farfield.features.backbone import Backbone
+from farfield.features.networks.sources import FactorySource
 from farfield.features.probes import measure_probes
 from farfield.query import Results, open_store
+from farfield.query.networks import backbone_of
 from farfield.query.recommendation import has_recommendation
 from farfield.query.results import output_destination
 from farfield.query.same_study import InputDigests
 from farfield.query.view import View
 from farfield.steps.embedding.recognition import agreeing_embeddings
-from farfield.steps.networks import Resolve
-from farfield.steps.training import WEIGHTS, Train
+from farfield.steps.training import WEIGHTS
 from farfield.study import Study, StudyLike
 from farfield.study.inputs import scan_inputs
 from farfield.study.ownership import is_file_of, recorded_owner
@@ -114,7 +112,7 @@ def export(
     is_fused = fields["kind"] == FUSED
     with writing(destination) as (staged,), _as_os_errors():
         staged.mkdir()
-        local = backbone = _backbone(results, chosen.model, with_inner_layer=is_fused)
+        local = backbone = backbone_of(results, chosen.model, with_inner_layer=is_fused)
         if local:
             if isinstance(local.source, FactorySource):
                 local = _with_checked_probes(results, local)
@@ -223,51 +221,6 @@ def _calibrate(
             f"{error.shortfall} They are {source}, so val needs {more:,} more. Or add a `calibration` set "
             f"of {error.needed:,}, or ask for less."
         ) from None
-
-
-def embed_image(results: Results, model: str, image: str, device: str) -> Array:
-    """Embed a new image as the study's own were, and return it as one row (1, d)."""
-    from farfield.deploy.given_images import as_picture
-
-    if (backbone := _backbone(results, model, with_inner_layer=False)) is None:
-        raise InputError(f"{model} came as precomputed embeddings, so there is no network for images.")
-    extractor = backbone.extractor(backbone.load(), device)
-    (embedded,) = backbone.embed([[as_picture(image, backbone.decoding)]], extractor, parallel=False)
-    if embedded.unreadable:
-        raise embedded.unreadable[0]
-    return embedded.layers[0]
-
-
-def _backbone(results: Results, model: str, *, with_inner_layer: bool) -> Backbone | None:
-    """Describe a model's network, with the absolute paths of its files. Precomputed embeddings have none."""
-    view = results.view
-    if not view.entry(Resolve, model):
-        return None
-    resolved, val = view.load(Resolve, model), view.summary.datasets[VAL]
-    source, read_weights = resolved.source, None
-    if isinstance(source, TrainedSource):
-        read_weights = functools.partial(_trained_weights, view, model)
-    elif source.checkpoint or not resolved.name:  # the store knows local files by digest alone
-        study = results.definition
-        entry = next((entry for entry in study.models if entry.name == model), None) if study else None
-        if study is None or entry is None:
-            raise InputError(
-                f"{model} was loaded from local files, which only its study file names. Give that, "
-                "not the store."
-            )
-        local = entry.source(study.folder)
-        folder = local.folder if entry.factory else None
-        source = dataclasses.replace(source, name=local.name, checkpoint=local.checkpoint, folder=folder)
-    backbone = resolved.backbone(source, stored_decoding(val.exif_rotation, val.pixel_range), read_weights)
-    if with_inner_layer:
-        return backbone.replace(
-            features=(resolved.feature, view.load(Resolve, model, None, INNER_LAYER).feature)
-        )
-    return backbone
-
-
-def _trained_weights(view: View, model: str) -> bytes:
-    return view.load(Train, model, TRAIN).weights
 
 
 def pack_weights(backbone: Backbone, folder: Path) -> Backbone:

@@ -62,6 +62,7 @@ def _outline(inputs: StudyInputs, plan: Plan) -> JsonObject:
         summarise(inputs),
         notes=by_urgency([*inputs.notes, *plan.graph.notes]),
         trimmed=plan.graph.trimmed or None,
+        confirmed=plan.graph.confirmed or None,
     ).to_json()
 
 

@@ -12,14 +12,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import xarray as xr
-from numpy.typing import ArrayLike
 
-from farfield._utils.arrays import Array, as_rows
+from farfield._utils.arrays import Array
 from farfield._utils.hashing import DIGEST_BYTES
-from farfield._utils.names import FEW_SHOT, FUSED, INNER_LAYER, TRAIN, VAL, VARIANTS, beta_name
+from farfield._utils.names import FEW_SHOT, FUSED, INNER_LAYER, VAL, VARIANTS, beta_name
 from farfield.errors import InputError, NotComputedError, UnknownNameError, abbreviate, require_known
-from farfield.geometry.neighbours import nearest_in_blocks
-from farfield.geometry.radial import radial_map
 from farfield.query.view import View
 from farfield.steps.datasets import RowIndex
 from farfield.steps.heads import Head, StoredHead
@@ -50,7 +47,8 @@ def _hex_digests(stored: Embedding) -> Array:
     return np.array(stored.digests[:].tobytes().hex(" ", DIGEST_BYTES).split(), object)
 
 
-def _text_columns(stored: Embedding, index: RowIndex) -> dict[str, Array]:
+def text_columns(stored: Embedding, index: RowIndex) -> dict[str, Array]:
+    """Collect each row's `label`, `path` and `digest`."""
     return {"label": index.labels.per_row(), "path": _paths(index), "digest": _hex_digests(stored)}
 
 
@@ -83,7 +81,7 @@ def as_features(
         {"embedding": (("sample", "feature"), embedding)},
         attrs={"model": model, "dataset": dataset, "zarr": stored.zarr},
     )
-    for name, texts in _text_columns(stored, index).items():
+    for name, texts in text_columns(stored, index).items():
         rows[name] = xr.Variable("sample", texts, fastpath=True)  # or xarray would look for dates in them
     if stored.logits:
         logits, classes = _lazy(stored.logits, f"logits-{stored.artifact.key}"), None
@@ -139,34 +137,6 @@ def scores(view: View, model: str, dataset: str, detector: str | None) -> xr.Dat
     if rival.score is None:
         raise NotComputedError(f"{detector} was left out for {model}: {rival.skipped}")
     return xr.DataArray(rival.score, {"detector": detector}, ("sample",), "score")
-
-
-def sample_embedding(view: View, model: str, dataset: str, sample: int | str) -> Array:
-    """Read the embedding (1, d) of a sample, by its number or its path."""
-    stored = view.embedding(model, dataset)
-    rows = stored.values
-    if isinstance(sample, str):
-        sample = int(
-            locate_samples("path", sample, _text_columns(stored, view.index(model, dataset)), dataset)
-        )
-    if not 0 <= sample < len(rows):
-        raise InputError(f"{dataset} has the samples 0 to {len(rows) - 1}, not {sample}.")
-    return rows[sample : sample + 1]
-
-
-def neighbours(view: View, model: str, query: ArrayLike, k: int, beta: float) -> pd.DataFrame:
-    """Find the `k` train rows nearest to `query` (d,), after the radial map at `beta`."""
-    train = view.embedding(model, TRAIN)
-    query = as_rows(np.atleast_2d(query), "The embedding")
-    if query.shape != (1, train.width) or k < 1:
-        raise InputError(
-            f"Give one embedding of width {train.width} and a k of at least 1, not {query.shape} and {k}."
-        )
-    distances, rows = nearest_in_blocks(
-        radial_map(query, beta), (radial_map(block, beta) for _, block in train.blocks()), k
-    )
-    named = labels_and_paths(view, model, TRAIN).take(rows[0])
-    return named.rename_axis("sample").reset_index().assign(distance=distances[0])
 
 
 class Features(xr.Dataset):  # type: ignore[no-untyped-call]

@@ -1,7 +1,7 @@
 """Writing cached features to a file that other tools read: Parquet, `.npy` or zarr."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,28 +9,42 @@ import pyarrow as pa
 import xarray as xr
 
 from farfield._utils.arrays import Array, spans
+from farfield._utils.progress import tracking
 from farfield.errors import InputError
+from farfield.features.data.fingerprints import as_digests, find_rows
+from farfield.features.data.listing import Listing
+from farfield.features.data.thumbnails import thumbnails_of
 from farfield.writing import Destination, kinds, writing
 from farfield.writing.tables import write_table
 
 _BLOCK_BYTES = 64 << 20
+_THUMBNAIL_BYTES = 32 << 10  # generous, so that progress is reported every few seconds
 _KINDS = {".parquet": kinds.FEATURE_PARQUET, ".npy": kinds.FEATURE_NPY, ".zarr": kinds.FEATURE_ZARR}
 
 
-def feature_destinations(file: Path, inputs: Sequence[str]) -> list[Destination]:
+def feature_destinations(file: Path, inputs: Sequence[str], *, thumbnails: bool = False) -> list[Destination]:
     """Check the files that features under this name would be written to."""
     if file.suffix not in _KINDS:
         raise InputError(f"Features are written as {', '.join(_KINDS)}, and {file} is none of these.")
+    if thumbnails and file.suffix != ".parquet":
+        raise InputError(f"Only Parquet can hold thumbnails, so write {file.with_suffix('.parquet')}.")
     destinations = [Destination(file, _KINDS[file.suffix], inputs)]
     if file.suffix == ".npy":
         destinations.append(Destination(kinds.paths_file(file), kinds.FEATURE_PATHS, inputs))
     return destinations
 
 
-def write_features(features: xr.Dataset, destinations: Sequence[Destination]) -> None:
-    """Write the rows with their paths, a block at a time."""
+def write_features(
+    features: xr.Dataset, destinations: Sequence[Destination], images: Listing | None = None
+) -> None:
+    """Write the rows with their paths, a block at a time. With their `images`, Parquet gets thumbnails."""
     with writing(*destinations) as staged:
-        _WRITERS[destinations[0].path.suffix](features, *staged)
+        if (suffix := destinations[0].path.suffix) == ".parquet":
+            _write_parquet(features, staged[0], images)
+        elif suffix == ".npy":
+            _write_npy(features, *staged)
+        else:
+            _write_zarr(features, *staged)
 
 
 def _text_columns(features: xr.Dataset) -> list[str]:
@@ -39,22 +53,33 @@ def _text_columns(features: xr.Dataset) -> list[str]:
     return ["path", "label", "digest"] if labelled else ["path", "digest"]
 
 
-def _blocks(features: xr.Dataset) -> Iterator[tuple[slice, Array]]:
-    """Yield each block's slice and its embeddings (rows, d), so that memory stays bounded."""
+def _blocks(features: xr.Dataset, other_bytes: int = 0) -> Iterator[tuple[slice, Array]]:
+    """Yield each block's slice and its embeddings (rows, d), so that memory stays bounded.
+
+    `other_bytes` is what the caller holds for each row besides.
+    """
     count, width = features["embedding"].shape
-    for span in spans(count, max(1, _BLOCK_BYTES // (4 * width))):
+    for span in spans(count, max(1, _BLOCK_BYTES // (4 * width + other_bytes))):
         yield span, features["embedding"][span].values
 
 
-def _write_parquet(features: xr.Dataset, file: Path) -> None:
-    texts, width = _text_columns(features), features.sizes["feature"]
-    schema = pa.schema({**dict.fromkeys(texts, pa.string()), "embedding": pa.list_(pa.float32(), width)})
+def _write_parquet(features: xr.Dataset, file: Path, images: Listing | None) -> None:
+    texts, (count, width) = _text_columns(features), features["embedding"].shape
+    fields = {**dict.fromkeys(texts, pa.string()), "embedding": pa.list_(pa.float32(), width)}
+    schema = pa.schema(fields | {"thumbnail": pa.string()} if images else fields)
+    if images:  # the listing also has the images that `on_error: skip` left out
+        digests = as_digests([bytes.fromhex(digest) for digest in features["digest"].values])
+        images = images.take(find_rows(digests, images.digests))
 
     def tables() -> Iterator[pa.Table]:
-        for span, rows in _blocks(features):
-            columns = {name: features[name].values[span] for name in texts}
-            embedding = pa.FixedSizeListArray.from_arrays(rows.ravel(), width)
-            yield pa.table({**columns, "embedding": embedding}, schema)
+        with tracking("thumbnails", count if images else 0, "images") as advance:
+            for span, rows in _blocks(features, _THUMBNAIL_BYTES if images else 0):
+                columns = {name: features[name].values[span] for name in texts}
+                columns["embedding"] = pa.FixedSizeListArray.from_arrays(rows.ravel(), width)
+                if images:
+                    columns["thumbnail"] = pa.array(thumbnails_of(images.take(span)))
+                    advance(len(rows))
+                yield pa.table(columns, schema)
 
     write_table(file, "parquet", schema, tables())
 
@@ -77,10 +102,3 @@ def _write_zarr(features: xr.Dataset, file: Path) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Consolidated metadata")
         xr.Dataset({"embedding": features["embedding"], **texts}).to_zarr(file, zarr_format=3)
-
-
-_WRITERS: dict[str, Callable[..., None]] = {
-    ".parquet": _write_parquet,
-    ".npy": _write_npy,
-    ".zarr": _write_zarr,
-}

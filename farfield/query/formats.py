@@ -1,9 +1,11 @@
 """Tables as CSV, Markdown and LaTeX. Names and paths stay text in each."""
 
 import io
+import itertools
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -54,25 +56,43 @@ def markdown_text(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|~&$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", text).replace("\n", " ")
 
 
-def _marked_up(
-    table: pd.DataFrame, escape: Callable[[str], str], bold: pd.DataFrame | None, bold_template: str
+@dataclass(frozen=True)
+class PaperLayout:
+    """How to set a table of figures as a paper does, with two decimals."""
+
+    bold: pd.DataFrame
+    """A mask of the cells to emphasise."""
+    groups: Sequence[str | None]
+    """Each column's group, with which its heading starts."""
+    intervals: pd.DataFrame | None = None
+    """The text to put after each cell, if any."""
+
+
+def marked_up(
+    table: pd.DataFrame,
+    layout: PaperLayout | None,
+    escape: Callable[[str], str] = str,
+    bold: str = "{}",
+    small: str = " {}",
 ) -> list[list[str]]:
-    """Escape the header and the rows. With a `bold` mask, figures get two decimals, as in a paper."""
-    if bold is None:
+    """Escape the header and the rows. `bold` and `small` are templates, for best figures and intervals."""
+    if layout is None:
         return [list(map(escape, row)) for row in cells(table)]
-    header, *rows = ([escape(text) for text in row] for row in cells(with_two_decimals(table)))
-    for row, column in np.argwhere(bold.to_numpy()):
-        rows[row][column] = bold_template.format(rows[row][column])
+    rounded = table.map(
+        lambda value: f"{value:.2f}" if isinstance(value, float) else value, na_action="ignore"
+    )
+    header, *rows = ([escape(text) for text in row] for row in cells(rounded))
+    for row, column in np.argwhere(layout.bold.to_numpy()):
+        rows[row][column] = bold.format(rows[row][column])
+    if layout.intervals is not None:
+        for row, column in np.argwhere(layout.intervals.notna().to_numpy()):
+            rows[row][column] += small.format(layout.intervals.iat[row, column])
     return [header, *rows]
 
 
-def with_two_decimals(table: pd.DataFrame) -> pd.DataFrame:
-    return table.map(lambda value: f"{value:.2f}" if isinstance(value, float) else value, na_action="ignore")
-
-
-def as_markdown(table: pd.DataFrame, bold: pd.DataFrame | None = None) -> str:
-    """Format a table as Markdown. `bold` is a mask of the cells to emphasise."""
-    header, *rows = _marked_up(table, markdown_text, bold, "**{}**")
+def as_markdown(table: pd.DataFrame, layout: PaperLayout | None = None) -> str:
+    """Format a table as Markdown."""
+    header, *rows = marked_up(table, layout, markdown_text, "**{}**")
     rule = ["---:" if pd.api.types.is_numeric_dtype(kind) else "---" for kind in table.dtypes]
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
@@ -93,24 +113,35 @@ def _latex_text(text: str) -> str:
     return re.sub(r"[\\~^<>|\[*&%$#_{}]|-(?=-)|[^\n -~]", escape, unicodedata.normalize("NFC", text))
 
 
-def as_latex(table: pd.DataFrame, bold: pd.DataFrame | None = None) -> str:
-    """Format a table as a booktabs `tabular`. `bold` is a mask of the cells to emphasise."""
-    header, *rows = (
-        " & ".join(row) + r" \\" for row in _marked_up(table, _latex_text, bold, r"\textbf{{{}}}")
-    )
+def as_latex(table: pd.DataFrame, layout: PaperLayout | None = None) -> str:
+    """Format a table as a booktabs `tabular`. With a layout, each group of columns has one heading."""
+    header, *rows = marked_up(table, layout, _latex_text, r"\textbf{{{}}}", r" {{\scriptsize {}}}")
+    top = _grouped_header(list(table.columns), layout.groups) if layout else [_latex_row(header)]
     alignment = "".join("r" if pd.api.types.is_numeric_dtype(kind) else "l" for kind in table.dtypes)
-    return "\n".join(
-        [
-            rf"\begin{{tabular}}{{{alignment}}}",
-            r"\toprule",
-            header,
-            r"\midrule",
-            *rows,
-            r"\bottomrule",
-            r"\end{tabular}",
-            "",
-        ]
-    )
+    lines = [r"\toprule", *top, r"\midrule", *map(_latex_row, rows), r"\bottomrule"]
+    return "\n".join([rf"\begin{{tabular}}{{{alignment}}}", *lines, r"\end{tabular}", ""])
+
+
+def _latex_row(texts: Sequence[str]) -> str:
+    return " & ".join(texts) + r" \\"
+
+
+def _grouped_header(headings: Sequence[str], groups: Sequence[str | None]) -> list[str]:
+    """Write a line of groups, a rule under each, and a line of the headings without their group's name."""
+    above, rules, start = [], [], 1
+    for group, members in itertools.groupby(groups):
+        count = len(list(members))
+        if group is None:
+            above += [""] * count
+        else:
+            above.append(rf"\multicolumn{{{count}}}{{c}}{{{_latex_text(group)}}}")
+            rules.append(rf"\cmidrule(lr){{{start}-{start + count - 1}}}")
+        start += count
+    below = [
+        _latex_text(heading if group is None else heading.removeprefix(f"{group} "))
+        for heading, group in zip(headings, groups, strict=True)
+    ]
+    return [_latex_row(above), " ".join(rules), _latex_row(below)]
 
 
 def as_json(table: pd.DataFrame) -> str:

@@ -15,6 +15,7 @@ from farfield.detectors.selectors import best_rows
 from farfield.errors import InputError, NotComputedError
 from farfield.evaluation.ood import BOOTSTRAPPED, Resampled, ood_metrics, replicate_metrics
 from farfield.query.detection import detector_scores, load_replicates, tuned_settings
+from farfield.query.formats import PaperLayout
 from farfield.query.view import View
 from farfield.steps.safety import Accuracy
 from farfield.steps.scores import Score
@@ -147,27 +148,31 @@ class _PooledId:
         return id_scores, [scores(name) for name in rows["dataset"]]
 
 
-def side_by_side(board: pd.DataFrame, metric: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+def side_by_side(board: pd.DataFrame, metric: str, *, intervals: bool) -> tuple[pd.DataFrame, PaperLayout]:
     """Lay out the leaderboard for a paper, in percent, with its groups as columns.
 
-    Also return a mask of the best cell in each column. An oracle is a bound, so it is never the best.
+    The best cell of each column is bold. An oracle is a bound, so it is never the best.
     """
-    wide = (
-        board.drop_duplicates(_ROW_KEYS)
-        .set_index(_ROW_KEYS)[["accuracy"]]
-        .rename(columns={"accuracy": "ID accuracy"})
-    )
-    for group, rows in board.groupby("group", sort=False):
+    wide = 100 * board.drop_duplicates(_ROW_KEYS).set_index(_ROW_KEYS)[["accuracy"]].astype(float)
+    wide = wide.rename(columns={"accuracy": "ID accuracy"})
+    groups: list[str | None] = [None] * (len(_ROW_KEYS) + 1)
+    ranges = pd.DataFrame(index=wide.index)
+    for group, rows in board.set_index(_ROW_KEYS).groupby("group", sort=False):
         for figure in dict.fromkeys(["auroc", metric, *BOOTSTRAPPED]):
-            wide[f"{group} {figure}"] = rows.set_index(_ROW_KEYS)[figure]
-    wide = (100 * wide.astype(float)).round(2).reset_index()
+            ends = 100 * rows[[f"{figure}_low", f"{figure}_high"]].dropna()
+            texts = [f"[{low:.1f}, {high:.1f}]" for low, high in ends.to_numpy()]
+            wide[f"{group} {figure}"] = 100 * rows[figure].astype(float)
+            ranges[f"{group} {figure}"] = pd.Series(texts, ends.index, object)
+            groups.append(str(group))
+    wide = wide.round(2).reset_index()
     best = pd.DataFrame(False, wide.index, wide.columns)
     for column in wide.columns[len(_ROW_KEYS) + 1 :]:
         figures = wide.loc[wide["setting"] != ORACLE, column]
         best.loc[figures.index, column] = figures == (
             figures.max() if column.endswith("auroc") else figures.min()
         )
-    return wide.replace({"setting": {ORACLE: "oracle (bound)"}}), best
+    layout = PaperLayout(best, groups, ranges.reindex(columns=wide.columns) if intervals else None)
+    return wide.replace({"setting": {ORACLE: "oracle (bound)"}}), layout
 
 
 def ranked(board: pd.DataFrame, metric: str) -> pd.DataFrame:

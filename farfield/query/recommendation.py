@@ -93,6 +93,16 @@ def recommendation(view: View) -> Recommendation:
     return dataclasses.replace(advised, basis=f"{advised.basis} {deploy}")
 
 
+def deployed_choice(view: View) -> tuple[str, str, float | None]:
+    """Return the recommended model, detector and beta. If train has strays, that is a fit without them."""
+    advised, origins = _among_whole_fits(view), view.summary.trimmed or {}
+    trimmed = [name for name in origins if view.has_detector(advised.model, name)]
+    if not trimmed or advised.detector == FEW_SHOT:
+        return advised.model, advised.detector, advised.beta
+    same = (name for name in trimmed if origins[name] == (advised.detector, advised.beta))
+    return advised.model, next(same, trimmed[0]), None
+
+
 def _among_whole_fits(view: View) -> Recommendation:
     if not view.entry(Recommend) and (advice := view.load(Selection).recommendation):
         return _by_lowest_mean(view, advice)

@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ from farfield.query.detection import METRIC_COLUMNS
 from farfield.query.leaderboard import leaderboard
 from farfield.query.provenance import Provenance, inputs_table, provenance
 from farfield.query.recommendation import Recommendation, has_recommendation, recommendation
+from farfield.query.versus import compare_models
 from farfield.query.view import View
 from farfield.steps.comparison import Correlation, Selection
 from farfield.steps.datasets import Index
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
     from farfield.detectors.regression import BetaRegressor
+    from farfield.features.extraction.given_images import ImageLike
 
 
 log = logging.getLogger(__name__)
@@ -261,43 +263,79 @@ class Results:
         self,
         model: str,
         dataset: str | None = None,
-        sample: int | str | None = None,
+        sample: int | str | Iterable[int | str] | None = None,
         *,
         embedding: "ArrayLike | None" = None,
+        image: "ImageLike | Iterable[ImageLike] | None" = None,
+        among: str = TRAIN,
         k: int = 5,
         beta: float = 1.0,
+        device: str = "auto",
     ) -> pd.DataFrame:
-        """Find the train rows nearest to a sample, or to an embedding.
+        """Find the rows of a set that are nearest to some samples, embeddings or new images.
 
         Parameters
         ----------
         model
             A model's name in the study.
         dataset, sample
-            A data set's name, and the number or the path of a sample in it.
+            A data set's name, and the number or the path of a sample in it, or a list of those.
         embedding
-            A row of shape (d,), in place of `dataset` and `sample`.
+            Rows of shape (d,) or (N, d), in place of `dataset` and `sample`.
+        image
+            A new image as `Detector.score` takes it, or a list of them. This loads the model's network.
+        among
+            The data set to search. A query from that set finds itself first.
         k
             How many neighbours to find.
         beta
             The radial map that is applied first: 0 leaves rows as they are, and 1 gives them unit length.
+        device
+            Where the network runs, for `image`.
 
         Returns
         -------
         pandas.DataFrame
-            The `sample` number, `label`, `path` and `distance` of `k` train rows, the nearest first.
+            The `sample` number, `label`, `path` and `distance` of `k` rows, the nearest first. For several
+            queries, `query` says whose they are. A notebook shows the pictures, if the images are at hand.
 
         Examples
         --------
         >>> results.neighbours("resnet50", "val", "oak/0002.png", k=3)  # doctest: +SKIP
+        >>> results.neighbours("resnet50", image=["new/1.jpg", "new/2.jpg"], among="val")  # doctest: +SKIP
         """
-        from farfield.query import arrays
+        from farfield.query import neighbours
 
-        if embedding is None and dataset is not None and sample is not None:
-            embedding = arrays.sample_embedding(self.view, model, dataset, sample)
-        elif embedding is None or dataset is not None:
-            raise InputError("Give either a data set and a sample, or an embedding.")
-        return arrays.neighbours(self.view, model, embedding, k, beta)
+        self.view.check_names(model, among)
+        given = [item is not None for item in (dataset, embedding, image)]
+        if sum(given) != 1 or (dataset is None) != (sample is None):
+            raise InputError("Give either a data set and a sample, or an embedding, or an image.")
+        if dataset is not None:
+            queries = neighbours.of_samples(self, model, dataset, sample)
+        elif embedding is not None:
+            queries = neighbours.of_embeddings(embedding)
+        else:
+            assert image is not None
+            queries = neighbours.of_images(self, model, image, device)
+        return neighbours.neighbours(self, model, queries, among, k, beta)
+
+    def projection(self, model: str) -> pd.DataFrame:
+        """Place a sample of train, val and the OOD sets on a map, by t-SNE of the rows at unit length.
+
+        Parameters
+        ----------
+        model
+            A model's name in the study.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The `dataset`, `sample`, `label`, `path`, `x` and `y` of at most 1,500 rows. Close points are
+            similar images, but the gaps between groups mean little.
+        """
+        from farfield.query.projection import projection
+
+        return projection(self.view, model)
 
     # Detection
 
@@ -470,6 +508,29 @@ class Results:
         if kept is not None:
             return kept
         return leaderboard(self.view, self._metrics, full_spectrum=full_spectrum)
+
+    def compare_models(self, first: str, second: str, *, beta: float = 1.0) -> pd.DataFrame:
+        """Compare two backbones on the same images, with a paired 95% interval for each difference.
+
+        Parameters
+        ----------
+        first, second
+            Their names in the study.
+        beta
+            The beta of the Mahalanobis variants. It must be one of the study's.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each `detector`, `dataset` and `metric` that both have, with the means as `all sets`.
+            `difference` is `first` less `second`, and lies between `low` and `high`. `beyond_noise` says
+            that this interval excludes 0.
+
+        Examples
+        --------
+        >>> results.compare_models("dino", "resnet50").query("dataset == 'all sets'")  # doctest: +SKIP
+        """
+        return compare_models(self.view, self._metrics, first, second, beta)
 
     def tuning(self) -> pd.DataFrame:
         """Tabulate the candidate settings that were tried on the tuning sets.

@@ -69,8 +69,25 @@ def selector_table(results: Results, *, by_dataset: bool = False) -> pd.DataFram
             row[HEADINGS.get(str(selector), str(selector))] = text
         rows.append(row)
     present = [HEADINGS.get(name, name) for name in SELECTORS if name in set(chosen["selector"])]
-    table = pd.DataFrame(rows, columns=[*index, *present]).fillna("")
-    return table.sort_values("dataset", kind="stable", ignore_index=True) if by_dataset else table
+    return pd.DataFrame(rows, columns=[*index, *present]).fillna("")
+
+
+def dataset_table(results: Results) -> pd.DataFrame:
+    """Lay out every detector's FPR on each OOD set, with the recommended one's again in a last column."""
+    metrics, index = results.metrics(), ["dataset", "model", "detector"]
+    metrics["figure"] = metrics[results.metric].map("{:.3f}".format)
+    table = selector_table(results, by_dataset=True)
+    if len(others := metrics[metrics["beta"].isna()]):
+        table = pd.concat([table, others[[*index, "figure"]].rename(columns={"figure": "no beta"})])
+    if len(table) and has_recommendation(results.view):
+        best = results.recommendation()
+        rows = metrics[(metrics["model"] == best.model) & (metrics["detector"] == best.detector)]
+        if best.beta is not None:
+            rows = rows[rows["beta"] == best.beta]
+        beta = "" if best.beta is None else f" ({best.beta:g})"
+        table = table.merge(rows[index].assign(recommended=rows["figure"] + beta), how="left")
+    table = table.sort_values("model", key=lambda names: names.map(results.models.index), kind="stable")
+    return table.sort_values("dataset", kind="stable", ignore_index=True).fillna("")
 
 
 def headline_table(results: Results) -> pd.DataFrame:

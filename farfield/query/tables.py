@@ -17,7 +17,7 @@ TABLES = (
     *("accuracy", "safety", "safety_summary", "reliability", "sensitivity", "learning_curves"),
     *("inputs", "skipped", "unfinished", "runs"),
 )
-"""Each is a method of `Results`, except for the two selector tables, `summary` and `by_dataset`."""
+"""Each is a method of `Results`, except for `summary` and `by_dataset`."""
 
 BY_METRIC = (
     "summary",
@@ -35,10 +35,12 @@ def build_table(
     results: "Results", name: str, models: Sequence[str] = (), datasets: Sequence[str] = ()
 ) -> "pd.DataFrame":
     """Build one of `TABLES`. `models` and `datasets` limit only `samples`, which can be very long."""
-    from farfield.query.summary import selector_table
+    from farfield.query.summary import dataset_table, selector_table
 
-    if name in ("summary", "by_dataset"):
-        return selector_table(results, by_dataset=name == "by_dataset")
+    if name == "summary":
+        return selector_table(results)
+    if name == "by_dataset":
+        return dataset_table(results)
     if name == "samples":
         return _stacked_samples(results, models, datasets)
     table: pd.DataFrame = getattr(results, name)()

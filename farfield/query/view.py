@@ -92,6 +92,11 @@ class View:
         is_own = self.summary.kinds.get(name) == name or name in (self.summary.trimmed or ())
         return is_own and self.find(ScoreRival, model, VAL, name) is not None
 
+    def has_embedding(self, model: str, dataset: str) -> bool:
+        """Check that a model's embeddings of a data set are finished."""
+        entry = self.entry(Import, model, dataset) or self.entry(Embed, model, dataset)
+        return entry is not None and entry.state == "done"
+
     def embedding(self, model: str, dataset: str) -> Embedding:
         """Load a model's embeddings of a data set, whether they were computed or imported."""
         return self.load(Import if self.entry(Import, model, dataset) else Embed, model, dataset)

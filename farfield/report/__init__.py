@@ -11,6 +11,7 @@ from farfield.report.page import write_report as write_report
 if TYPE_CHECKING:
     from farfield.report.detection import *  # noqa: F403
     from farfield.report.geometry import *  # noqa: F403
+    from farfield.report.maps import *  # noqa: F403
     from farfield.report.safety import *  # noqa: F403
 else:
     globals().update({name: entry.draw for name, entry in FIGURES.items()})

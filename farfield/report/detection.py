@@ -14,7 +14,7 @@ from farfield.evaluation.ood import accepting_threshold
 from farfield.query import Results
 from farfield.query.arrays import labels_and_paths
 from farfield.query.detection import on_shared_sets
-from farfield.query.recommendation import describe_choice
+from farfield.query.recommendation import deployed_choice, describe_choice
 from farfield.report.drawing import (
     COLOURS,
     INK,
@@ -26,6 +26,8 @@ from farfield.report.drawing import (
     panels,
     plain,
     report_figure,
+    set_colour,
+    set_order,
     with_legend,
 )
 
@@ -44,9 +46,15 @@ class ShownScores(NamedTuple):
     """One detector's scores of val and of each OOD set."""
 
     model: str
-    title: str
+    detector: str
+    beta: float | None
     id_scores: Array
     ood_scores: dict[str, Array]
+
+    @property
+    def title(self) -> str:
+        """Name the detector, as in `md at beta 1 on resnet50`."""
+        return describe_choice(self.model, self.detector, self.beta)
 
     @property
     def threshold(self) -> float:
@@ -57,14 +65,12 @@ class ShownScores(NamedTuple):
 def shown_scores(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> ShownScores:
-    """Load the recommended detector's scores. If a model or detector is named, default to `md` at beta 1."""
-    if model is None and detector is None:
+    """Load the scores of the detector to deploy. With a model or detector, the default is `md` at beta 1."""
+    if model is None and detector is None and beta is None:
+        model, detector, beta = deployed_choice(results.view)
+    elif model is None and detector is None:
         recommended = results.recommendation()
-        model, detector, beta = (
-            recommended.model,
-            recommended.detector,
-            recommended.beta if beta is None else beta,
-        )
+        model, detector = recommended.model, recommended.detector
     model, detector = model or results.recommendation().model, detector or "md"
     beta = (1.0 if beta is None else beta) if detector in VARIANTS else None
     if beta is not None:
@@ -76,8 +82,15 @@ def shown_scores(
 
     metrics = results.metrics()
     sets = metrics.loc[metrics["model"] == model, "dataset"].unique()
-    title = describe_choice(model, detector, beta)
-    return ShownScores(model, title, scores(VAL), {name: scores(name) for name in sets})
+    return ShownScores(model, detector, beta, scores(VAL), {name: scores(name) for name in sets})
+
+
+def rates_by_class(results: Results, model: str, dataset: str, is_wrong: Array) -> pd.DataFrame:
+    """Tabulate each class's `wrong` verdicts, `images` and `rate`, the worst first. One class gives none."""
+    labels = labels_and_paths(results.view, model, dataset)["label"]
+    by_class = pd.Series(is_wrong).groupby(labels)
+    rates = pd.DataFrame({"wrong": by_class.sum(), "images": by_class.size(), "rate": by_class.mean()})
+    return rates.sort_values(["rate", "images"], ascending=False) if len(rates) > 1 else rates[:0]
 
 
 def mean_fpr(results: Results, beta: float = 0) -> pd.DataFrame:
@@ -122,7 +135,7 @@ def fpr_against_beta(results: Results) -> Figure:
     return with_legend(figure)
 
 
-@report_figure("Scores", "errors")
+@report_figure("Scores", "scores")
 def score_histograms(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> Figure:
@@ -148,24 +161,21 @@ def score_histograms(
         low = min(np.quantile(ood_scores, 0.05), np.quantile(shown.id_scores, 0.01))
         high = max(shown.id_scores.max(), ood_scores.max())
         edges = np.histogram_bin_edges([low, high], 40)
-        histograms = [("val", shown.id_scores, COLOURS[0])]
-        if name != VAL:
-            histograms.append(("OOD", ood_scores, COLOURS[1]))
-        for label, values, colour in histograms:
+        for dataset, values in {VAL: shown.id_scores, name: ood_scores}.items():
             axes.stairs(
                 np.histogram(values.clip(low), edges)[0] / len(values),
                 edges,
                 fill=True,
                 alpha=0.55,
-                color=colour,
-                label=label,
+                color=set_colour(results, dataset),
+                label=VAL if dataset == VAL else None,
             )
         axes.axvline(shown.threshold, color=INK, linestyle="--", linewidth=1)
         axes.locator_params(axis="x", nbins=4)
     return with_legend(figure)
 
 
-@report_figure("ROC curves", "errors")
+@report_figure("ROC curves", "scores")
 def roc_curves(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> Figure:
@@ -183,18 +193,17 @@ def roc_curves(
     shown = shown_scores(results, model, detector, beta)
     nonempty(pd.DataFrame(list(shown.ood_scores)), _OOD)
     figure, (axes,) = panels([shown.title], "share of OOD accepted", "share of ID accepted", height=2.8)
-    labels = distinct(shown.ood_scores)
-    for index, ood_scores in enumerate(shown.ood_scores.values()):
+    for (name, ood_scores), label in zip(shown.ood_scores.items(), distinct(shown.ood_scores), strict=True):
         false, true, _ = roc_curve(
             np.r_[np.ones(len(shown.id_scores)), np.zeros(len(ood_scores))],
             np.r_[shown.id_scores, ood_scores],
         )
-        axes.plot(false, true, label=labels[index], **line_style(index))
+        axes.plot(false, true, label=label, **line_style(set_order(results).index(name)))
     axes.axhline(0.95, color=INK, linestyle="--", linewidth=1)
     return with_legend(figure)
 
 
-@report_figure("FPR by OOD class", "errors")
+@report_figure("FPR by OOD class", None)
 def fpr_by_class(
     results: Results, model: str | None = None, detector: str | None = None, beta: float | None = None
 ) -> Figure:
@@ -211,23 +220,19 @@ def fpr_by_class(
     """
     shown, tables = shown_scores(results, model, detector, beta), {}
     for name, ood_scores in shown.ood_scores.items():
-        labels = labels_and_paths(results.view, shown.model, name)["label"]
-        if labels.nunique() > 1:
-            rates = pd.Series(ood_scores >= shown.threshold).groupby(labels).agg(["mean", "size"])
-            tables[name] = rates.sort_values(["mean", "size"], ascending=False).head(10)[::-1]
+        if len(rates := rates_by_class(results, shown.model, name, ood_scores >= shown.threshold)):
+            tables[name] = rates.head(10)[::-1]
     nonempty(pd.DataFrame(list(tables)), "an OOD set with classes")
     figure, grid = panels(list(tables), f"share accepted by {plain(shown.title, 70)}", "", columns=3)
-    for axes, rates in zip(grid, tables.values(), strict=True):
-        bars = axes.barh(range(len(rates)), rates["mean"], color=COLOURS[1])
-        axes.bar_label(
-            bars, [f"{share * size:.0f} of {size:.0f}" for share, size in rates.to_numpy()], padding=3
-        )
+    for axes, (name, rates) in zip(grid, tables.items(), strict=True):
+        bars = axes.barh(range(len(rates)), rates["rate"], color=set_colour(results, name))
+        axes.bar_label(bars, [f"{row.wrong} of {row.images}" for row in rates.itertuples()], padding=3)
         axes.set_yticks(range(len(rates)), distinct(rates.index, 22))
         axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1])
     return figure
 
 
-@report_figure("Accuracy against FPR", "geometry")
+@report_figure("Accuracy against FPR", "geometry", compares_models=True)
 def accuracy_against_fpr(results: Results) -> Figure:
     """Plot each backbone's mean FPR against its accuracy on val.
 
@@ -243,7 +248,7 @@ def accuracy_against_fpr(results: Results) -> Figure:
     return with_legend(figure)
 
 
-@report_figure("Best betas", "selectors")
+@report_figure("Best betas", "selectors", compares_models=True)
 def best_betas(results: Results) -> Figure:
     """Plot the best betas on each OOD set.
 
@@ -260,7 +265,7 @@ def best_betas(results: Results) -> Figure:
             counts["beta"],
             counts["dataset"].map(sets.index),
             22 * counts["count"],
-            COLOURS[VARIANTS.index(variant)],
+            [set_colour(results, name) for name in counts["dataset"]],
             alpha=0.75,
         )
         axes.set(xlim=(betas[0] - 0.3, betas[-1] + 0.3), ylim=(len(sets) - 0.4, -0.6))

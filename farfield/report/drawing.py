@@ -13,16 +13,17 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from farfield._utils.names import TRAIN, VAL
 from farfield.errors import NotComputedError
 from farfield.query import Results
 
-ReportSection = Literal["beta", "selectors", "errors", "geometry", "safety"]
+ReportSection = Literal["map", "scores", "beta", "selectors", "geometry", "safety"]
 
 Draw = TypeVar("Draw", bound=Callable[..., Figure])
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#8c8c00")
-INK = "#333333"
+INK, GREY = "#333333", "#bbbbbb"
 _DASHES = ("-", "--", ":", "-.")
 _STYLE: Any = {
     "font.size": 8.5,
@@ -45,8 +46,11 @@ class ReportFigure:
     """A figure of the report. `draw` raises `NotComputedError` if a study has no data for it."""
 
     title: str
-    section: ReportSection
+    section: ReportSection | None
+    """None if the page gives the same figures in another form."""
     draw: Callable[[Results], Figure]
+    compares_models: bool = False
+    """If so, a page of one model leaves it out."""
 
     @property
     def caption(self) -> str:
@@ -71,12 +75,14 @@ def styled(draw: Draw) -> Draw:
     return mpl.rc_context(_STYLE)(draw)
 
 
-def report_figure(title: str, section: ReportSection) -> Callable[[Draw], Draw]:
+def report_figure(
+    title: str, section: ReportSection | None, *, compares_models: bool = False
+) -> Callable[[Draw], Draw]:
     """Register a function as a figure of the report, and make it draw in the report's style."""
 
     def register(draw: Draw) -> Draw:
         in_style = styled(draw)
-        FIGURES[draw.__name__] = ReportFigure(title, section, in_style)
+        FIGURES[draw.__name__] = ReportFigure(title, section, in_style, compares_models)
         return in_style
 
     return register
@@ -124,6 +130,17 @@ def line_style(index: int) -> dict[str, Any]:
         "color": COLOURS[index % len(COLOURS)],
         "linestyle": _DASHES[index // len(COLOURS) % len(_DASHES)],
     }
+
+
+def set_order(results: Results) -> list[str]:
+    """List the data sets in the order that gives each its colour: val, the OOD sets, and then the others."""
+    names = [VAL, *results.view.summary.datasets_with_role("ood"), *results.datasets]
+    return [name for name in dict.fromkeys(names) if name != TRAIN]
+
+
+def set_colour(results: Results, dataset: str) -> str:
+    """Return the colour that a data set has in every figure. Train is grey."""
+    return GREY if dataset == TRAIN else COLOURS[set_order(results).index(dataset) % len(COLOURS)]
 
 
 def panels(

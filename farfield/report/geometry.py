@@ -16,6 +16,7 @@ from farfield.report.drawing import (
     panels,
     plain,
     report_figure,
+    set_order,
     with_legend,
 )
 
@@ -44,7 +45,7 @@ def _scaled(figure: Figure, **scales: str) -> Figure:
     return figure
 
 
-@report_figure("LID times slope", "geometry")
+@report_figure("LID times slope", "geometry", compares_models=True)
 def lid_slope(results: Results) -> Figure:
     """Plot each backbone's mean FPR against its `lid_slope`.
 
@@ -174,7 +175,7 @@ def shifts(results: Results, model: str | None = None) -> Figure:
         "rank",
         "shift",
         "dataset",
-        results.datasets,
+        set_order(results),
         (f"rank, for {plain(model)}", "relative shift from train"),
     )
 
@@ -206,7 +207,7 @@ def separation(results: Results, model: str | None = None) -> Figure:
         "rank",
         "separation",
         "dataset",
-        results.datasets,
+        set_order(results),
         labels,
     )
 

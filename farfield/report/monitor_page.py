@@ -18,9 +18,19 @@ from matplotlib.ticker import PercentFormatter, ScalarFormatter
 from farfield._utils.names import TRAIN
 from farfield.features.data.listing import Listing
 from farfield.features.data.names import valid_text
+from farfield.query.pictures import listing_at_hand
 from farfield.query.training_images import TrainImages
-from farfield.report.drawing import COLOURS, INK, NotebookFigure, distinct, rendered, styled, with_legend
-from farfield.report.rendering import Reviewing, Tile, listing_at_hand, svg_url, tiles, write_page
+from farfield.report.drawing import (
+    COLOURS,
+    GREY,
+    INK,
+    NotebookFigure,
+    distinct,
+    rendered,
+    styled,
+    with_legend,
+)
+from farfield.report.rendering import Reviewing, Tile, svg_url, tiles, write_page
 from farfield.writing import Destination
 
 if TYPE_CHECKING:
@@ -35,7 +45,6 @@ _MAX_EXPANDED = 3  # alarms whose images are visible without a click
 
 _WIDE, _NARROW = 9.6, 4.0  # inches
 _CLASS_COLOURS = (*COLOURS, "#9ad0c2", "#8b4a2b", "#f0e442", "#1b3a57")
-_GREY = "#bbbbbb"
 
 
 @dataclass(frozen=True)
@@ -85,7 +94,7 @@ def write_monitor_page(
         rates=_figure_urls(flag_rates, drawn) if has_images else None,
         mix=_figure_urls(class_mix, drawn) if any(batch.classes for batch in drawn.batches) else None,
         scores=_figure_urls(score_ranges, _scored(result)) if has_images else None,
-        classes=class_rates(result)[:_MAX_CLASS_ROWS] if has_images else (),
+        classes=class_rates(result)[:_MAX_CLASS_ROWS] if has_images else [],
         unusual=unusual,
         train=train,
         has_train_pictures=train_listing is not None,
@@ -273,7 +282,7 @@ def class_mix(result: Monitoring, *, narrow: bool = False) -> Figure:
         below = below + shares
     if others := len(totals) - len(names):
         whole = np.array([mix.total() > 0 for mix in mixes])
-        axes.bar(places, whole - below, 0.9, below, color=_GREY, label=f"{others:,} more")
+        axes.bar(places, whole - below, 0.9, below, color=GREY, label=f"{others:,} more")
     axes.set_ylim(0, 1)
     return with_legend(figure)
 

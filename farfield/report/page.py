@@ -1,32 +1,28 @@
 """The report: one HTML file with nothing to fetch."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from farfield._utils.hashing import JsonObject
-from farfield._utils.names import FPR_MEANINGS, VAL
+from farfield._utils.names import FPR_MEANINGS
+from farfield._utils.notes import SERIOUS
 from farfield._utils.progress import tracking
 from farfield.errors import NotComputedError
 from farfield.query import Results
-from farfield.query.arrays import labels_and_paths
 from farfield.query.formats import cells
 from farfield.query.leaderboard import ranked
 from farfield.query.recommendation import has_recommendation
 from farfield.query.results import output_destination
 from farfield.query.summary import cautions, safety_table, selector_table
-from farfield.report import detection, geometry, safety  # noqa: F401 (importing them registers their figures)
+from farfield.report import detection, geometry, maps, safety  # noqa: F401 (importing them registers their figures)
 from farfield.report.drawing import FIGURES, rendered
-from farfield.report.rendering import listing_at_hand, svg_url, thumbnails, write_page
+from farfield.report.overview import data_problems, mistakes
+from farfield.report.rendering import svg_url, write_page
 from farfield.writing.kinds import FIGURE, PAGE
-
-_WORST_PER_SET = 8
-_THUMBNAIL_SIDE = 224  # pixels
 
 
 @dataclass(frozen=True)
@@ -34,19 +30,9 @@ class _Drawn:
     """A figure as the template shows it. `source` is its data URL."""
 
     title: str
-    section: str
+    section: str | None
     caption: str
     source: str
-
-
-@dataclass(frozen=True)
-class _WorstCase:
-    """An image that the detector gets most wrong. `source` is its thumbnail, if the file can be read."""
-
-    name: str
-    score: float
-    accepted: bool
-    source: str | None
 
 
 def write_report(
@@ -80,16 +66,20 @@ def write_report(
     """
     page = output_destination(results, file, PAGE)
     figure_files = {}
-    drawn = {}
+    drawn, ranking = {}, results.ranking()
     with tracking("report", len(FIGURES), "figures") as advance:
         for name, entry in FIGURES.items():
             advance(1)
+            is_on_page = entry.section is not None and (len(ranking) > 1 or not entry.compares_models)
+            if not (is_on_page or figures):
+                continue
             try:
                 figure = entry.draw(results)
             except NotComputedError:  # this study has nothing for it
                 continue
             svg = rendered(figure, "svg")
-            drawn[name] = _Drawn(entry.title, entry.section, entry.caption, svg_url(svg))
+            if is_on_page:
+                drawn[name] = _Drawn(entry.title, entry.section, entry.caption, svg_url(svg))
             if figures:
                 figure_files[Path(figures, f"{name}.svg")] = svg
                 figure_files[Path(figures, f"{name}.pdf")] = rendered(figure, "pdf")
@@ -98,12 +88,12 @@ def write_report(
         destination.write_bytes(figure_files[destination.path])
 
     advised = results.recommendation() if has_recommendation(results.view) else None
-    ranking, provenance = results.ranking(), results.provenance()
+    provenance, notes = results.provenance(), cautions(results)
     tables = {
         "leaderboard": ranked(results.leaderboard(), results.metric),
         "selectors": selector_table(results),
         "regression": results.regression(),
-        "ranking": ranking,
+        "ranking": ranking if len(ranking) > 1 else ranking[:0],
         "safety": safety_table(results),
         "unfinished": results.unfinished().query("state == 'failed'"),
         "inputs": results.inputs().dropna(axis=1, how="all"),
@@ -123,30 +113,14 @@ def write_report(
         results=results,
         advised=advised,
         meaning=FPR_MEANINGS[results.metric],
-        notes=list(cautions(results)),
+        serious=[note for note in notes if note.startswith(SERIOUS)],
+        notes=[note for note in notes if not note.startswith(SERIOUS)],
         figures=drawn,
         tables={name: cells(table) for name, table in tables.items() if len(table)},
-        worst=list(_worst_cases(results, pictures=pictures)) if advised else [],
+        mistakes=mistakes(results, pictures=pictures) if advised else None,
+        data=data_problems(results, pictures=pictures) if advised else None,
         provenance=provenance,
     )
-
-
-def _worst_cases(results: Results, *, pictures: bool) -> Iterator[tuple[str, list[_WorstCase]]]:
-    """Yield the recommended detector's lowest scores on val, and its highest on each OOD set."""
-    shown = detection.shown_scores(results)
-    for dataset, scores in {VAL: shown.id_scores, **shown.ood_scores}.items():
-        rows = np.argsort(scores if dataset == VAL else -scores, kind="stable")[:_WORST_PER_SET]
-        paths = labels_and_paths(results.view, shown.model, dataset)["path"]
-        digests = results.view.embedding(shown.model, dataset).digests
-        sources: list[str | None] = [None] * len(rows)
-        if digests and pictures:
-            wanted = [digest.tobytes() for digest in digests.take(rows)]
-            sources = thumbnails(listing_at_hand(results, dataset), wanted, _THUMBNAIL_SIDE)
-        cases = []
-        for row, source in zip(rows, sources, strict=True):
-            name = paths[row] if isinstance(paths[row], str) else f"row {row}"
-            cases.append(_WorstCase(name, scores[row], scores[row] >= shown.threshold, source))
-        yield dataset, cases
 
 
 def _provenance_table(about: dict[str, JsonObject], kind: str, fields: list[str]) -> pd.DataFrame:

@@ -125,6 +125,9 @@ def sketches(embeddings: Sequence[Embedding]) -> list[Sketch]:
 
 def add_leak_checks(model: ModelGraph) -> None:
     """Add the search for near copies of train in val and in any calibration set, with a note on each."""
+    audited = model.with_role("train", "val")
+    if confirmed := {name: list(item.confirmed) for name, item in audited.items() if item.confirmed}:
+        model.graph.confirmed[model.name] = confirmed  # so that the report finds the audit of these sets
     for name, embedded in model.with_role("val", "calibration").items():
         twins = model.graph.finished(model.add(FindTwins(rows=embedded.rows, among=model.train.rows), name))
         if twins and twins.count:

@@ -118,6 +118,8 @@ class StudySummary:
     """A digest of the verdicts, to notice that they have changed since."""
     trimmed: Mapping[str, TrimmedFrom] | None = None
     """The detectors that were fitted without the strays, by their names."""
+    confirmed: Mapping[str, Mapping[str, Sequence[int]]] | None = None
+    """The rows of train and val that reviews marked `in`, by model and set. An audit is keyed by them."""
 
     @property
     def kinds(self) -> dict[str, str]:

@@ -50,6 +50,7 @@ def study_text(file: Path, train: str, val: str | None, ood: Mapping[str, str], 
         "",
         "betas: {start: -2, stop: 3, step: 0.25}  # the exponents of z / |z|^beta",
         "# detectors: [knn, vim]  # rivals to compare with",
+        "# reviews: reviews.csv  # the marks that you saved from a page of audit, monitor or explain",
         "# on_error: skip  # leave out images that cannot be decoded",
     ]
     return "\n".join(lines) + "\n"

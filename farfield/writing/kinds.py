@@ -74,7 +74,7 @@ def _is_issues(file: Path) -> bool:
 
 
 def _is_feature_parquet(file: Path) -> bool:
-    return set(_parquet_columns(file)) - {"label"} == _FEATURE_COLUMNS
+    return set(_parquet_columns(file)) - {"label", "thumbnail"} == _FEATURE_COLUMNS
 
 
 def _is_feature_npy(file: Path) -> bool:

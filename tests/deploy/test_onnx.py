@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 import sys
 
@@ -38,7 +37,7 @@ def branching():
 
 
 def scores_by_the_manual(folder, files):
-    (script,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.DOTALL)
+    script = (ROOT / "examples/score_onnx.py").read_text()
     only = "import sys; sys.modules.update(dict.fromkeys(['farfield', 'torch', 'onnx', 'scipy']))\n"
     return [line.split("\t") for line in python(only + script, folder / "detector.onnx", *files).splitlines()]
 

@@ -10,8 +10,8 @@ import torch
 from PIL import Image, ImageSequence
 
 import farfield
-from farfield.deploy import given_images
 from farfield.errors import InputError
+from farfield.features.extraction import given_images
 from services import answers, service
 from support import ROOT, draw, free_port, python, wait_for
 

@@ -45,6 +45,8 @@ def workspace(tmp_path_factory):
     write_images(folder / "incoming/2026-03-02", 10, seed=900, classes=["ash", "birch"])
     (folder / "new").mkdir()
     draw(1, 1).save(folder / "new/0001.jpg")
+    marked = [f"incoming/2026-03-02/birch/090{number}.png,out" for number in range(3)]
+    (folder / "reviews.csv").write_text("\n".join(["path,verdict", *marked]))
     real = timm.create_model
 
     def create(source, **extra):
@@ -71,8 +73,9 @@ def test_examples_run(page, workspace):
         elif kind == "yaml":
             images = {} if "embeddings:" in text else {"models": ["resnet18"], "train": "a", "val": "b"}
             assert load_study(images | yaml.safe_load(text)).models
-            if text.startswith("# study.yaml"):
-                (workspace / "study.yaml").write_text(text)
+            if text.startswith("# add to study.yaml"):
+                with (workspace / "study.yaml").open("a") as study:
+                    study.write(text)
         for line in re.findall(r"(?m)^farfield (.*)", text) if kind in ("bash", "console") else ():
             arguments = shlex.split(line, comments=True)
             if kind == "console":
@@ -106,6 +109,11 @@ def test_links_lead_somewhere(page):
         headings = re.findall(r"(?m)^#+ (.*)", file.read_text()) if anchor else []
         slugs = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
         assert not anchor or anchor in slugs, anchor
+
+
+def test_no_page_is_long_but_the_methods():
+    lengths = {page.stem: len(page.read_text().split()) for page in ROOT.glob("docs/*.md")}
+    assert [name for name, words in lengths.items() if words > 1500] == ["methods"]
 
 
 def test_every_key_command_and_query_is_in_the_manual():

@@ -2,11 +2,14 @@
 
 import json
 import shutil
+import urllib.request
+import zipfile
 
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from PIL import Image
 
 import farfield
 from farfield.errors import InputError, RunFailedError, TransientError
@@ -107,6 +110,31 @@ def test_each_format_holds_the_rows_with_their_paths(tmp_path, labelled, monkeyp
     assert ("label" in table) == ("label" in group) == labelled
 
 
+def test_each_row_of_a_parquet_file_gets_its_own_thumbnail(tmp_path, monkeypatch):
+    monkeypatch.setattr("farfield.query.feature_files._BLOCK_BYTES", 100_000)
+    for number in range(7):
+        Image.new("RGB", (400, 200), (30 * number, 0, 0)).save(tmp_path / f"{number}.png")
+    with zipfile.ZipFile(tmp_path / "photos.zip", "w") as archive:
+        archive.writestr("0-broken.png", b"no image")
+        for number in (6, 2, 0, 5, 1, 3, 4):
+            archive.write(tmp_path / f"{number}.png", f"{number}.png")
+    for _ in range(2):  # the second replaces the first
+        command(
+            tmp_path,
+            tmp_path / "photos.zip",
+            "-o",
+            tmp_path / "a.parquet",
+            "--thumbnails",
+            "--on-error",
+            "skip",
+        )
+    table = pd.read_parquet(tmp_path / "a.parquet")
+    pictures = [Image.open(urllib.request.urlopen(url)) for url in table["thumbnail"]]
+    assert {picture.size for picture in pictures} == {(128, 64)}
+    assert [f"{round(picture.getpixel((9, 9))[0] / 30)}.png" for picture in pictures] == list(table["path"])
+    assert len(farfield.audit(tmp_path / "a.parquet", store=tmp_path / "store", quiet=True)) == 2 * 7
+
+
 def test_doubtful_labels_are_left_out_with_the_reason(tmp_path, capsys):
     write_images(tmp_path, 2, classes=["cat"])
     (tmp_path / "list.csv").write_text("path,label\ncat/0000.png,cat\ncat/0001.png,Cat\n")
@@ -143,6 +171,8 @@ def test_a_model_is_spelt_so_that_it_can_be_given_again(model):
         (["nowhere", "--model", MODEL], "nowhere"),
         (["{hold_out: 0.2}", "--model", MODEL], "needs a `path`"),
         (["photos", "--model", MODEL, "-o", "out.csv"], ".parquet, .npy, .zarr"),
+        (["photos", "--model", MODEL, "-o", "out.npy", "--thumbnails"], "so write out.parquet"),
+        (["photos", "--model", MODEL, "--thumbnails"], "add -o"),
         (["photos", "--model", MODEL, "-o", "mine.zarr"], "not an earlier folder of features"),
     ],
 )

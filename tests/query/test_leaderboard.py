@@ -1,5 +1,6 @@
 """Group means, tuning sets and the full spectrum, against plain computations from the scores."""
 
+import io
 import shutil
 
 import numpy as np
@@ -145,3 +146,31 @@ def test_markdown_and_latex_put_groups_side_by_side_with_the_best_in_bold(study)
         rf"\textbf{{{best:.2f}}}"
         in cli("results", study.file, "--table", "leaderboard", "--format", "latex")[1]
     )
+
+
+def test_latex_has_a_heading_over_each_group_and_intervals_on_request(study):
+    asked = ("results", study.file, "--table", "leaderboard", "--format", "latex")
+    _, _, groups, rules, headings, _, first, *_ = cli(*asked)[1].splitlines()
+    assert groups.startswith(r" &  &  &  & \multicolumn{3}{c}{near} & \multicolumn{3}{c}{far} & ")
+    assert rules == r"\cmidrule(lr){5-7} \cmidrule(lr){8-10} \cmidrule(lr){11-13}"
+    assert headings.split(" & ")[3:8] == ["ID accuracy", "auroc", "fpr95", r"fpr95\_openood", "auroc"]
+    assert "[" not in first
+    row = study.results().leaderboard().query("group == 'alone' and detector == 'md' and setting == 'beta=0'")
+    interval = "[{:.1f}, {:.1f}]".format(*100 * row[["fpr95_low", "fpr95_high"]].iloc[0])
+    assert interval in cli(*asked, "--intervals")[1].splitlines()[6].split(" & ")[11]
+    assert interval in cli("results", study.file, "--intervals")[1]
+
+
+def test_by_dataset_has_every_detector_and_marks_the_recommended_one(study):
+    results = study.results()
+    table = pd.read_csv(
+        io.StringIO(cli("results", study.file, "--table", "by_dataset", "--format", "csv")[1])
+    )
+    metrics, best, keys = results.metrics(), results.recommendation(), ["dataset", "model", "detector"]
+    assert sorted(table[keys].values.tolist()) == sorted(metrics[keys].drop_duplicates().values.tolist())
+    rivals = table.merge(metrics[metrics["beta"].isna()])
+    assert len(rivals) > 12 and rivals["no beta"].tolist() == pytest.approx(list(rivals["fpr95"]), abs=5e-4)
+    marked = table.dropna(subset="recommended")
+    assert set(marked["detector"]) == {best.detector} and len(marked) == 4
+    figures = [float(str(text).split()[0]) for text in marked["recommended"]]
+    assert np.mean(figures) == pytest.approx(best.own_fpr, abs=5e-4)

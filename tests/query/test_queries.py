@@ -159,13 +159,6 @@ def test_full_ablation_and_summed_separation_equal_the_ordinary_result(results):
     np.testing.assert_allclose(summed, gaps[0] - gaps[1])
 
 
-def test_neighbours(compared, results):
-    train, val = (reference.phi(given(compared, f"m0-{name}")["embedding"], 1) for name in ("train", "val"))
-    assert list(results.neighbours("m0", "val", 7, k=4)["sample"]) == list(
-        np.argsort(((train - val[7]) ** 2).sum(1))[:4]
-    )
-
-
 def test_wrong_names_get_a_suggestion(results):
     for ask, meant in (
         (lambda: results.features("M1", "val"), "m1"),

@@ -5,7 +5,9 @@ import typing
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.colors import to_hex
 from sklearn.metrics import roc_auc_score
+from sklearn.neighbors import KNeighborsClassifier
 
 from farfield import report
 from farfield.query import Results
@@ -105,6 +107,40 @@ def test_fpr_by_class(results):
         for label, bar in zip(axes.get_yticklabels(), axes.patches, strict=True)
     }
     assert bars == {str(label): accepted[label::3].mean() for label in range(3)}
+
+
+def test_embedding_map(results):
+    points = results.projection("m1")
+    axes = report.embedding_map(results, "m1").axes[0]
+    for name, own in points.groupby("dataset"):
+        np.testing.assert_allclose(drawn(axes, name), own[["x", "y"]], atol=1e-3)
+    train, val = (points[points["dataset"] == name] for name in ("train", "val"))
+    by_place = KNeighborsClassifier(3).fit(train[["x", "y"]], train["label"])
+    rows = {name: results.features("m1", name).embedding.values for name in ("train", "val")}
+    by_row = KNeighborsClassifier(3, metric="cosine").fit(rows["train"], train["label"])
+    assert by_place.score(val[["x", "y"]], val["label"]) > by_row.score(rows["val"], val["label"]) - 0.1 > 0.5
+
+
+def test_a_map_has_a_bounded_sample_of_each_set(results, monkeypatch):
+    for name, limit in (("_MAX_TRAIN", 30), ("_MAX_VAL", 20), ("_MAX_OOD", 10)):
+        monkeypatch.setattr(f"farfield.query.projection.{name}", limit)
+    points = results.projection("m0")
+    assert points["dataset"].value_counts().to_dict() == {"train": 30, "val": 20, "near": 5, "far": 5}
+    assert (points["label"].astype(int) == points["sample"] % 3).all() and points["sample"].max() > 60
+
+
+def test_a_set_has_one_colour_in_every_figure(results):
+    colours = {}
+    for figure in (report.embedding_map, report.roc_curves, report.shifts, report.separation):
+        for line in figure(results, "m1").axes[0].lines:
+            colours.setdefault(line.get_label(), set()).add(to_hex(line.get_color()))
+    for name in ("near", "far"):
+        val, own = panel(report.score_histograms(results, "m1"), name).patches
+        bar = panel(report.fpr_by_class(results, "m1"), name).patches[0]
+        colours["val"].add(to_hex(val.get_facecolor()))
+        colours[name] |= {to_hex(own.get_facecolor()), to_hex(bar.get_facecolor())}
+    of_sets = [colours[name] for name in results.datasets]
+    assert [len(own) for own in of_sets] == [1] * 4 and len(set.union(*of_sets)) == 4
 
 
 def test_accuracy_against_fpr(results):

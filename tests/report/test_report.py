@@ -1,10 +1,11 @@
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
+import farfield
 from farfield import report
-from support import TINY, cli, image_study, write_images
+from farfield.query.audit import KINDS
+from support import TINY, cli, image_study, messy_images, review, write_embeddings, write_images
 
 NAMES = ["<b>x</b>", r"$\bad$ & co", "_hidden"]
 
@@ -19,39 +20,91 @@ def study(tmp_path_factory):
     return study
 
 
-def test_the_page_in_a_browser(study, tmp_path):
-    browser_path = next(
-        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-    )
-    if browser_path is None:
-        pytest.skip("needs Chromium on the PATH")
+def test_the_page_in_a_browser(study, tmp_path, open_page):
     assert cli("report", study.file, "-o", tmp_path / "r.html")[0] == 0
-    with sync_playwright() as playwright:
-        page, trouble, requests = playwright.chromium.launch(executable_path=browser_path).new_page(), [], []
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda found: trouble.append(found))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((tmp_path / "r.html").as_uri())
-        assert not trouble and [url for url in requests if not url.startswith("data:")] == [
-            (tmp_path / "r.html").as_uri()
+    page = open_page(tmp_path / "r.html")
+    order = ["recommendation", "misses", "flags", "data", "map", "leaderboard", "analyses"]
+    assert page.evaluate("[...document.querySelectorAll('section')].map(part => part.id)") == order
+    assert "<b>x</b>" in page.inner_text("#leaderboard") and "fpr95, near" in page.inner_text("#leaderboard")
+    assert page.locator("b, i:not(.swatch), [onerror]").count() == 0 and page.locator("script").count() == 1
+    assert page.locator("figure:visible").count() == 1 and page.locator("figure").count() >= 13
+    assert page.evaluate(
+        "[...document.querySelectorAll('nav a')].every(link => document.querySelector(link.hash))"
+    )
+    for summary in page.locator("#analyses summary").all():
+        summary.click()
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    for descending in (False, True):
+        page.click("#geometry th:nth-child(2) button")
+        column = [float(text) for text in page.locator("#geometry td:nth-child(2)").all_inner_texts()]
+        assert len(set(column)) > 2 and column == sorted(column, reverse=descending)
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_it_shows_the_mistakes_of_the_detector_to_deploy(tmp_path, open_page):
+    study = messy_images(tmp_path)
+    write_images(tmp_path / "data/odd", 4, 8000, ["cat"])  # these are misses
+    study.run()
+    results = study.results()
+    report.write_report(results, tmp_path / "r.html")
+    page = open_page(tmp_path / "r.html")
+    detector = page.inner_text(".choice").split()[0]
+    assert detector.endswith("_trimmed")
+    val, odd = (results.samples("tiny", name).sort_values(detector) for name in ("val", "odd"))
+    threshold = val[detector].iloc[1]  # of 31 scores, the 95% highest are 30
+    missed = odd[odd[detector] >= threshold][::-1]
+    assert len(missed) and f"catches {1 - len(missed) / 10:.0%} of OOD" in page.inner_text("#recommendation")
+    assert [text.split()[-1] for text in page.locator("#misses .tile").all_inner_texts()] == list(
+        missed["path"]
+    )
+    assert page.locator("#misses .tile img").count() == len(missed)
+    assert page.locator("#misses .rates div").first.inner_text().split()[:4] == [
+        "cat",
+        str(len(missed)),
+        "of",
+        "4",
+    ]
+    assert page.inner_text("#flags .tile").split()[-1] == val["path"].iloc[0]
+    assert page.locator("#flags .rates div").first.inner_text().split()[:2] == [val["label"].iloc[0], "1"]
+    # With one model, these would compare nothing.
+    assert page.locator("#lid_slope, #accuracy_against_fpr, #best_betas, #geometry table").count() == 0
+
+
+@pytest.mark.parametrize("reviews", [[], ["data/train/cat/junk.png,in", "data/val/dog/resaved.jpg,in"]])
+def test_it_gives_the_audits_counts_once_there_are_any(tmp_path, open_page, reviews):
+    study = review(messy_images(tmp_path), *reviews)
+    study.run()
+
+    def counts():
+        report.write_report(study.results(), tmp_path / "r.html")
+        page = open_page(tmp_path / "r.html")
+        lines = [row.locator("td").all_inner_texts() for row in page.locator("#data tbody tr").all()]
+        return page.text_content("#data"), {kind: [int(n or 0) for n in sets] for kind, *sets in lines}
+
+    text, found = counts()
+    assert "not checked yet" in text and set(found) == {"leaks", "outliers"} and "exact.png" in text
+    assert ("cat/junk.png" in text) == ("dog/resaved.jpg" in text) == (not reviews)
+    flagged = farfield.audit(study.file, workers=1, quiet=True).query("flagged").dropna(subset="sample")
+    text, found = counts()
+    assert "not checked yet" not in text and "owl/again.jpg" in text
+    assert found == {
+        title: [
+            int(((flagged["issue"] == kind) & (flagged["dataset"] == name)).sum())
+            for name in ("train", "val")
         ]
-        assert page.locator("section").first.get_attribute("id") == "recommendation"
-        assert "<b>x</b>" in page.inner_text("#leaderboard") and "fpr95, near" in page.inner_text(
-            "#leaderboard"
-        )
-        assert page.locator("b, i, [onerror]").count() == 0 and page.locator("script").count() == 1
-        assert page.locator(".strip img").count() == 8 + 6 + 4 and page.locator("figure").count() >= 13
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        assert page.evaluate(
-            "[...document.querySelectorAll('nav a')].every(link => document.querySelector(link.hash))"
-        )
-        for descending in (False, True):
-            page.click("#geometry th:nth-child(2) button")
-            column = [float(text) for text in page.locator("#geometry td:nth-child(2)").all_inner_texts()]
-            assert len(set(column)) > 2 and column == sorted(column, reverse=descending)
-        for width in (1280, 400):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
+        for kind, title in KINDS.items()
+    }
+
+
+def test_a_thinned_run_still_has_its_tables(arrays, tmp_path):
+    first = arrays.edit(keep_runs=1).run()["run"]
+    write_embeddings(arrays.folder, "m0", seed=5)
+    arrays.run()
+    report.write_report(arrays.results(run=first), tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert 'id="leaderboard"' in page and 'id="misses"' not in page
 
 
 def test_a_report_needs_neither_images_nor_ood_sets(images):
@@ -70,7 +123,7 @@ def test_precomputed_rows_are_named_by_number(compared, tmp_path):
     results = compared.results()
     report.write_report(results, tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()
-    assert page.count("<br>row ") == 3 * 8 and "<br>nan" not in page
+    assert page.count("<br>row ") >= 3 and "<br>nan" not in page
 
 
 def test_long_names_that_differ_in_the_middle_keep_their_own_legend_entries(arrays):

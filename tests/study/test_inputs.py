@@ -11,7 +11,7 @@ from scipy.special import expit, softmax
 import farfield
 from farfield.errors import InputError
 from farfield.features.data import fingerprints
-from farfield.report.rendering import listing_at_hand
+from farfield.query.pictures import listing_at_hand
 from farfield.study import load_study
 from support import cli, write_images
 

@@ -25,6 +25,8 @@ class Graph:
     descriptions: dict[str, ModelDescription] = field(default_factory=dict)
     trimmed: dict[str, TrimmedFrom] = field(default_factory=dict)
     """What each detector that is fitted without the strays was made from, by its name."""
+    confirmed: dict[str, dict[str, list[int]]] = field(default_factory=dict)
+    """The rows that reviews marked `in`, by model and set."""
     notes: list[str] = field(default_factory=list)
     """What was assumed about the models, or left out of them."""
 

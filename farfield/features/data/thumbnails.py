@@ -1,0 +1,33 @@
+"""Small JPEG copies of images, as data URLs that a page or a table can hold."""
+
+import base64
+import io
+
+from PIL import Image
+
+from farfield.features.data.decoding import picture, read_bytes
+from farfield.features.data.listing import Listing
+
+TILE_SIDE = 128  # pixels
+
+
+def data_url(image_type: str, content: bytes) -> str:
+    """Encode an image file's content for the `src` of an HTML image."""
+    return f"data:image/{image_type};base64,{base64.b64encode(content).decode()}"
+
+
+def thumbnail(image: Image.Image, side: int = TILE_SIDE) -> str:
+    """Encode an RGB image at no more than `side` pixels."""
+    small = image.copy()
+    small.thumbnail((side, side))
+    small.save(buffer := io.BytesIO(), "JPEG", quality=80)
+    return data_url("jpeg", buffer.getvalue())
+
+
+def thumbnails_of(listing: Listing, side: int = TILE_SIDE) -> list[str]:
+    """Encode each image of a listing, in its order. One that cannot be read raises `InputError`."""
+    by_row = {
+        row: thumbnail(picture(listing, row, data, least_side=side), side)
+        for row, data in read_bytes(listing)
+    }
+    return [by_row[row] for row in range(len(listing))]
