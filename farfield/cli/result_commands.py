@@ -129,8 +129,8 @@ def _write_versus(opened: "Results", second: str, filters: Filters, kind: str, f
     from farfield.query.versus import ALL_SETS
 
     first, *more = filters["model"] or [opened.recommendation().model]
-    if more:
-        raise InputError("--versus compares two models, so give --model once.")
+    if more or first == second:
+        raise InputError(f"--versus compares two different models, so give one --model other than {second}.")
     table = _filtered(opened.compare_models(first, second), "of differences", {"dataset": filters["dataset"]})
     if kind == "text":
         table = table[table["metric"] == opened.metric].drop(columns="metric")

@@ -23,7 +23,7 @@ from farfield.steps.rivals import add_rivals
 from farfield.steps.rows import ModelGraph
 from farfield.steps.safety import add_accuracy, add_probes, add_sensitivity
 from farfield.steps.scores import add_scores
-from farfield.steps.strays import add_leak_checks
+from farfield.steps.strays import add_leak_checks, note_copies_and_strays, record_confirmed
 from farfield.steps.trimmed import add_trimmed
 from farfield.steps.tuning import add_beta_tuning, add_grid_search
 from farfield.study import Model
@@ -57,6 +57,7 @@ def build_graph(inputs: StudyInputs) -> Graph:
             add_analysis(embedded)
         elif not model.embeddings:
             describe_waiting(graph, inputs, model)
+    note_copies_and_strays(graph)
     return graph
 
 
@@ -70,6 +71,7 @@ def add_model(graph: Graph, inputs: StudyInputs, model: Model, indexed: IndexedS
 def add_analysis(model: ModelGraph) -> None:
     """Add all that is computed from one model's embeddings."""
     describe_model(model)
+    record_confirmed(model)
     fits = add_fits(model)  # moments -> fit, at each beta
     scores = add_scores(model, fits)  # md, rmd and mmd of each set
     add_metrics(model, scores)  # metrics, bootstrap

@@ -49,6 +49,10 @@ class Mistakes:
     table: list[list[str]]
 
     @property
+    def has_pictures(self) -> bool:
+        return any(tile.source for one_set in (self.flagged, *self.missed) for tile, _ in one_set.worst)
+
+    @property
     def caught(self) -> float:
         """Average the share of flagged images over the OOD sets."""
         return 1 - float(np.mean([one_set.rate for one_set in self.missed]))
@@ -95,13 +99,11 @@ def _set_table(results: Results, shown: ShownScores, missed: list[SetMistakes]) 
     if shown.beta is not None:
         table = table[table["beta"] == shown.beta]
     figures = table.set_index("dataset").to_dict("index")
-    lines = [["OOD set", "images", "missed", "95% interval", "AUROC"]]
-    for one_set in missed:
-        own = figures.get(one_set.dataset)
-        measured = (
-            [f"{own['fpr95_low']:.0%} to {own['fpr95_high']:.0%}", f"{own['auroc']:.3f}"] if own else ["", ""]
-        )
-        lines.append([one_set.dataset, f"{one_set.images:,}", f"{one_set.rate:.0%}", *measured])
+    lines = [["OOD set", "missed (95% interval)", "AUROC"]]
+    for one_set in (one_set for one_set in missed if one_set.dataset in figures):  # a step may have failed
+        own = figures[one_set.dataset]
+        interval = f"{100 * own['fpr95_low']:.0f} to {100 * own['fpr95_high']:.0f}"
+        lines.append([one_set.dataset, f"{one_set.rate:.0%} ({interval})", f"{own['auroc']:.3f}"])
     return lines
 
 
@@ -120,7 +122,13 @@ def data_problems(results: Results, *, pictures: bool) -> DataProblems | None:
         of_kind = {finding.dataset: finding.rows for finding in findings if finding.kind == kind}
         if of_kind:
             counts.append(
-                [title, *(f"{len(of_kind[name]):,}" if name in of_kind else "" for name in (TRAIN, VAL))]
+                [
+                    title,
+                    *(
+                        f"{len(of_kind[name]):,}" if name in of_kind else "\N{EN DASH}"
+                        for name in (TRAIN, VAL)
+                    ),
+                ]
             )
         room = _MAX_PICTURES
         for dataset, rows in of_kind.items():
@@ -129,9 +137,8 @@ def data_problems(results: Results, *, pictures: bool) -> DataProblems | None:
                     (tile, dataset) for tile in _tiles(album, dataset, shown)
                 )
                 room -= len(shown)
-    left_out = [
-        f"{reading.dataset}: {item}" for reading in view.summary.readings for item in reading.left_out
-    ]
+    readings = [reading for reading in view.summary.readings if reading.dataset in (TRAIN, VAL)]
+    left_out = [f"{reading.dataset}: {item}" for reading in readings for item in reading.left_out]
     return DataProblems(
         audited or recommended, bool(audited), counts, examples, list(dict.fromkeys(left_out))
     )

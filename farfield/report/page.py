@@ -9,7 +9,7 @@ import pandas as pd
 
 from farfield._utils.hashing import JsonObject
 from farfield._utils.names import FPR_MEANINGS
-from farfield._utils.notes import SERIOUS
+from farfield._utils.notes import MINOR, SERIOUS
 from farfield._utils.progress import tracking
 from farfield.errors import NotComputedError
 from farfield.query import Results
@@ -114,7 +114,8 @@ def write_report(
         advised=advised,
         meaning=FPR_MEANINGS[results.metric],
         serious=[note for note in notes if note.startswith(SERIOUS)],
-        notes=[note for note in notes if not note.startswith(SERIOUS)],
+        notes=[note for note in notes if not note.startswith((SERIOUS, MINOR))],
+        minor=[note for note in notes if note.startswith(MINOR)],
         figures=drawn,
         tables={name: cells(table) for name, table in tables.items() if len(table)},
         mistakes=mistakes(results, pictures=pictures) if advised else None,

@@ -1,6 +1,6 @@
 """What every run checks: stray rows in train, and near copies of train in the held-out ID sets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import numpy as np
@@ -10,10 +10,11 @@ from farfield._utils.notes import MINOR, SERIOUS
 from farfield.auditing.copies import COPY_DISTANCE, nearest_in_stream, nearest_rows, usual_square
 from farfield.auditing.rows import Blocks, Sketch
 from farfield.auditing.strays import FENCE, stray_scores
-from farfield.errors import pluralise
+from farfield.errors import abbreviate, pluralise
 from farfield.geometry.devices import Device
 from farfield.steps.analysis import run_on_device
 from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
+from farfield.steps.core.graph import Graph
 from farfield.steps.core.outputs import Output, array
 from farfield.steps.datasets import RowIndex, codes_among
 from farfield.steps.rows import EmbeddedSet, Embedding, ModelGraph
@@ -124,17 +125,53 @@ def sketches(embeddings: Sequence[Embedding]) -> list[Sketch]:
 
 
 def add_leak_checks(model: ModelGraph) -> None:
-    """Add the search for near copies of train in val and in any calibration set, with a note on each."""
+    """Add the search for near copies of train in val and in any calibration set."""
+    for name, embedded in model.with_role("val", "calibration").items():
+        model.add(FindTwins(rows=embedded.rows, among=model.train.rows), name)
+
+
+def record_confirmed(model: ModelGraph) -> None:
+    """Record the rows that reviews marked `in`, by which the report finds the audit of these sets."""
     audited = model.with_role("train", "val")
     if confirmed := {name: list(item.confirmed) for name, item in audited.items() if item.confirmed}:
-        model.graph.confirmed[model.name] = confirmed  # so that the report finds the audit of these sets
-    for name, embedded in model.with_role("val", "calibration").items():
-        twins = model.graph.finished(model.add(FindTwins(rows=embedded.rows, among=model.train.rows), name))
-        if twins and twins.count:
-            rows = len(embedded.labels.codes)
-            rank = SERIOUS if twins.count >= _SERIOUS_SHARE * rows else MINOR
-            model.graph.notes.append(
-                f"{rank}{model.name}: {name} has {pluralise(twins.count, 'near copy')} "
-                f"of train among its {rows:,} rows. They flatter the metrics, and an export is not "
-                "calibrated on them. `farfield audit` shows those of val."
-            )
+        model.graph.confirmed[model.name] = confirmed
+
+
+def note_copies_and_strays(graph: Graph) -> None:
+    """Add a note on each set with near copies of train, and one on train's strays, for all models at once."""
+    for dataset, found in _counts(graph, graph.jobs_of(FindTwins)).items():
+        rank = SERIOUS if any(count >= _SERIOUS_SHARE * rows for _, count, rows in found) else MINOR
+        graph.notes.append(
+            f"{rank}{dataset} has {_how_many(found, 'near copy')} of train, {_among(found)}. They flatter the "
+            "metrics, and an export is not calibrated on them. `farfield audit` shows those of val."
+        )
+    for found in _counts(graph, graph.jobs_of(FindStrays)).values():
+        graph.notes.append(
+            f"train has {_how_many(found, 'stray row')}, far from all classes, {_among(found)}. So that junk "
+            f"cannot blind it, the default export is fitted without them ({abbreviate(list(graph.trimmed))}). "
+            "`farfield audit` shows them."
+        )
+
+
+_Counts = list[tuple[str, int, int]]
+"""Each model that found any, how many it found, and among how many rows."""
+
+
+def _counts(graph: Graph, jobs: Iterable[Job[FindTwins] | Job[FindStrays]]) -> dict[str | None, _Counts]:
+    by_set: dict[str | None, _Counts] = {}
+    for job in jobs:
+        found: Twins | Strays | None = graph.finished(job.step.ref)
+        if found and found.count and (rows := graph.finished(job.step.rows)):
+            by_set.setdefault(job.dataset, []).append((str(job.model), found.count, rows.rows))
+    return by_set
+
+
+def _how_many(found: _Counts, noun: str) -> str:
+    counts = [count for _, count, _ in found]
+    least, most = min(counts), max(counts)
+    return pluralise(most, noun) if least == most else f"{least:,} to {pluralise(most, noun)}"
+
+
+def _among(found: _Counts) -> str:
+    models, _, rows = zip(*found, strict=True)
+    return f"among {max(rows):,} rows, according to {abbreviate(models)}"

@@ -14,7 +14,6 @@ import numpy as np
 from farfield._utils.arrays import Array, spans
 from farfield._utils.names import FUSED, INNER_LAYER, PLAIN, TRAIN, VAL, VARIANTS, beta_name
 from farfield.detectors.registry import RIVALS
-from farfield.errors import pluralise
 from farfield.geometry.devices import Device
 from farfield.steps.analysis import DeviceRows, run_on_device
 from farfield.steps.core.base import Job, Ref, RunContext, Step, unkeyed
@@ -228,11 +227,6 @@ def add_trimmed(
             entry = by_name[origin.detector].model_copy(update={"name": name})
             scores[name] = add_built_in(trimmed, entry, own_head if needs.logits else None)
         graph.trimmed[name] = origin
-    graph.notes.append(
-        f"{model.name}: train has {pluralise(strays.count, 'stray row')} among its "
-        f"{len(model.train.labels.codes):,}, far from all classes. So that junk cannot blind it, the default "
-        f"export is fitted without them ({', '.join(scores)}). `farfield audit` shows them."
-    )
     default = {name: parts[RIVAL_PART] for name, parts in scores[wanted[0].trimmed_name].items()}
     return scores, DefaultDetector(trimmed.train.rows, default)
 

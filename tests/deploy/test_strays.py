@@ -11,7 +11,7 @@ from farfield.evaluation import Threshold
 from farfield.steps.fits import Fit
 from farfield.steps.strays import FindStrays
 from farfield.steps.trimmed import Favourite, FitTrimmed, Shortlist
-from support import Study, clustered_rows, junk_rows, messy_images
+from support import TINY, Study, clustered_rows, junk_rows, messy_images
 
 JUNK = junk_rows(60)
 
@@ -156,3 +156,11 @@ def test_mild_strays_are_subtracted_from_the_stored_fit(messy, shrinkage, passes
     assert not kept.all() and ran.count(FitTrimmed) == passes
     expected = Mahalanobis(beta=1, shrinkage=shrinkage).fit(X[kept], y[kept]).score_samples(V)
     np.testing.assert_allclose(messy.results().scores("m", "val", "md_trimmed"), expected, rtol=1e-7)
+
+
+def test_several_models_share_their_notes(tmp_path):
+    study = messy_images(tmp_path)
+    notes = study.edit(models=[TINY, TINY | {"name": "other", "pool": "max"}]).run()["notes"]
+    for words in ("stray row", "near cop"):
+        (note,) = (note for note in notes if words in note)
+        assert "according to tiny, other" in note

@@ -81,7 +81,9 @@ def test_it_gives_the_audits_counts_once_there_are_any(tmp_path, open_page, revi
         report.write_report(study.results(), tmp_path / "r.html")
         page = open_page(tmp_path / "r.html")
         lines = [row.locator("td").all_inner_texts() for row in page.locator("#data tbody tr").all()]
-        return page.text_content("#data"), {kind: [int(n or 0) for n in sets] for kind, *sets in lines}
+        return page.text_content("#data"), {
+            kind: [int(n) if n.isdecimal() else 0 for n in sets] for kind, *sets in lines
+        }
 
     text, found = counts()
     assert "not checked yet" in text and set(found) == {"leaks", "outliers"} and "exact.png" in text

@@ -6,7 +6,7 @@ function compare(a, b) {
   return Number.isNaN(x) || Number.isNaN(y) ? collator.compare(a, b) : x - y;
 }
 
-for (const heading of document.querySelectorAll("th")) {
+for (const heading of document.querySelectorAll("th:not(:empty)")) {
   const button = document.createElement("button");
   button.append(...heading.childNodes);
   heading.append(button);
