@@ -142,14 +142,14 @@ def note_copies_and_strays(graph: Graph) -> None:
     for dataset, found in _counts(graph, graph.jobs_of(FindTwins)).items():
         rank = SERIOUS if any(count >= _SERIOUS_SHARE * rows for _, count, rows in found) else MINOR
         graph.notes.append(
-            f"{rank}{dataset} has {_how_many(found, 'near copy')} of train, {_among(found)}. They flatter the "
-            "metrics, and an export is not calibrated on them. `farfield audit` shows those of val."
+            f"{rank}{dataset} has {_how_many(found, 'near copy')} of train, {_among(found)}. They flatter "
+            "the metrics, and an export is not calibrated on them. `farfield audit` shows those of val."
         )
     for found in _counts(graph, graph.jobs_of(FindStrays)).values():
         graph.notes.append(
             f"train has {_how_many(found, 'stray row')}, far from all classes, {_among(found)}. So that junk "
-            f"cannot blind it, the default export is fitted without them ({abbreviate(list(graph.trimmed))}). "
-            "`farfield audit` shows them."
+            "cannot blind it, the default export is fitted without them "
+            f"({abbreviate(list(graph.trimmed))}). `farfield audit` shows them."
         )
 
 
@@ -160,8 +160,8 @@ _Counts = list[tuple[str, int, int]]
 def _counts(graph: Graph, jobs: Iterable[Job[FindTwins] | Job[FindStrays]]) -> dict[str | None, _Counts]:
     by_set: dict[str | None, _Counts] = {}
     for job in jobs:
-        found: Twins | Strays | None = graph.finished(job.step.ref)
-        if found and found.count and (rows := graph.finished(job.step.rows)):
+        found = graph.finished(job.step.ref)
+        if isinstance(found, Twins | Strays) and found.count and (rows := graph.finished(job.step.rows)):
             by_set.setdefault(job.dataset, []).append((str(job.model), found.count, rows.rows))
     return by_set
 
