@@ -46,9 +46,11 @@ class PackedDetector:
         return cls(detector, backbone, folder, contents)
 
     @contextlib.contextmanager
-    def unpacked(self, device: str, *, freeze: bool) -> Iterator[Callable[[Listing], Outcomes]]:
-        """Load the network from a temporary folder, and yield a function that scores a block of images."""
-        with tempfile.TemporaryDirectory(prefix="farfield-export-") as folder:
+    def unpacked(
+        self, device: str, parent: str | None = None, *, freeze: bool
+    ) -> Iterator[Callable[[Listing], Outcomes]]:
+        """Load the network from a temporary folder in `parent`, and yield a function that scores a block."""
+        with tempfile.TemporaryDirectory(prefix="farfield-export-", dir=parent) as folder:
             for name, content in self.files.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(content)
@@ -107,17 +109,27 @@ class SentBlock:
         if self.listing.storage != "files":  # a container's images are checked against their digests
             return score(self.listing)
         files = [str(Path(self.folder, file)) for file in self.listing.files]
-        for file, size in zip(files, self.sizes, strict=True):
-            if _readable_size(file) != size:  # or it would pass for an unreadable image, or for this one
+        differs = [_readable_size(file) != size for file, size in zip(files, self.sizes, strict=True)]
+        outcomes = list(score(self.listing.replace(files=objects(files))))
+        for row, (file, given) in enumerate(zip(files, self.listing.files, strict=True)):
+            if differs[row]:  # or it would pass for an unreadable image, or for the sender's
+                outcomes[row] = _OtherFileError(f"{given} changed or vanished while it was being scored.")
+            elif isinstance(outcome := outcomes[row], InputError):
+                outcomes[row] = InputError(str(outcome).replace(file, given))
+        return outcomes
+
+    def check(self, outcomes: Outcomes) -> None:
+        """On the sender, raise `InputError` if a file differed on the receiver but is unchanged here."""
+        for outcome, file, size in zip(outcomes, self.listing.files, self.sizes, strict=False):
+            if isinstance(outcome, _OtherFileError) and _readable_size(file) == size:
                 raise InputError(
-                    f"A worker does not see the same {file} as this machine, or it changed just now. The "
-                    "images must have the same path on every machine, or be shards on S3."
+                    f"A worker does not see the same {Path(self.folder, file)} as this machine. The images "
+                    "must have the same path on every machine, or be shards on S3."
                 )
-        outcomes = score(self.listing.replace(files=objects(files)))
-        return [
-            InputError(str(outcome).replace(file, given)) if isinstance(outcome, InputError) else outcome
-            for outcome, file, given in zip(outcomes, files, self.listing.files, strict=True)
-        ]
+
+
+class _OtherFileError(InputError):
+    """A loose file's size on a worker is not the one that the sender saw."""
 
 
 def _readable_size(file: str) -> int | None:

@@ -18,7 +18,7 @@ def moments_without(fit: Gaussians, counts: Array, removed: Moments) -> Moments 
     moments, or if the removed rows are so large a part of them that subtracting would be inaccurate.
     """
     kept = counts - removed.counts
-    if fit.shrinkage or fit.within_rank < len(fit.mean) or (kept < _MIN_KEPT * counts).any():
+    if fit.shrinkage or fit.within_rank < len(fit.mean) or (kept < _MIN_KEPT * counts.clip(1)).any():
         return None
     root = invert_lower_in_place(fit.within_factor.copy())  # R' R = Sw
     means = fit.mean + fit.centres @ root

@@ -5,13 +5,13 @@ import functools
 import json
 import logging
 import os
-import weakref
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from farfield._utils.display import showing_progress
+from farfield._utils.hashing import digest_json
 from farfield._utils.names import TRAIN
 from farfield._utils.options import Location, Options
 from farfield.errors import InputError, abbreviate, pluralise, require_posix
@@ -29,7 +29,7 @@ from farfield.steps.networks import Resolve, ResolvedNetwork
 from farfield.steps.rows import EmbeddedSet, Embedding
 from farfield.storage.pins import MONITOR, Pin, list_pins, pin_paths, write_pin
 from farfield.storage.store import Store
-from farfield.storage.upkeep.versions import supersede
+from farfield.storage.upkeep.versions import BEING_READ, pinned_versions, supersede
 from farfield.study import Model
 from farfield.study.entries import DataLike, EntryLike, parse_dataset, parse_model, read_single_set
 from farfield.study.loading import validate
@@ -40,9 +40,6 @@ if TYPE_CHECKING:
     import xarray as xr
 
 log = logging.getLogger(__name__)
-
-_BEING_READ: "weakref.WeakKeyDictionary[object, str]" = weakref.WeakKeyDictionary()
-"""The arrays behind this process's lazy Datasets, with the keys of their embeddings."""
 
 
 def embed(
@@ -114,6 +111,12 @@ class EmbedRequest(Options):
         return TRAIN if self.model.training else PurePosixPath(self.path).name or self.path
 
     @property
+    def selection(self) -> str:
+        """Digest the data set's options, or return nothing if it has none."""
+        options = self.data.model_dump(mode="json", exclude={"path", "on_error"}, exclude_defaults=True)
+        return digest_json(options) if options else ""
+
+    @property
     def model_text(self) -> str:
         """Spell the model in one canonical way, which `embed` accepts again."""
         fields = self.model.model_dump(mode="json", exclude={"name"}, exclude_defaults=True)
@@ -145,7 +148,7 @@ class CachedFeatures:
     def features(self) -> "xr.Dataset":
         from farfield.query.arrays import as_features
 
-        _BEING_READ[self.embedding.values] = self.embedding.artifact.key
+        BEING_READ[self.embedding.values] = self.embedding.artifact.key
         return as_features(
             self.request.model.name, self.request.name, self.embedding, self.index, self.resolved
         )
@@ -193,9 +196,7 @@ def cache_features(request: EmbedRequest, compute: Compute) -> CachedFeatures:
     embedding = next(graph.jobs_of(Embed)).step.ref.load(store)
     resolved = next(graph.jobs_of(Resolve)).step.ref.load(store)
     if is_new:
-        supersede(
-            store, _pin(request, graph), next(graph.jobs_of(Embed)).step.extractor, set(_BEING_READ.values())
-        )
+        supersede(store, _pin(request, graph), next(graph.jobs_of(Embed)).step.extractor)
     return CachedFeatures(
         request, embedding, index, resolved, run.images_embedded, reading, tuple(notes), images, graph.jobs
     )
@@ -203,12 +204,17 @@ def cache_features(request: EmbedRequest, compute: Compute) -> CachedFeatures:
 
 def _pin(request: EmbedRequest, graph: Graph) -> Pin:
     (embedding,) = graph.jobs_of(Embed)
-    return Pin(request.path, request.model_text, embedding.key, [job.key for job in graph.jobs])
+    return Pin(
+        request.path, request.model_text, embedding.key, [job.key for job in graph.jobs], request.selection
+    )
 
 
 def _publish_pin(request: EmbedRequest, run: Run) -> None:
     if not run.failed:
-        write_pin(run.store, _pin(request, run.plan().graph))
+        pin = _pin(request, run.plan().graph)
+        # A pin of spare rows has no other key, and nobody reads those rows lazily.
+        replaced = {earlier.embedding for earlier in pinned_versions(run.store, pin) if len(earlier.keys) > 1}
+        write_pin(run.store, replace(pin, replaced=sorted(replaced)))
 
 
 def forget(request: EmbedRequest) -> None:

@@ -66,7 +66,7 @@ def _blocks(features: xr.Dataset, other_bytes: int = 0) -> Iterator[tuple[slice,
 def _write_parquet(features: xr.Dataset, file: Path, images: Listing | None) -> None:
     texts, (count, width) = _text_columns(features), features["embedding"].shape
     fields = {**dict.fromkeys(texts, pa.string()), "embedding": pa.list_(pa.float32(), width)}
-    schema = pa.schema(fields | {"thumbnail": pa.string()} if images else fields)
+    schema = pa.schema({"thumbnail": pa.string()} | fields if images else fields)
     if images:  # the listing also has the images that `on_error: skip` left out
         digests = as_digests([bytes.fromhex(digest) for digest in features["digest"].values])
         images = images.take(find_rows(digests, images.digests))

@@ -26,6 +26,10 @@ class Pin:
     model: str
     embedding: str
     keys: Sequence[str]
+    selection: str = ""
+    """A digest of the set's options. Only pins that share it are versions of one set."""
+    replaced: Sequence[str] = ()
+    """The embeddings of earlier versions, which only gc may delete until the set changes again."""
 
     @property
     def path(self) -> str:

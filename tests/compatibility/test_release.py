@@ -1,7 +1,7 @@
 """The two promises to users: what a release stored opens whole, and its programs keep working.
 
 An old step may not run again on the store of 0.1.0 unless it is listed here. None may on that of 0.2.0,
-where only the step `logit_offset` is new.
+but for the fits without strays, which are new.
 """
 
 import json
@@ -27,7 +27,7 @@ RECOMPUTED = {
     "ablation": "it reads the directions",
 }
 """The steps of 0.1.0 that the current code computes again, each with its reason."""
-ADDED = {"logit_offset", "strays", "twins"}
+ADDED = {"logit_offset", "strays", "twins", "shortlist", "trim", "trim_index"}
 """The steps that 0.2.0 did not have."""
 
 STUDIES = {
@@ -135,10 +135,16 @@ def test_an_upgrade_from_0_1_0_keeps_its_keys_and_embeds_and_trains_nothing(tmp_
     succeeds("store", "verify", folder / "store")
 
 
-def test_an_upgrade_from_0_2_0_keeps_every_key_and_computes_nothing(folder):
+def test_an_upgrade_from_0_2_0_keeps_every_key_and_computes_only_what_is_new(folder):
     for name in STUDIES["0.2.0"]:
-        record = Study(folder / f"{name}.yaml").run()
-        computed = [item for item in record["computed"] if item["step"] not in ADDED]
+        study = Study(folder / f"{name}.yaml")
+        before = set(study.store.keys())
+        record = study.run()
+        computed = [
+            entry
+            for entry in study.results().view.catalog.entries
+            if entry.key not in before and entry.step not in ADDED and "_trimmed" not in (entry.part or "")
+        ]
         assert (record["images_embedded"], computed, changed_keys(folder, name)) == (0, [], []), name
     results, expected = farfield.open_store("containers.yaml"), recorded(folder)["samples"]
     assert {name: samples(results.features("made", name)) for name in results.datasets} == expected

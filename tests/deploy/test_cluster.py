@@ -122,12 +122,18 @@ def test_workers_need_no_file_of_the_export_or_its_network(kind, new, tmp_path, 
     assert (status, out) == (0, expected[1]), err
 
 
-def test_a_worker_that_sees_another_file_gives_no_verdict(new):
-    block = SentBlock.of(Listing.of_files(["a"], [None], ["new/00.png"]))
-    for change in (lambda file: file.write_bytes(np.zeros(9).tobytes()), Path.unlink):
-        change(Path("new/00.png"))
-        with pytest.raises(InputError, match=r"does not see the same .*00\.png"):
-            block.scored_by(lambda _: [])
+@pytest.mark.parametrize("change", [lambda file: file.write_bytes(np.zeros(9).tobytes()), Path.unlink])
+def test_a_file_that_differs_on_a_worker_gets_no_verdict(new, change):
+    file = Path("new/00.png")
+    block = SentBlock.of(Listing.of_files(["a", "b"], [None] * 2, [str(file), "new/01.png"]))
+    content = file.read_bytes()
+    change(file)
+    outcomes = block.scored_by(lambda _: ["a verdict"] * 2)
+    assert "changed or vanished" in str(outcomes[0]) and outcomes[1] == "a verdict"
+    block.check(outcomes)  # the sender sees the change too, so this is one unreadable image
+    file.write_bytes(content)
+    with pytest.raises(InputError, match=r"does not see the same .*00\.png"):
+        block.check(outcomes)
 
 
 def test_an_unfit_cluster_is_refused(exported, new, cluster, monkeypatch):

@@ -23,7 +23,7 @@ from farfield.steps.core.workers import Compute
 from farfield.study import Model, Study, load_study
 from support import ROOT, cli, draw, write_images
 
-SMALL_MODEL = "{name: resnet18-small, timm: resnet18.a1_in1k, input_size: 32, fuse: true}"
+SMALL_MODEL = "{name: resnet18-small, timm: resnet18.a1_in1k, input_size: 64, fuse: true}"
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], key=lambda page: page.stem != "tutorial")
 
 
@@ -120,7 +120,7 @@ def test_every_key_command_and_query_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
     queries = [name for name in vars(Results) if not name.startswith("_")]
     for name in (*Study.model_fields, *Model.model_fields, *Dataset.model_fields, *queries, *TABLES):
-        assert re.search(rf"`{name}\b", manual), name
+        assert re.search(rf"`(--table )?{name}\b", manual), name
     for name in typer.main.get_command(app).commands:
         assert f"`farfield {name}" in manual
 

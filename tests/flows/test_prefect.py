@@ -41,7 +41,8 @@ far = {"embedding": 9 * rows[120:], "group": "far"}
 sets = {"train": (rows[:90], np.arange(90) % 2), "val": rows[90:120], "ood": {"far": far}}
 study = {"store": "store", "betas": [0, 1], "models": [{"name": "mine", "embeddings": sets}]}
 first, second = farfield.run(study), farfield.run(study)
-metrics, left = len(farfield.open_store(study).metrics()), len(psutil.Process().children())
+metrics = len(farfield.open_store(study).metrics().dropna(subset="beta"))
+left = len(psutil.Process().children())
 print(json.dumps([len(first["computed"]), second["computed"], metrics, sorted(addresses), left]))
 """
 

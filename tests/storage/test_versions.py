@@ -84,8 +84,26 @@ def test_a_growing_set_keeps_its_last_two_versions_and_those_being_read(photos):
     gc.collect()
     photos.embed(range(10))
     assert photos.stored_rows() == [8, 10]
-    versions.remove_copies(photos.store, photos.store.backend.names("extractors"))
-    assert photos.stored_rows() == [10]
+    versions.remove_copies(photos.store, photos.store.backend.names("extractors"))  # as a monitor does
+    assert photos.stored_rows() == [8, 10]
+
+
+def test_a_change_of_another_set_leaves_a_readers_copy(photos, tmp_path):
+    other = Photos(tmp_path / "other", photos.store)
+    photos.embed(range(3)), other.embed(range(10, 15))
+    photos.embed(range(4)), other.embed(range(10, 16))
+    assert photos.stored_rows() == [3, 4, 5, 6]
+
+
+def test_selections_of_one_folder_are_not_its_versions(photos):
+    photos.embed(range(12))
+    for excluded in ("000.png", "00[01].png", "00[012].png"):
+        selected = {"path": str(photos.folder), "exclude": excluded}
+        cache_features(EmbedRequest.parse(selected, TINY, photos.store.location), Compute(workers=1))
+    collect(photos.store, delete=True, embeddings=True)
+    assert photos.stored_rows() == [9, 10, 11, 12]
+    forget(photos.request)
+    assert not list_pins(photos.store)
 
 
 def test_a_reader_in_another_process_is_told_that_its_copy_has_gone(photos):

@@ -98,7 +98,9 @@ def test_nothing_but_an_earlier_output_is_replaced(name):
     Path(name).mkdir()
     Path(name, "notes.txt").write_text("mine")
     assert_refused(
-        command, name, "not an earlier" if is_folder else "is not" if "monitor" in name else "folder"
+        command,
+        name,
+        "not an earlier" if is_folder else "is not" if name in ("monitor.html", "explain.html") else "folder",
     )
 
 
@@ -120,7 +122,7 @@ def test_a_full_disk_keeps_the_old_output_and_names_it(name):
     assert name == "init.yaml" or cli(*COMMANDS[name], "-o", output)[0] == 0
     before, limits = contents("out"), resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
         status, _, err = cli(*COMMANDS[name], "-o", output)
     finally:

@@ -30,6 +30,7 @@ _BANK_BYTES = 64 << 20
 _SCREENED_ROWS = 4096
 _MIN_K_TO_GUESS = 400
 _DRAWN_OF_K, _SAFE_RANK = 32, 60  # a sample that expects 32 of the k largest has 60 with a chance under 1e-5
+_FEW_GUIDES = 64
 _QUERY_ENTRIES = 1 << 23  # large, since each block of queries reads the whole bank
 
 
@@ -189,10 +190,13 @@ class NNGuide(Rival):
 
     def _score(self, rows: DeviceArray, logits: DeviceArray) -> DeviceArray:
         require_count("k", self.k)
-        k = min(self.k, len(self.state_.get("searched", self.state_["energies"])))
+        searched = len(self.state_.get("searched", self.state_["energies"]))
+        k = min(self.k, searched)
+        # Screening measures a query's k rows one by one, which is slower than a product if they are many.
+        screens = isinstance(rows, np.ndarray) and k <= max(_FEW_GUIDES, searched // 50)
         guidance = zeros((len(rows),), like=rows)
         for span in even_spans(len(rows), tile_rows(k, like=rows, host_entries=self.block_entries)):
-            search = self._screened if isinstance(rows, np.ndarray) else self._in_float64
+            search = self._screened if screens else self._in_float64
             guidance[span] = search(radial_map(rows[span], 1), k)
         return energy(logits) * guidance
 

@@ -38,6 +38,11 @@ def share(client: Client, open_value: Callable[[], AbstractContextManager[Value]
     return Shared(name)
 
 
+def worker_folder() -> str:
+    """Return the running worker's scratch folder, which Dask purges after a worker has been killed."""
+    return get_worker().local_directory
+
+
 class _Holder(WorkerPlugin):
     """Keeps the value on a worker."""
 

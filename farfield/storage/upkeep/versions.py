@@ -5,6 +5,7 @@ Like thinning, this needs the store to itself. If it is busy or damaged, the wor
 
 import contextlib
 import logging
+import weakref
 from collections.abc import Collection, Iterator
 
 from farfield.errors import FarfieldError
@@ -19,20 +20,28 @@ from farfield.storage.upkeep.spares import is_spare, redundant, save_unique_rows
 
 _MIN_SHARED = 0.5  # below this, copying a version's own rows writes more than removing it frees
 
+BEING_READ: "weakref.WeakKeyDictionary[object, str]" = weakref.WeakKeyDictionary()
+"""The arrays behind this process's lazy Datasets, with the keys of their embeddings, which stay."""
+
 log = logging.getLogger(__name__)
 
 
-def supersede(store: Store, pin: Pin, extractor: str, keep: Collection[str] = ()) -> None:
+def pinned_versions(store: Store, pin: Pin) -> list[Pin]:
+    """List the stored pins of the same images as `pin`, under the same model."""
+    return [other for other in list_pins(store, pin.data, pin.model) if other.selection == pin.selection]
+
+
+def supersede(store: Store, pin: Pin, extractor: str) -> None:
     """Unpin the earlier versions of a pin's set, and pin the rows that only they hold as spare rows.
 
-    Then remove copies as `remove_copies` does. The versions that this call unpins stay until the next, since
-    someone may still be reading them.
+    Then remove copies as `remove_copies` does. The versions that the pin has `replaced` stay until the set's
+    next change, since someone may still be reading them.
     """
-    if all(other.path == pin.path for other in list_pins(store, pin.data, pin.model)):
+    if all(other.path == pin.path for other in pinned_versions(store, pin)):
         return
     with _leaving_for_later(), collector_lock(store) as lock:
-        unpinned = _unpin_earlier(store, pin, extractor, lock)
-        _remove_copies(store, [extractor], {*keep, *unpinned}, lock)
+        _unpin_earlier(store, pin, extractor, lock)
+        _remove_copies(store, [extractor], lock)
 
 
 def remove_copies(store: Store, extractors: Collection[str]) -> None:
@@ -41,7 +50,7 @@ def remove_copies(store: Store, extractors: Collection[str]) -> None:
     Call it after a run, once that has released its lease.
     """
     with _leaving_for_later(), collector_lock(store) as lock:
-        _remove_copies(store, extractors, (), lock)
+        _remove_copies(store, extractors, lock)
 
 
 @contextlib.contextmanager
@@ -54,13 +63,13 @@ def _leaving_for_later() -> Iterator[None]:
         log.warning("Earlier copies of these rows stay for now. %s", error)
 
 
-def _unpin_earlier(store: Store, pin: Pin, extractor: str, lock: Lease) -> set[str]:
-    """Replace the pins of earlier versions by one of spare rows. Return the versions' embeddings."""
-    pins = list_pins(store, pin.data, pin.model)
+def _unpin_earlier(store: Store, pin: Pin, extractor: str, lock: Lease) -> None:
+    """Replace the pins of earlier versions by one of spare rows."""
+    pins = pinned_versions(store, pin)
     pinned = {other.embedding for other in pins}
     embeddings = {blocks.key: blocks for blocks in _finished(store, extractor) if blocks.key in pinned}
     if pin.path not in {other.path for other in pins} or pin.embedding not in embeddings:
-        return set()  # another job has superseded or forgotten it meanwhile
+        return  # another job has superseded or forgotten it meanwhile
     current = embeddings.pop(pin.embedding)
     spares = {key: blocks for key, blocks in embeddings.items() if is_spare(blocks)}
     versions = {key: blocks for key, blocks in embeddings.items() if key not in spares}
@@ -69,15 +78,15 @@ def _unpin_earlier(store: Store, pin: Pin, extractor: str, lock: Lease) -> set[s
     saved = save_unique_rows(store, extractor, list(versions.values()), kept, min_shared=_MIN_SHARED)
     lock.check()
     if saved.spare:  # before any pin goes, so that a crash leaves no row without one
-        write_pin(store, Pin(pin.data, pin.model, saved.spare, [saved.spare]))
+        write_pin(store, Pin(pin.data, pin.model, saved.spare, [saved.spare], pin.selection))
     superseded = {*saved.removable, *returned, pin.embedding}
     for other in pins:
         if other.embedding in superseded and other.path != pin.path:
             store.backend.delete(other.path)
-    return saved.removable & versions.keys()
 
 
-def _remove_copies(store: Store, extractors: Collection[str], keep: Collection[str], lock: Lease) -> None:
+def _remove_copies(store: Store, extractors: Collection[str], lock: Lease) -> None:
+    keep = {*BEING_READ.values(), *(key for pin in list_pins(store) for key in pin.replaced)}
     needed = needed_keys(store, list_runs(store))
     for extractor in extractors:
         embeddings = _finished(store, extractor)
