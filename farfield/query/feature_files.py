@@ -65,8 +65,8 @@ def _blocks(features: xr.Dataset, other_bytes: int = 0) -> Iterator[tuple[slice,
 
 def _write_parquet(features: xr.Dataset, file: Path, images: Listing | None) -> None:
     texts, (count, width) = _text_columns(features), features["embedding"].shape
-    fields = {**dict.fromkeys(texts, pa.string()), "embedding": pa.list_(pa.float32(), width)}
-    schema = pa.schema({"thumbnail": pa.string()} | fields if images else fields)
+    names = [*texts[:-1], "thumbnail", texts[-1]] if images else texts  # before the digest, to be in view
+    schema = pa.schema({**dict.fromkeys(names, pa.string()), "embedding": pa.list_(pa.float32(), width)})
     if images:  # the listing also has the images that `on_error: skip` left out
         digests = as_digests([bytes.fromhex(digest) for digest in features["digest"].values])
         images = images.take(find_rows(digests, images.digests))
