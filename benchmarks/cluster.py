@@ -279,7 +279,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--size", choices=WORKLOADS, default="default")
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--skip", nargs="*", default=[], choices=["projection"])
+    parser.add_argument(
+        "--skip",
+        nargs="*",
+        default=[],
+        choices=["projection", "knn"],
+        help="without knn there is no projection",
+    )
     options = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:
@@ -299,10 +305,11 @@ def main():
         print(f"Two cores multiply matrices {machine_ceiling(clients):.2f} times as fast as one.", flush=True)
         sweep, search = WORKLOADS[options.size]
         serial = {
-            "sweep": race("The sweep", sweep, SWEEP, sweep_scores, clients, folder / "sweep", options.runs),
-            "knn": race("knn", search, SEARCH, knn_scores, clients, folder / "knn", options.runs),
+            "sweep": race("The sweep", sweep, SWEEP, sweep_scores, clients, folder / "sweep", options.runs)
         }
-        if "projection" not in options.skip:
+        if "knn" not in options.skip:
+            serial["knn"] = race("knn", search, SEARCH, knn_scores, clients, folder / "knn", options.runs)
+        if not options.skip:
             sixteenth = Workload(math.ceil(IMAGENET.train / 16), 13_600)
             project(Costs(sixteenth, folder / "costs", two), dask_seconds(two), serial)
     print(f"The benchmark took {time.perf_counter() - began:.0f} s.")

@@ -1,7 +1,6 @@
 """Embedding JPEGs on the CPU, against a plain timm loop: `python -m benchmarks.extraction CLASS_FOLDERS`."""
 
 import argparse
-import logging
 import os
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import time
 import numpy as np
 import timm
 import torch
+from PIL import Image
 
 import farfield
 from benchmarks.baselines import timed
@@ -35,9 +35,9 @@ def embed_with_farfield(images, models, **options):
 
     The time has the loading of the networks and the storing of the rows, but not the start of the workers.
     """
-    logging.getLogger("farfield.flows.study").setLevel(logging.ERROR)  # val is train here, on purpose
-    with tempfile.TemporaryDirectory() as store:
-        study = {"store": store, "models": models, "train": images, "val": images}
+    with tempfile.TemporaryDirectory() as store, tempfile.TemporaryDirectory() as val:
+        Image.new("RGB", (64, 64)).save(f"{val}/only.png")  # a study needs a val set
+        study = {"store": store, "models": models, "train": images, "val": val}
         with (
             open_study(study, Compute(**options)) as opened,
             open_context(opened.run) as (ctx, lease),

@@ -24,6 +24,7 @@ from farfield.steps.core.graph import Graph
 from farfield.steps.core.workers import Compute
 from farfield.steps.datasets import add_indexes
 from farfield.steps.embedding.planner import Embed
+from farfield.steps.fused import with_inner_layer
 from farfield.steps.precomputed import add_import
 from farfield.steps.rows import EmbeddedSet
 from farfield.storage.store import Store
@@ -175,6 +176,8 @@ def _check(subject: _Subject, compute: Compute) -> tuple[Checks, dict[str, Listi
             before = len(graph.jobs)
             laid_out[:] = [(add_audit(graph, subject.model, sets, images), images)]
             wanted = {job.key for job in graph.jobs[before:]}
+            to_embed = (item for item in sets.values() if item.rows.key not in graph.done)
+            wanted |= {item.inner.key for item in to_embed if item.inner}
         for job in reversed(graph.jobs):  # a study's other sets are not embedded for this
             wanted.update(job.step.inputs if job.key in wanted else ())
         return Plan(
@@ -214,6 +217,8 @@ def _study(options: AuditOptions, compute: Compute) -> Iterator[_Subject]:
 
         def lay_out(graph: Graph) -> Mapping[str, EmbeddedSet] | None:
             model = add_model(graph, inputs, entry, add_indexes(graph, inputs.images))
+            if model and entry.fuse:  # or the next run would pass the same images through the network again
+                model = with_inner_layer(model)
             return {TRAIN: model.train, VAL: model.val} if model else None
 
         yield _Subject(inputs.study.name, name, inputs.store, given, lay_out, destination)

@@ -102,8 +102,10 @@ def _set_table(results: Results, shown: ShownScores, missed: list[SetMistakes]) 
     lines = [["OOD set", "missed (95% interval)", "AUROC"]]
     for one_set in (one_set for one_set in missed if one_set.dataset in figures):  # a step may have failed
         own = figures[one_set.dataset]
-        interval = f"{100 * own['fpr95_low']:.0f} to {100 * own['fpr95_high']:.0f}"
-        lines.append([one_set.dataset, f"{one_set.rate:.0%} ({interval})", f"{own['auroc']:.3f}"])
+        low, high, rate = 100 * own["fpr95_low"], 100 * own["fpr95_high"], f"{one_set.rate:.0%}"
+        # If no resample has a miss, the bootstrap says nothing of how rare misses are.
+        cell = f"{rate} ({low:.0f} to {high:.0f})" if low < high else f"{rate} of {one_set.images:,}"
+        lines.append([one_set.dataset, cell, f"{own['auroc']:.3f}"])
     return lines
 
 

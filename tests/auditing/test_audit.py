@@ -157,3 +157,9 @@ def test_the_page_in_a_browser(study, tmp_path, open_page):
 
     assert cli("audit", study.file, "-o", tmp_path / "audit.html", "--no-pictures")[0] == 0
     assert "data:image" not in (tmp_path / "audit.html").read_text()
+
+
+def test_a_run_after_an_audit_does_not_embed_its_images_again_for_the_inner_layer(images):
+    images.edit(models=[TINY | {"fuse": True}])
+    farfield.audit(images.file, workers=1, quiet=True)
+    assert images.run()["images_embedded"] == 6  # the OOD set

@@ -41,7 +41,7 @@ def workspace(tmp_path_factory):
     """The tutorial's folder. Tiny networks stand in for the hub's, and the steps run without Prefect."""
     folder = tmp_path_factory.mktemp("manual")
     write_images(folder / "photos", 60, classes=["ash", "birch", "elm", "oak", "yew"])
-    write_images(folder / "other", 10, classes=["weeds", "rooms"])
+    write_images(folder / "other", 10, classes=["objects", "scenes"])
     write_images(folder / "incoming/2026-03-02", 10, seed=900, classes=["ash", "birch"])
     (folder / "new").mkdir()
     draw(1, 1).save(folder / "new/0001.jpg")
