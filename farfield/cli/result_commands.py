@@ -63,7 +63,9 @@ def results(
     if (full_spectrum or intervals) and table != "leaderboard":
         raise InputError("--full-spectrum and --intervals are for the leaderboard alone.")
     if sum([table != "summary", bool(against), bool(versus)]) > 1:
-        raise InputError("--against and --versus are each a table of its own.")
+        raise InputError(
+            f"--{'versus' if versus else 'against'} is a table of its own, so ask for no other with it."
+        )
     opened = open_store(source, study, run)
     filters = {"model": model or [], "dataset": dataset or []}
     for column, known in (("model", opened.models), ("dataset", opened.datasets)):
@@ -137,7 +139,7 @@ def _write_versus(opened: "Results", second: str, filters: Filters, kind: str, f
         if (is_mean := table["dataset"] == ALL_SETS).any():
             table = table[is_mean]
         title = f"{opened.metric} of {first} (first) and {second} (second). Lower is better."
-        say(f"{title} low and high are the difference's paired 95% interval.", "bold", prose=True, file=file)
+        say(f"{title} low and high are the difference's 95% interval.", "bold", prose=True, file=file)
         table = table.round(3)
     _write(table, kind, file)
 

@@ -12,12 +12,11 @@ from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_bytes
 from farfield._utils.names import CALIBRATION, FEW_SHOT, FUSED, TRAIN, VAL, VARIANTS, beta_name
 from farfield.detectors.recommendation import Candidate, choose, halves
-from farfield.detectors.registry import RIVALS
 from farfield.errors import InputError, NotComputedError, pluralise, require_known
 from farfield.features.data.fingerprints import as_digests, find_rows
 from farfield.query import Results
+from farfield.query.recommendation import fitted_strays
 from farfield.query.view import View
-from farfield.steps.heads import LINEAR_PROBE, Head
 from farfield.steps.metrics import Metrics
 from farfield.steps.networks import Resolve
 from farfield.steps.rivals import ScoreRival
@@ -180,7 +179,7 @@ def _without_strays(view: View, candidates: list[Candidate]) -> list[Candidate]:
     for model, of_model in itertools.groupby(candidates, lambda candidate: candidate.model):
         if view.entry(FindStrays, model, TRAIN) and not view.find(FindStrays, model, TRAIN):
             continue
-        kept += [candidate for candidate in of_model if not _fitted_strays(view, candidate)]
+        kept += [candidate for candidate in of_model if not fitted_strays(view, model, candidate.detector)]
     if not kept:
         raise NotComputedError(
             f"No detector of {candidates[0].model} is known to be fitted without stray rows, as the run did "
@@ -189,27 +188,12 @@ def _without_strays(view: View, candidates: list[Candidate]) -> list[Candidate]:
     return kept
 
 
-def _fitted_strays(view: View, candidate: Candidate) -> int:
-    """Count the stray train rows that a detector was fitted on."""
-    strays = view.find(FindStrays, candidate.model, TRAIN)
-    if (
-        not strays
-        or origin_of(view, candidate) != candidate
-        or view.summary.kinds.get(candidate.detector) == FEW_SHOT
-    ):
-        return 0
-    rival = RIVALS.get(view.summary.kinds.get(candidate.detector, ""))
-    if rival and not rival.needs.train and view.load(Head, candidate.model).source != LINEAR_PROBE:
-        return 0
-    return strays.count
-
-
 def _warn_of_strays(view: View, chosen: Candidate) -> None:
     if not view.entry(FindStrays, chosen.model, TRAIN):
         log.warning(
             "This run did not look for stray rows or near copies. Run the study again, and export again."
         )
-    elif count := _fitted_strays(view, chosen):
+    elif count := fitted_strays(view, chosen.model, chosen.detector):
         log.warning(
             "%s is fitted on all of train, as you asked. That has %s, and junk among them would make it "
             "accept similar junk. The default export leaves them out.",

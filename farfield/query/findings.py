@@ -12,7 +12,7 @@ from farfield.steps.core.base import Loaded, Ref
 from farfield.steps.core.graph import Graph
 from farfield.steps.datasets import RowIndex
 from farfield.steps.rows import EmbeddedSet, Embedding
-from farfield.steps.strays import FindTwins
+from farfield.steps.strays import FindStrays, FindTwins
 
 
 @dataclass(frozen=True)
@@ -24,18 +24,19 @@ class FlaggedRows:
     rows: Array
 
 
-def audited_model(view: View, models: list[str]) -> str | None:
-    """Return the first of these models under which the run's train and val have been audited."""
-    return next(
-        (name for name in models if view.store.has(_checks(view, name).sets[VAL].duplicates.key)), None
-    )
+def is_audited(view: View, model: str) -> bool:
+    """Check that the store has a whole audit of the run's train and val, with their labels and reviews."""
+    checks = _checks(view, model)
+    refs = [ref for own in checks.sets.values() for ref in (own.strays, own.duplicates, own.leaks)]
+    return all(view.store.has(ref.key) for ref in (*refs, checks.labels) if ref)
 
 
 def stored_findings(view: View, model: str) -> list[FlaggedRows]:
-    """Collect the checks that are stored. Without an audit, those are train's outliers and val's leaks."""
+    """Collect an audit's findings, or else the run's, which are train's outliers and val's leaks."""
+    audited = is_audited(view, model)
 
     def stored(ref: Ref[Loaded] | None) -> Loaded | None:
-        return ref.load(view.store) if ref and view.store.has(ref.key) else None
+        return ref.load(view.store) if ref and audited else None
 
     checks, findings, start = _checks(view, model), [], 0
     labels = stored(checks.labels)
@@ -50,7 +51,7 @@ def stored_findings(view: View, model: str) -> list[FlaggedRows]:
             flags["leak"] = leaks.is_copy, -leaks.distance
         elif twins := view.find(FindTwins, model, dataset):
             flags["leak"] = twins.is_copy, -twins.distance[:, 0]
-        if strays := stored(own.strays):
+        if strays := stored(own.strays) or view.find(FindStrays, model, dataset):
             flags["outlier"] = strays.is_stray, strays.score
         for kind, (flagged, suspicion) in flags.items():
             rows = np.setdiff1d(np.flatnonzero(flagged), np.array(own.embedded.confirmed, int))

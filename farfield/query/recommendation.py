@@ -1,14 +1,18 @@
 """A run's recommendation, under the study's names and with its basis in words."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 
-from farfield._utils.names import FEW_SHOT, FUSED
+from farfield._utils.names import FEW_SHOT, FUSED, TRAIN
+from farfield.detectors.registry import RIVALS
 from farfield.errors import pluralise
 from farfield.query.detection import on_shared_sets, sourced_metrics
 from farfield.query.view import View
 from farfield.steps.comparison import Advice, Recommend, Selection
+from farfield.steps.heads import LINEAR_PROBE, Head
 from farfield.steps.metrics import IdOnly, Metrics
+from farfield.steps.strays import FindStrays
 
 _UNMEASURED = "The study has no OOD set, so the detection rate was not measured."
 _EVIDENCE = {
@@ -83,24 +87,49 @@ def has_recommendation(view: View) -> bool:
 def recommendation(view: View) -> Recommendation:
     """Load a run's recommendation, and put its basis into words."""
     advised = _among_whole_fits(view)
-    trimmed = [name for name in view.summary.trimmed or () if view.has_detector(advised.model, name)]
-    if not trimmed or advised.detector == FEW_SHOT:
+    if not (substitute := _without_strays(view, advised)):
         return advised
-    metrics = on_shared_sets(sourced_metrics(view))
-    means = metrics[metrics["model"] == advised.model].groupby("detector")[advised.metric].mean()
-    named = [f"{name} ({advised.metric} {means[name]:.3f})" if name in means else name for name in trimmed]
-    deploy = f"Train has stray rows, so deploy a fit without them, as `export` does: {' or '.join(named)}."
+    means = _mean_fprs(view, advised.model)
+    figure = f" ({advised.metric} {means[substitute]:.3f})" if substitute in means else ""
+    deploy = f"Train has stray rows, so deploy a detector that is not fitted on them: {substitute}{figure}."
     return dataclasses.replace(advised, basis=f"{advised.basis} {deploy}")
 
 
 def deployed_choice(view: View) -> tuple[str, str, float | None]:
-    """Return the recommended model, detector and beta. If train has strays, that is a fit without them."""
-    advised, origins = _among_whole_fits(view), view.summary.trimmed or {}
-    trimmed = [name for name in origins if view.has_detector(advised.model, name)]
-    if not trimmed or advised.detector == FEW_SHOT:
-        return advised.model, advised.detector, advised.beta
+    """Return the recommended model, detector and beta, or their substitute if that was fitted on strays."""
+    advised = _among_whole_fits(view)
+    if substitute := _without_strays(view, advised):
+        return advised.model, substitute, None
+    return advised.model, advised.detector, advised.beta
+
+
+def fitted_strays(view: View, model: str, detector: str) -> int:
+    """Count the stray train rows that a detector was fitted on."""
+    strays, kind = view.find(FindStrays, model, TRAIN), view.summary.kinds.get(detector, "")
+    if not strays or detector in (view.summary.trimmed or ()) or kind == FEW_SHOT:
+        return 0
+    if kind in RIVALS and not RIVALS[kind].needs.train and view.load(Head, model).source != LINEAR_PROBE:
+        return 0
+    return strays.count
+
+
+def _without_strays(view: View, advised: Recommendation) -> str | None:
+    """Name the same detector without the strays, or else the best that has none. None if it needs none."""
+    origins, model = view.summary.trimmed or {}, advised.model
+    trimmed = [name for name in origins if view.has_detector(model, name)]
+    if not trimmed or not fitted_strays(view, model, advised.detector):
+        return None
     same = (name for name in trimmed if origins[name] == (advised.detector, advised.beta))
-    return advised.model, next(same, trimmed[0]), None
+    best = (name for name in _mean_fprs(view, model) if not fitted_strays(view, model, name))
+    return next(itertools.chain(same, best, trimmed))
+
+
+def _mean_fprs(view: View, model: str) -> dict[str, float]:
+    """Average the FPR of a model's detectors that have no beta, the lowest first."""
+    metrics = on_shared_sets(sourced_metrics(view))
+    own = metrics[(metrics["model"] == model) & metrics["beta"].isna()]
+    means = own.groupby("detector", sort=False)[view.summary.metric].mean().sort_values(kind="stable")
+    return dict(zip(means.index, means, strict=True))
 
 
 def _among_whole_fits(view: View) -> Recommendation:

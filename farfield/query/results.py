@@ -524,7 +524,7 @@ class Results:
         pandas.DataFrame
             A row for each `detector`, `dataset` and `metric` that both have, with the means as `all sets`.
             `difference` is `first` less `second`, and lies between `low` and `high`. `beyond_noise` says
-            that this interval excludes 0.
+            that this interval excludes 0. It is not `paired` where precomputed sets differ in size.
 
         Examples
         --------

@@ -17,7 +17,7 @@ from farfield.detectors.selectors import best_rows
 from farfield.errors import NotComputedError, abbreviate, pluralise
 from farfield.query.detection import on_shared_sets
 from farfield.query.formats import as_markdown, markdown_text
-from farfield.query.recommendation import has_recommendation
+from farfield.query.recommendation import deployed_choice, has_recommendation
 from farfield.query.results import Results
 from farfield.steps.comparison import Selection
 from farfield.steps.rivals import ScoreRival
@@ -80,12 +80,11 @@ def dataset_table(results: Results) -> pd.DataFrame:
     if len(others := metrics[metrics["beta"].isna()]):
         table = pd.concat([table, others[[*index, "figure"]].rename(columns={"figure": "no beta"})])
     if len(table) and has_recommendation(results.view):
-        best = results.recommendation()
-        rows = metrics[(metrics["model"] == best.model) & (metrics["detector"] == best.detector)]
-        if best.beta is not None:
-            rows = rows[rows["beta"] == best.beta]
-        beta = "" if best.beta is None else f" ({best.beta:g})"
-        table = table.merge(rows[index].assign(recommended=rows["figure"] + beta), how="left")
+        model, detector, beta = deployed_choice(results.view)
+        rows = metrics[(metrics["model"] == model) & (metrics["detector"] == detector)]
+        if beta is not None:
+            rows = rows[rows["beta"] == beta].assign(figure=lambda rows: rows["figure"] + f" ({beta:g})")
+        table = table.merge(rows[index].assign(recommended=rows["figure"]), how="left")
     table = table.sort_values("model", key=lambda names: names.map(results.models.index), kind="stable")
     return table.sort_values("dataset", kind="stable", ignore_index=True).fillna("")
 

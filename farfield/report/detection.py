@@ -20,14 +20,13 @@ from farfield.report.drawing import (
     INK,
     curves,
     distinct,
-    line_style,
     model_points,
     nonempty,
     panels,
     plain,
     report_figure,
     set_colour,
-    set_order,
+    set_styles,
     with_legend,
 )
 
@@ -198,7 +197,7 @@ def roc_curves(
             np.r_[np.ones(len(shown.id_scores)), np.zeros(len(ood_scores))],
             np.r_[shown.id_scores, ood_scores],
         )
-        axes.plot(false, true, label=label, **line_style(set_order(results).index(name)))
+        axes.plot(false, true, label=label, **set_styles(results)[name])
     axes.axhline(0.95, color=INK, linestyle="--", linewidth=1)
     return with_legend(figure)
 
@@ -232,7 +231,7 @@ def fpr_by_class(
     return figure
 
 
-@report_figure("Accuracy against FPR", "geometry", compares_models=True)
+@report_figure("Accuracy against FPR", "geometry", compares="models")
 def accuracy_against_fpr(results: Results) -> Figure:
     """Plot each backbone's mean FPR against its accuracy on val.
 
@@ -248,7 +247,7 @@ def accuracy_against_fpr(results: Results) -> Figure:
     return with_legend(figure)
 
 
-@report_figure("Best betas", "selectors", compares_models=True)
+@report_figure("Best betas", "selectors", compares="models")
 def best_betas(results: Results) -> Figure:
     """Plot the best betas on each OOD set.
 

@@ -4,7 +4,7 @@ import inspect
 import io
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -17,7 +17,11 @@ from farfield._utils.names import TRAIN, VAL
 from farfield.errors import NotComputedError
 from farfield.query import Results
 
+Compared = Literal["models", "classes"]
 ReportSection = Literal["map", "scores", "beta", "selectors", "geometry", "safety"]
+
+LineOrder = Sequence[str] | Mapping[str, Mapping[str, Any]]
+"""The names of some lines in order, which gives them their styles, or else each one's own style."""
 
 Draw = TypeVar("Draw", bound=Callable[..., Figure])
 
@@ -49,8 +53,8 @@ class ReportFigure:
     section: ReportSection | None
     """None if the page gives the same figures in another form."""
     draw: Callable[[Results], Figure]
-    compares_models: bool = False
-    """If so, a page of one model leaves it out."""
+    compares: Compared | None = None
+    """A page leaves it out if the study has only one of these."""
 
     @property
     def caption(self) -> str:
@@ -76,13 +80,13 @@ def styled(draw: Draw) -> Draw:
 
 
 def report_figure(
-    title: str, section: ReportSection | None, *, compares_models: bool = False
+    title: str, section: ReportSection | None, *, compares: Compared | None = None
 ) -> Callable[[Draw], Draw]:
     """Register a function as a figure of the report, and make it draw in the report's style."""
 
     def register(draw: Draw) -> Draw:
         in_style = styled(draw)
-        FIGURES[draw.__name__] = ReportFigure(title, section, in_style, compares_models)
+        FIGURES[draw.__name__] = ReportFigure(title, section, in_style, compares)
         return in_style
 
     return register
@@ -117,6 +121,12 @@ def distinct(names: Iterable[object], max_length: int = 32) -> list[str]:
     return [plain(text, max_length) for text in texts]
 
 
+def has_classes(results: Results) -> bool:
+    """Check that some model's train set has several classes."""
+    counts = [reading.classes for reading in results.view.summary.readings if reading.dataset == TRAIN]
+    return max(counts, default=2) > 1  # the oldest runs recorded none
+
+
 def nonempty(table: pd.DataFrame, need: str) -> pd.DataFrame:
     """Return `table`, or raise `NotComputedError` if it is empty. `need` says what the study lacks."""
     if not len(table):
@@ -132,15 +142,18 @@ def line_style(index: int) -> dict[str, Any]:
     }
 
 
-def set_order(results: Results) -> list[str]:
-    """List the data sets in the order that gives each its colour: val, the OOD sets, and then the others."""
-    names = [VAL, *results.view.summary.datasets_with_role("ood"), *results.datasets]
-    return [name for name in dict.fromkeys(names) if name != TRAIN]
+def set_styles(results: Results) -> dict[str, dict[str, Any]]:
+    """Give each data set its colour and dashes for every figure. Only train is grey, and only val blue."""
+    styles = {TRAIN: {"color": GREY, "linestyle": "-"}, VAL: line_style(0)}
+    names = dict.fromkeys([*results.view.summary.datasets_with_role("ood"), *results.datasets])
+    for index, name in enumerate(name for name in names if name not in (TRAIN, VAL)):
+        turn, colour = divmod(index, len(COLOURS) - 1)
+        styles[name] = line_style(turn * len(COLOURS) + colour + 1)
+    return styles
 
 
 def set_colour(results: Results, dataset: str) -> str:
-    """Return the colour that a data set has in every figure. Train is grey."""
-    return GREY if dataset == TRAIN else COLOURS[set_order(results).index(dataset) % len(COLOURS)]
+    return str(set_styles(results)[dataset]["color"])
 
 
 def panels(
@@ -178,8 +191,8 @@ def with_legend(figure: Figure) -> Figure:
     return figure
 
 
-def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str, order: Sequence[object]) -> None:
-    """Plot the mean `y` against `x`, with a line for each value of `by`, styled by its place in `order`."""
+def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str, order: LineOrder) -> None:
+    """Plot the mean `y` against `x`, with a line for each value of `by`."""
     for index, (name, label) in enumerate(zip(order, distinct(order), strict=True)):
         if len(means := table[table[by] == name].groupby(x)[y].mean()):
             marker = "o" if len(means) < 8 else None
@@ -190,7 +203,7 @@ def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str, order: Sequ
                 marker=marker,
                 markersize=3,
                 zorder=1.9 - index / 100,
-                **line_style(index),
+                **(order[name] if isinstance(order, Mapping) else line_style(index)),
             )
 
 

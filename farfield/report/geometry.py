@@ -9,14 +9,16 @@ from farfield._utils.names import TRAIN, VARIANTS
 from farfield.query import Results
 from farfield.report.detection import mean_fpr
 from farfield.report.drawing import (
+    LineOrder,
     NotebookFigure,
     curves,
+    has_classes,
     model_points,
     nonempty,
     panels,
     plain,
     report_figure,
-    set_order,
+    set_styles,
     with_legend,
 )
 
@@ -24,7 +26,7 @@ _BY_DIRECTION = "an OOD set, and rows that `whiten_first` has not whitened"
 
 
 def _faceted(
-    table: pd.DataFrame, facet: str, x: str, y: str, by: str, order: list[str], labels: tuple[str, str]
+    table: pd.DataFrame, facet: str, x: str, y: str, by: str, order: LineOrder, labels: tuple[str, str]
 ) -> Figure:
     """Plot `y` against `x`, with a panel for each value of `facet` and a line for each value of `by`."""
     titles = table[facet].unique()
@@ -32,6 +34,13 @@ def _faceted(
     for axes, title in zip(grid, titles, strict=True):
         curves(axes, table[table[facet] == title], x, y, by, order)
     return with_legend(figure)
+
+
+def _distinct_panels(results: Results, table: pd.DataFrame) -> pd.DataFrame:
+    """Leave out what one class makes trivial: Sw is then C, Sb is 0, and `mmd` is `md`."""
+    if has_classes(results):
+        return table
+    return table[table["matrix"] == "C"] if "matrix" in table else table[table["detector"] == "md"]
 
 
 def _scaled(figure: Figure, **scales: str) -> Figure:
@@ -45,7 +54,7 @@ def _scaled(figure: Figure, **scales: str) -> Figure:
     return figure
 
 
-@report_figure("LID times slope", "geometry", compares_models=True)
+@report_figure("LID times slope", "geometry", compares="models")
 def lid_slope(results: Results) -> Figure:
     """Plot each backbone's mean FPR against its `lid_slope`.
 
@@ -117,7 +126,7 @@ def spectra(results: Results) -> Figure:
     The eigenvalues on train of the total (C), within-class (Sw) and between-class (Sb) scatter. A steep Sw
     means that each class varies along few directions.
     """
-    table = nonempty(results.spectra(), "a finished model")
+    table = nonempty(_distinct_panels(results, results.spectra()), "a finished model")
     return _scaled(
         _faceted(
             table[table["dataset"] == TRAIN],
@@ -132,7 +141,7 @@ def spectra(results: Results) -> Figure:
     )
 
 
-@report_figure("Ratios", "geometry")
+@report_figure("Ratios", "geometry", compares="classes")
 def ratios(results: Results) -> Figure:
     """Plot the ratios of each model's spectra on train.
 
@@ -168,14 +177,14 @@ def shifts(results: Results, model: str | None = None) -> Figure:
         A model's name. The default is the recommended one.
     """
     model = model or results.recommendation().model
-    table = nonempty(results.shifts(model), "a finished model")
+    table = nonempty(_distinct_panels(results, results.shifts(model)), "a finished model")
     return _faceted(
         table,
         "matrix",
         "rank",
         "shift",
         "dataset",
-        set_order(results),
+        set_styles(results),
         (f"rank, for {plain(model)}", "relative shift from train"),
     )
 
@@ -195,7 +204,7 @@ def separation(results: Results, model: str | None = None) -> Figure:
         A model's name. The default is the recommended one.
     """
     model = model or results.recommendation().model
-    table = nonempty(results.separation(model), _BY_DIRECTION)
+    table = nonempty(_distinct_panels(results, results.separation(model)), _BY_DIRECTION)
     window = max(1, table["rank"].max() // 50)
     smoothed = table.groupby(["dataset", "detector"])["separation"].transform(
         lambda rows: rows.rolling(window, 1, True).mean()
@@ -207,7 +216,7 @@ def separation(results: Results, model: str | None = None) -> Figure:
         "rank",
         "separation",
         "dataset",
-        set_order(results),
+        set_styles(results),
         labels,
     )
 
@@ -228,7 +237,7 @@ def ablation(results: Results, model: str | None = None) -> Figure:
     """
     model = model or results.recommendation().model
     table, labels = (
-        nonempty(results.ablation(model), _BY_DIRECTION),
+        nonempty(_distinct_panels(results, results.ablation(model)), _BY_DIRECTION),
         (f"directions used, for {plain(model)}", f"mean {results.metric}"),
     )
     return _faceted(table, "detector", "directions", results.metric, "order", ["forward", "backward"], labels)

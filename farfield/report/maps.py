@@ -6,18 +6,17 @@ from matplotlib.figure import Figure
 from farfield._utils.names import TRAIN, VAL
 from farfield.query import Results
 from farfield.report.drawing import (
-    COLOURS,
     INK,
     NotebookFigure,
     distinct,
     plain,
     report_figure,
-    set_colour,
-    set_order,
+    set_styles,
     with_legend,
 )
 
 _MAX_NAMED_CLASSES = 20
+_MARKERS = {"-": "^", "--": "s", ":": "D", "-.": "v"}  # sets that share a colour differ in their dashes
 
 
 @report_figure("Map", "map")
@@ -41,9 +40,8 @@ def embedding_map(results: Results, model: str | None = None) -> Figure:
     names = list(points["dataset"].unique())
     for name, label in zip(names, distinct(names, 24), strict=True):
         own = points[points["dataset"] == name]
-        # Sets that share a colour differ in shape.
-        marker = "o" if name in (TRAIN, VAL) else "^sDv"[set_order(results).index(name) // len(COLOURS) % 4]
-        colour = set_colour(results, name)
+        colour, dashes = set_styles(results)[name].values()
+        marker = "o" if name in (TRAIN, VAL) else _MARKERS[dashes]
         axes.plot(own["x"], own["y"], marker, color=colour, label=label, markersize=3, markeredgewidth=0)
     centres = points[points["dataset"] == TRAIN].groupby("label")[["x", "y"]].median()
     if 1 < len(centres) <= _MAX_NAMED_CLASSES:

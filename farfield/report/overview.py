@@ -10,11 +10,12 @@ from farfield._utils.names import TRAIN, VAL
 from farfield.errors import NotComputedError
 from farfield.query import Results
 from farfield.query.audit import KINDS
-from farfield.query.findings import audited_model, stored_findings
+from farfield.query.findings import is_audited, stored_findings
 from farfield.query.pictures import Album
 from farfield.report.detection import ShownScores, rates_by_class, shown_scores
 from farfield.report.drawing import set_colour
 from farfield.report.rendering import Tile
+from farfield.steps.networks import Resolve
 
 _MAX_PICTURES = 8  # of each set, or each kind of finding
 _MAX_CLASSES = 10
@@ -47,10 +48,14 @@ class Mistakes:
     flagged: SetMistakes
     missed: list[SetMistakes]
     table: list[list[str]]
+    has_images: bool
+    """False for precomputed embeddings."""
 
     @property
-    def has_pictures(self) -> bool:
-        return any(tile.source for one_set in (self.flagged, *self.missed) for tile, _ in one_set.worst)
+    def lacks_pictures(self) -> bool:
+        """Check whether there are mistakes on images, none of which could be read."""
+        worst = [tile for one_set in (self.flagged, *self.missed) for tile, _ in one_set.worst]
+        return self.has_images and bool(worst) and not any(tile.source for tile in worst)
 
     @property
     def caught(self) -> float:
@@ -89,7 +94,8 @@ def mistakes(results: Results, *, pictures: bool) -> Mistakes | None:
         )
 
     missed = sorted((of_set(*item) for item in shown.ood_scores.items()), key=lambda one_set: -one_set.rate)
-    return Mistakes(shown, of_set(VAL, shown.id_scores), missed, _set_table(results, shown, missed))
+    table, has_images = _set_table(results, shown, missed), bool(results.view.entry(Resolve, shown.model))
+    return Mistakes(shown, of_set(VAL, shown.id_scores), missed, table, has_images)
 
 
 def _set_table(results: Results, shown: ShownScores, missed: list[SetMistakes]) -> list[list[str]]:
@@ -113,7 +119,8 @@ def data_problems(results: Results, *, pictures: bool) -> DataProblems | None:
     """Collect what an audit of the run's data found, or without one, what the run itself found."""
     view, recommended = results.view, results.recommendation().model
     try:
-        audited = audited_model(view, [recommended, *results.ranking()["model"]])
+        models = dict.fromkeys([recommended, *results.ranking()["model"]])
+        audited = next((model for model in models if is_audited(view, model)), None)
         findings = stored_findings(view, audited or recommended)
     except NotComputedError:  # a thinned run
         return None

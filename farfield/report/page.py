@@ -19,7 +19,7 @@ from farfield.query.recommendation import has_recommendation
 from farfield.query.results import output_destination
 from farfield.query.summary import cautions, safety_table, selector_table
 from farfield.report import detection, geometry, maps, safety  # noqa: F401 (importing them registers their figures)
-from farfield.report.drawing import FIGURES, rendered
+from farfield.report.drawing import FIGURES, has_classes, rendered
 from farfield.report.overview import data_problems, mistakes
 from farfield.report.rendering import svg_url, write_page
 from farfield.writing.kinds import FIGURE, PAGE
@@ -67,10 +67,11 @@ def write_report(
     page = output_destination(results, file, PAGE)
     figure_files = {}
     drawn, ranking = {}, results.ranking()
+    has_several = {None: True, "models": len(ranking) > 1, "classes": has_classes(results)}
     with tracking("report", len(FIGURES), "figures") as advance:
         for name, entry in FIGURES.items():
             advance(1)
-            is_on_page = entry.section is not None and (len(ranking) > 1 or not entry.compares_models)
+            is_on_page = entry.section is not None and has_several[entry.compares]
             if not (is_on_page or figures):
                 continue
             try:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from farfield.evaluation import ood_metrics
-from support import Study, cli, clustered_rows
+from support import Study, cli, clustered_rows, embedding_study
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +56,14 @@ def test_the_interval_is_paired(study):
     own = results.intervals().query("detector == 'md' and beta == 0 and dataset == 'a'")
     assert own["auroc_low"].max() < own["auroc_high"].min() and table.loc["md", "a", "auroc"]["beyond_noise"]
     assert set(table.index.unique("detector")) == {"md", "rmd", "mmd", "knn"}
+
+
+def test_sets_of_different_sizes_are_not_called_paired(tmp_path):
+    study = embedding_study(tmp_path, models=2)
+    np.savez(tmp_path / "m1-near.npz", embedding=np.load(tmp_path / "m1-near.npz")["embedding"][:9])
+    study.run()
+    paired = study.results().compare_models("m0", "m1").groupby("dataset")["paired"].mean()
+    assert paired.to_dict() == {"all sets": 0, "far": 1, "near": 0}
 
 
 def test_the_command_gives_the_means_as_text_and_everything_to_programs(study):

@@ -11,7 +11,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from farfield import report
 from farfield.query import Results
-from farfield.report.drawing import FIGURES, ReportSection
+from farfield.report.drawing import FIGURES, ReportSection, set_styles
 from support import ROOT, embedding_study, image_study
 
 MD = "detector == 'md'"
@@ -141,6 +141,15 @@ def test_a_set_has_one_colour_in_every_figure(results):
         colours[name] |= {to_hex(own.get_facecolor()), to_hex(bar.get_facecolor())}
     of_sets = [colours[name] for name in results.datasets]
     assert [len(own) for own in of_sets] == [1] * 4 and len(set.union(*of_sets)) == 4
+
+
+def test_no_set_of_many_has_the_colour_of_val_or_the_style_of_another(arrays):
+    (model,) = arrays.fields["models"]
+    model["embeddings"]["ood"] = {f"set{number}": "m0-far.npz" for number in range(10)}
+    arrays.edit(models=[model]).run()
+    styles = set_styles(arrays.results())
+    assert len({tuple(style.values()) for style in styles.values()}) == 12
+    assert [name for name, style in styles.items() if style["color"] == styles["val"]["color"]] == ["val"]
 
 
 def test_accuracy_against_fpr(results):

@@ -1,11 +1,22 @@
 import shutil
 
+import numpy as np
 import pytest
 
 import farfield
 from farfield import report
 from farfield.query.audit import KINDS
-from support import TINY, cli, image_study, messy_images, review, write_embeddings, write_images
+from support import (
+    TINY,
+    cli,
+    clustered_rows,
+    image_study,
+    junk_rows,
+    messy_images,
+    review,
+    write_embeddings,
+    write_images,
+)
 
 NAMES = ["<b>x</b>", r"$\bad$ & co", "_hidden"]
 
@@ -98,6 +109,39 @@ def test_it_gives_the_audits_counts_once_there_are_any(tmp_path, open_page, revi
         ]
         for kind, title in KINDS.items()
     }
+
+
+def test_an_audit_from_before_a_review_is_not_shown(tmp_path):
+    study = messy_images(tmp_path)
+    farfield.audit(study.file, workers=1, quiet=True)
+    review(study, "data/train/cat/junk.png,in").run()
+    report.write_report(study.results(), tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert "not checked yet" in page and "near duplicates" not in page
+
+
+def test_a_detector_that_learns_nothing_from_train_is_deployed_despite_strays(tmp_path):
+    (train, labels), (val, val_labels), (near, _) = (clustered_rows(200, seed) for seed in range(3))
+    sets = {
+        "train": (np.r_[train, junk_rows(4)], np.r_[labels, [0] * 4], 9 * np.eye(3)[np.r_[labels, [0] * 4]]),
+        "val": (val, val_labels, 9 * np.eye(3)[val_labels] + val[:, :3] / 9),
+        "ood": {"near": {"embedding": near, "logits": near[:, :3] / 9}},  # only their logits differ
+    }
+    study = {"store": tmp_path / "store", "betas": [0, 1], "models": [{"name": "m", "embeddings": sets}]}
+    farfield.run(study, engine="local", workers=1, quiet=True)
+    results = farfield.open_store(study)
+    report.write_report(results, tmp_path / "r.html")
+    assert "md_trimmed" in set(results.metrics()["detector"]) and "stray" not in str(results.recommendation())
+    page = (tmp_path / "r.html").read_text()
+    assert f'"choice">{results.recommendation().choice}<' in page and "It catches 100%" in page
+
+
+def test_one_class_gives_no_panel_twice(images, tmp_path):
+    images.edit(train="data/train/cat", val="data/val/cat").run()
+    results = images.results()
+    report.write_report(results, tmp_path / "r.html")
+    assert 'id="ratios"' not in (tmp_path / "r.html").read_text()
+    assert [len(draw(results).axes) for draw in (report.spectra, report.ablation)] == [1, 1]
 
 
 def test_a_thinned_run_still_has_its_tables(arrays, tmp_path):
