@@ -170,7 +170,7 @@ def _print_batches(result: "Monitoring") -> None:
         if batch.new or number >= first
     ]
     if shown:
-        print_rows([(*header, ""), *shown])
+        print_rows([(*header, "in this call"), *shown])
         say()
     if hidden := len(rows) - len(shown):
         say(f"--json and -o also have {count_batches(hidden)} from before.")

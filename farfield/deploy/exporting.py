@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from safetensors import SafetensorError
 
 from farfield._utils.names import FUSED, TRAIN, VAL
@@ -18,12 +19,15 @@ from farfield.deploy.contents import detector_contents
 from farfield.deploy.detector import Detector
 from farfield.deploy.folder import ONNX, Card, checksum_of, for_card, remember_paths, write_folder
 from farfield.deploy.reference import reference_arrays
+from farfield.detectors.recommendation import Candidate
 from farfield.errors import InputError, abbreviate
+from farfield.evaluation.ood import accepting_threshold
 from farfield.evaluation.threshold import Threshold, TooFewSamplesError
 from farfield.features.backbone import Backbone
 from farfield.features.networks.sources import FactorySource
 from farfield.features.probes import measure_probes
 from farfield.query import Results, open_store
+from farfield.query.detection import detector_scores
 from farfield.query.networks import backbone_of
 from farfield.query.recommendation import has_recommendation
 from farfield.query.results import output_destination
@@ -37,6 +41,7 @@ from farfield.study.ownership import is_file_of, recorded_owner
 from farfield.writing import writing
 from farfield.writing.kinds import EXPORT
 
+_NOTABLE_LOSS = 0.1  # of the share of OOD images that are caught
 _ONNX_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 
 log = logging.getLogger(__name__)
@@ -109,6 +114,7 @@ def export(
             )
 
     fields, arrays = detector_contents(results.view, chosen)
+    _log_detection_rate(results, chosen, threshold, is_default=accept == 0.95 and confidence is None)
     is_fused = fields["kind"] == FUSED
     with writing(destination) as (staged,), _as_os_errors():
         staged.mkdir()
@@ -147,6 +153,30 @@ def export(
             converted.backbone = local  # the card's paths start at the final folder
             write_onnx(converted, staged / ONNX, results.definition)
     return Detector(destination.target, trust_code=True)  # the code is the caller's own study's
+
+
+def _log_detection_rate(
+    results: Results, chosen: Candidate, threshold: Threshold, *, is_default: bool
+) -> None:
+    """Say what the export catches of the OOD sets, and warn if that is far less than the tables say."""
+    metrics = results.metrics()
+    if not len(sets := metrics.loc[metrics["model"] == chosen.model, "dataset"].unique()):
+        return
+    val, *outliers = (
+        detector_scores(results.view, chosen.model, name, chosen.detector, chosen.beta or 0)
+        for name in (VAL, *sets)
+    )
+    caught, in_tables = (
+        np.mean([np.mean(scores < limit) for scores in outliers])
+        for limit in (threshold.value, accepting_threshold(val))
+    )
+    log.info("At its threshold it catches %.0f%% of the OOD images, as a mean over the sets.", 100 * caught)
+    if is_default and caught < in_tables - _NOTABLE_LOSS:
+        log.warning(
+            "That is less than the %.0f%% in the tables, since a few low scores among its %s calibration "
+            "images set the threshold. Look for junk or wrong labels in the report, or add images to val.",
+            *(100 * in_tables, f"{len(threshold.scores):,}"),
+        )
 
 
 def _refuse_another_studys_run(results: Results) -> None:

@@ -20,7 +20,7 @@ ADVICE: Mapping[Cause, str] = {
     "unreadable": "Open one of the files. They may be cut short, or in a format such as raw.",
     "gross": "Look at the images now. The lens may be covered, or the source may have changed.",
     "group": "Look at the group, and mark it on the explanation's page: in if it belongs here, out if not.",
-    "shift": "Check the focus, the lens, the light and the camera's settings.",
+    "shift": "Check the lens and the light if the images look different. Otherwise they show something new.",
     "tail": "Look at the lowest scores. Remove their source, or add those that belong here to train.",
 }
 """What to do about each cause, with the most basic one first."""

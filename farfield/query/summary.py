@@ -29,6 +29,7 @@ _SELECTOR_LEGEND = (
     "The oracle sees the target set, so it is an optimistic bound and not a method.",
 )
 
+_MIN_VAL_ROWS = 150
 _MAX_HEAD_DEFICIT = 0.15  # a head this much less accurate than the nearest class probably has other classes
 
 
@@ -190,6 +191,7 @@ def cautions(results: Results) -> list[str]:
         _omissions,
         _unequal_sets,
         _weak_estimates,
+        _small_val,
         _close_calls,
         _better_plugins,
         _large_k,
@@ -203,8 +205,9 @@ def _omissions(results: Results) -> Iterator[str]:
     """Warn of unfinished models, skipped images and a skipped regression."""
     if missing := list(results.unfinished()["model"].dropna().unique()):
         yield f"{SERIOUS}Not finished, so some or all of their results are missing: {abbreviate(missing)}."
-    for dataset, count in results.skipped()["dataset"].value_counts().items():
-        yield f"{pluralise(count, 'undecodable image')} in {dataset} left out. See the table `skipped`."
+    for dataset, paths in results.skipped().groupby("dataset", sort=False)["path"]:
+        count, names = pluralise(len(paths), "undecodable image"), abbreviate(list(paths))
+        yield f"{count} in {dataset} left out: {names}. `farfield results --table skipped` says why."
     selection = results.view.find(Selection)
     if selection and selection.no_regression and results.view.summary.datasets_with_role("ood"):
         yield f"{MINOR}The regression was skipped: {selection.no_regression}."
@@ -230,6 +233,17 @@ def _weak_estimates(results: Results) -> Iterator[str]:
                 f"{SERIOUS}The head of {entry.model} gets {val.accuracy:.0%} of val right, and the nearest "
                 f"class {by_nearest:.0%}. Check that its classes are the study's."
             )
+
+
+def _small_val(results: Results) -> Iterator[str]:
+    """Warn if so few images of val set each threshold that the FPRs are mostly chance."""
+    models = results.metrics()["model"].unique()
+    rows = min((results.view.index(model, VAL).rows for model in models), default=_MIN_VAL_ROWS)
+    if rows < _MIN_VAL_ROWS:
+        yield (
+            f"val has only {pluralise(rows, 'row')}, so its few lowest scores set each threshold, and one "
+            "odd image can move an FPR a long way. Compare by AUROC too, or add images to val."
+        )
 
 
 def _unequal_sets(results: Results) -> Iterator[str]:

@@ -35,14 +35,14 @@ def embedding_map(results: Results, model: str | None = None) -> Figure:
     """
     model = model or results.recommendation().model
     points = results.projection(model)
-    figure = NotebookFigure((5.4, 4.4), layout="constrained")
+    figure = NotebookFigure((4.6, 4.0), layout="constrained")
     axes = figure.subplots()
     names = list(points["dataset"].unique())
     for name, label in zip(names, distinct(names, 24), strict=True):
         own = points[points["dataset"] == name]
         colour, dashes = set_styles(results)[name].values()
         marker = "o" if name in (TRAIN, VAL) else _MARKERS[dashes]
-        axes.plot(own["x"], own["y"], marker, color=colour, label=label, markersize=3, markeredgewidth=0)
+        axes.plot(own["x"], own["y"], marker, color=colour, label=label, markersize=2.6, markeredgewidth=0)
     centres = points[points["dataset"] == TRAIN].groupby("label")[["x", "y"]].median()
     if 1 < len(centres) <= _MAX_NAMED_CLASSES:
         outline = [patheffects.withStroke(linewidth=2.5, foreground="white")]

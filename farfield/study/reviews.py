@@ -87,7 +87,8 @@ def apply_reviews(samples: Sequence[Reviewed], sets: Mapping[str, AnySet]) -> Re
     for name, item in sets.items():
         if name not in id_sets:
             changed[name] = outcome.without_taught(name, item)
-    counts.update({"confirmed": int(is_member.sum()), "joined train": len(joined)})
+    confirmed = max(0, int(is_member.sum()) - counts["relabelled"])
+    counts.update({"confirmed": confirmed, "joined train": len(joined)})
     new_classes = sorted(
         outcome.joined_classes.union(changed[TRAIN].labels.names) - {*sets[TRAIN].labels.names}
     )

@@ -7,9 +7,20 @@ import torch
 from PIL import Image
 
 import farfield
+from farfield.detectors.recommendation import halves
 from farfield.detectors.registry import RIVALS
 from farfield.errors import InputError
-from support import Study, cli, flip_bit, image_study, python, save_checkpoint, write_images
+from support import (
+    Study,
+    cli,
+    clustered_rows,
+    flip_bit,
+    image_study,
+    junk_rows,
+    python,
+    save_checkpoint,
+    write_images,
+)
 
 
 @pytest.fixture(scope="module")
@@ -166,6 +177,27 @@ def test_precomputed_embeddings_with_whitening_or_logits(compared, arrays, tmp_p
     )
     found = [verdict.score for verdict in detector.score_embeddings(given["embedding"], given["logits"])]
     np.testing.assert_allclose(found, compared.results().scores("m1", "far", "energy"), atol=1e-4)
+
+
+def test_it_says_what_it_catches_and_warns_of_a_threshold_that_one_odd_image_has_set(tmp_path):
+    val, labels = clustered_rows(60, 1)
+    val[halves(60)[1][0]] = junk_rows(1)  # the lowest of the 30 that calibrate
+    outliers = clustered_rows(100, 2, spread=2)[0]
+    for name, (rows, y) in {
+        "train": clustered_rows(300),
+        "val": (val, labels),
+        "odd": (outliers, [0] * 100),
+    }.items():
+        np.savez(tmp_path / f"{name}.npz", embedding=rows, label=y)
+    sets = {"train": "train.npz", "val": "val.npz", "ood": {"odd": "odd.npz"}}
+    study = Study(tmp_path / "study.yaml").edit(models=[{"name": "m", "embeddings": sets}], betas=[0, 1])
+    study.run()
+    status, _, err = cli("export", study.file, "-o", tmp_path / "detector")
+    caught = sum(
+        verdict.is_ood for verdict in farfield.load_detector(tmp_path / "detector").score_embeddings(outliers)
+    )
+    assert status == 0 and f"catches {caught}% of the OOD" in err and "among its 30 calibration images" in err
+    assert "val has only 60 rows" in cli("results", study.file)[1]
 
 
 def test_the_neighbours_of_an_image(study):

@@ -19,7 +19,7 @@ def test_plan_describes_a_model_from_its_record_and_its_notes_stay_with_the_run(
     torch.save({"state_dict": raw, "state_dict_ema": averaged}, images.folder / "best.pt")
     chosen = OWN | {"name": "ema", "weights": "state_dict_ema", "head_classes": list(CLASSES)}
     images.edit(models=[OWN, chosen, OWN | {"name": "inner", "layer": "layer2", "weights": "state_dict"}])
-    assert "width          known after `resolve`" in cli("plan", images.file)[1]
+    assert "width          known after the first run" in cli("plan", images.file)[1]
 
     ema_note, head_note = [note for note in images.run()["notes"] if note.startswith("own: ")]
     assert "`weights: state_dict_ema`" in ema_note and '`head_classes: ["cat", "dog", "owl"]`' in head_note

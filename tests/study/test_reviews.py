@@ -94,7 +94,7 @@ def test_each_verdict_does_what_the_table_says(images):
         ["data/odd/fern/6001.png", "data/train/cat/0001.png", "data/val/cat/5001.png", "new/x/7001.png"],
     )
     assert images.scan().notes == (
-        "Minor: The reviews have 12 verdicts: 1 relabelled, 2 left train, 2 left val, 2 confirmed, "
+        "Minor: The reviews have 12 verdicts: 1 relabelled, 2 left train, 2 left val, 1 confirmed, "
         "2 joined train, 4 known outliers. New classes: fern.",
     )
     assert str(images.folder / "reviews.csv") in input_paths(images.scan().study)

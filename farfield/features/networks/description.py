@@ -11,7 +11,7 @@ from farfield.errors import abbreviate, pluralise
 from farfield.features.networks.options import Feature
 from farfield.features.networks.sources import FactorySource, Source, TrainedSource
 
-UNRESOLVED = "known after `resolve`"
+UNRESOLVED = "known after the first run"
 _PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 
 _MAX_CLASSES_LISTED = 12
