@@ -114,7 +114,6 @@ def export(
             )
 
     fields, arrays = detector_contents(results.view, chosen)
-    _log_detection_rate(results, chosen, threshold, is_default=accept == 0.95 and confidence is None)
     is_fused = fields["kind"] == FUSED
     with writing(destination) as (staged,), _as_os_errors():
         staged.mkdir()
@@ -152,6 +151,7 @@ def export(
             converted = Detector(staged, device="cpu", trust_code=True)
             converted.backbone = local  # the card's paths start at the final folder
             write_onnx(converted, staged / ONNX, results.definition)
+    _log_detection_rate(results, chosen, threshold, is_default=accept == 0.95 and confidence is None)
     return Detector(destination.target, trust_code=True)  # the code is the caller's own study's
 
 
@@ -160,7 +160,8 @@ def _log_detection_rate(
 ) -> None:
     """Say what the export catches of the OOD sets, and warn if that is far less than the tables say."""
     metrics = results.metrics()
-    if not len(sets := metrics.loc[metrics["model"] == chosen.model, "dataset"].unique()):
+    is_own = (metrics["model"] == chosen.model) & (metrics["detector"] == chosen.detector)
+    if not len(sets := metrics.loc[is_own, "dataset"].unique()):
         return
     val, *outliers = (
         detector_scores(results.view, chosen.model, name, chosen.detector, chosen.beta or 0)

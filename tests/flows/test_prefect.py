@@ -36,9 +36,10 @@ def watch():
         time.sleep(0.3)
 threading.Thread(target=watch, daemon=True).start()
 
-rows = np.random.default_rng(0).normal(size=(150, 4))
+labels = np.arange(150) % 2
+rows = np.random.default_rng(0).normal(size=(150, 16)) + 6 * np.eye(16)[labels]
 far = {"embedding": 9 * rows[120:], "group": "far"}
-sets = {"train": (rows[:90], np.arange(90) % 2), "val": rows[90:120], "ood": {"far": far}}
+sets = {"train": (rows[:90], labels[:90]), "val": rows[90:120], "ood": {"far": far}}
 study = {"store": "store", "betas": [0, 1], "models": [{"name": "mine", "embeddings": sets}]}
 first, second = farfield.run(study), farfield.run(study)
 metrics = len(farfield.open_store(study).metrics().dropna(subset="beta"))
@@ -62,9 +63,8 @@ def test_an_unconfigured_script_runs_on_loopback_past_a_proxy_and_leaves_nothing
     assert (done.returncode, asked) == (0, []), done.stderr
     computed, *rest = json.loads(done.stdout)
     assert computed > 10 and rest == [[], 6, ["127.0.0.1"], 0]
-    assert not any(
-        word in done.stderr for word in ("Flow run", "Task run", "distributed", "Traceback", "Warning")
-    )
+    for word in ("Flow run", "Task run", "distributed", "Traceback", "Warning"):
+        assert word not in done.stderr
 
 
 FLAKY = """
