@@ -33,7 +33,8 @@ class Pin:
 
     @property
     def path(self) -> str:
-        return f"{_folder(self.data, self.model)}/{digest_json(sorted(self.keys))}.json"
+        version = [*sorted(self.keys), self.selection] if self.selection else sorted(self.keys)
+        return f"{_folder(self.data, self.model)}/{digest_json(version)}.json"
 
 
 def _folder(data: str, model: str) -> str:

@@ -4,6 +4,7 @@ import gc
 import json
 import pickle
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ from farfield.storage.upkeep.gc import collect
 from farfield.storage.upkeep.inventory import stored_keys
 from farfield.storage.upkeep.verify import verify
 from farfield.storage.zarrs import Layout, encode_group
-from support import TINY, draw
+from support import TINY, draw, image_study, write_images
 
 
 class Photos:
@@ -104,6 +105,35 @@ def test_selections_of_one_folder_are_not_its_versions(photos):
     assert photos.stored_rows() == [9, 10, 11, 12]
     forget(photos.request)
     assert not list_pins(photos.store)
+
+
+def test_a_selection_that_was_once_the_whole_folder_outlasts_the_folders_changes(photos):
+    def embed(**options):
+        data = {"path": str(photos.folder), **options}
+        cache_features(EmbedRequest.parse(data, TINY, photos.store.location), Compute(workers=1))
+
+    write_images(photos.folder, 2, 0, ["cat", "dog"])
+    embed(), embed(classes=["cat", "dog"])
+    for seed in (100, 200):
+        write_images(photos.folder, 1, seed, ["elk"])
+        embed()
+    assert photos.stored_rows() == [4, 5, 6]
+
+
+def test_thinning_leaves_a_readers_copy_until_the_next_change(tmp_path):
+    study = image_study(tmp_path).edit(keep_runs=1)
+    train = study.folder / "data/train"
+    study.run()
+    lazy = farfield.embed(train, TINY, study.store.location)
+    elsewhere, copy = pickle.loads(pickle.dumps(lazy)), Path(lazy.attrs["zarr"])
+    del lazy
+    gc.collect()
+    for seed in (100, 200):
+        assert np.isfinite(elsewhere.embedding.values).all()
+        write_images(train, 1, seed)
+        farfield.embed(train, TINY, study.store.location)
+        study.run()
+    assert not copy.exists()
 
 
 def test_a_reader_in_another_process_is_told_that_its_copy_has_gone(photos):

@@ -32,6 +32,7 @@ from farfield.storage.store import Artifact, Store
 from farfield.storage.upkeep.gc import last_good_runs, remove_artifacts
 from farfield.storage.upkeep.inventory import measure
 from farfield.storage.upkeep.spares import save_unique_rows
+from farfield.storage.upkeep.versions import maybe_in_use
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -95,7 +96,7 @@ def _entries(store: Store, runs: Sequence[PublishedRun]) -> dict[str, Entry]:
 def _remove_unneeded(store: Store, thinned: Sequence[PublishedRun], lock: Lease) -> None:
     """Delete the thinned runs' artifacts that no whole run or pin needs. Networks and unique rows stay."""
     needed = _entries(store, [run for run in list_runs(store) if not run.thinned])
-    pinned = {key for pin in list_pins(store) for key in pin.keys}
+    pinned = {key for pin in list_pins(store) for key in pin.keys} | maybe_in_use(store)
     unneeded = {
         key: entry
         for key, entry in _entries(store, thinned).items()

@@ -31,6 +31,11 @@ def pinned_versions(store: Store, pin: Pin) -> list[Pin]:
     return [other for other in list_pins(store, pin.data, pin.model) if other.selection == pin.selection]
 
 
+def maybe_in_use(store: Store) -> set[str]:
+    """Return the keys of the embeddings that a lazy Dataset may be reading, in this process or another."""
+    return {*BEING_READ.values(), *(key for pin in list_pins(store) for key in pin.replaced)}
+
+
 def supersede(store: Store, pin: Pin, extractor: str) -> None:
     """Unpin the earlier versions of a pin's set, and pin the rows that only they hold as spare rows.
 
@@ -86,8 +91,7 @@ def _unpin_earlier(store: Store, pin: Pin, extractor: str, lock: Lease) -> None:
 
 
 def _remove_copies(store: Store, extractors: Collection[str], lock: Lease) -> None:
-    keep = {*BEING_READ.values(), *(key for pin in list_pins(store) for key in pin.replaced)}
-    needed = needed_keys(store, list_runs(store))
+    keep, needed = maybe_in_use(store), needed_keys(store, list_runs(store))
     for extractor in extractors:
         embeddings = _finished(store, extractor)
         unused = [blocks for blocks in embeddings if blocks.key not in needed and blocks.key not in keep]
