@@ -1,6 +1,7 @@
 """Each recipe's augmented batches. An epoch's batches depend only on the seed, the epoch and the rank."""
 
 import copy
+import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
 from farfield._utils.arrays import Array, spans
+from farfield.errors import InputError
 
 _MAX_CACHED_BYTES = 2 << 30
 _DECODE_CHUNK = 4096
@@ -58,7 +60,7 @@ def epoch_rows(count: int, batch_size: int, seed: int, epoch: int) -> Array:
     return order[: count - count % batch_size].reshape(-1, batch_size)
 
 
-class Augmented(Dataset[Tensor]):
+class Augmented(Dataset[Tensor | InputError]):
     """Augmented batches. An item is a whole batch with its own seed, so workers cannot change what it holds.
 
     Under the `cifar` recipe, a set of up to 2 GiB of pixels is decoded once and kept on `device`, where it is
@@ -76,7 +78,7 @@ class Augmented(Dataset[Tensor]):
     ) -> None:
         self._open = open_images
         self._cached: Tensor | None = None
-        self._loader: DataLoader[Tensor] | None = None
+        self._loader: DataLoader[Tensor | InputError] | None = None
         self._items: list[tuple[Array, tuple[int, ...]]] = []
         self._randaugment = None
         self._mean, self._std = (torch.tensor(preprocessing[name]).view(3, 1, 1) for name in ("mean", "std"))
@@ -94,9 +96,15 @@ class Augmented(Dataset[Tensor]):
                 self._cached[span] = self._pixels(np.r_[span]).to(device)
             self._mean, self._std = self._mean.to(device), self._std.to(device)
 
-    def __getitem__(self, index: Any) -> Tensor:
-        """Build the augmented batch (n, C, H, W) for `index`, a pair of row numbers and seed entropy."""
-        rows, entropy = index
+    def __getitem__(self, index: Any) -> Tensor | InputError:
+        """Build a batch on a worker. It returns an error, which the loader would bury in a traceback."""
+        try:
+            return self._batch(*index)
+        except InputError as error:
+            return error
+
+    def _batch(self, rows: Array, entropy: tuple[int, ...]) -> Tensor:
+        """Build the augmented batch (n, C, H, W) of these rows, seeded by `entropy`."""
         if self._randaugment:
             seed_everything(*entropy)
             return torch.stack([self._randaugment(image) for image in self._open(rows)])
@@ -117,7 +125,7 @@ class Augmented(Dataset[Tensor]):
             lines = torch.tensor(rows).to(cached.device)
             return (self._augment(cached[line], crop) for line, crop in zip(lines, crops, strict=True))
         if not workers:
-            return map(self.__getitem__, items)
+            return itertools.starmap(self._batch, items)
         self._items[:] = items
         if self._loader is None:
             # A forked worker would hang on S3, since obstore's threads do not survive a fork. A spawned one
@@ -131,7 +139,13 @@ class Augmented(Dataset[Tensor]):
                 multiprocessing_context="spawn",
                 persistent_workers=True,
             )
-        return iter(self._loader)
+        return map(_unless_error, self._loader)
+
+
+def _unless_error(batch: Tensor | InputError) -> Tensor:
+    if isinstance(batch, InputError):
+        raise batch
+    return batch
 
 
 def _draw_crops(count: int, entropy: Sequence[int]) -> Tensor:

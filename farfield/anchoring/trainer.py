@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from farfield._utils.arrays import Array
+from farfield._utils.children import usable_cores
 from farfield._utils.progress import Advance
 from farfield.anchoring.anchored import Anchored, draw_partners, send
 from farfield.anchoring.architectures import NetworkCard, dump_trained, plain_tensors
@@ -109,8 +110,8 @@ class Trainer:
     def run_epoch(self, advance: Advance = lambda _: None) -> None:
         """Train for one epoch, and append its record to `curve`. `advance(1)` is called after each step.
 
-        The labels and random numbers of all steps go to the device first. A step then waits for nothing, and
-        copies nothing from the host but images that the device does not hold.
+        The labels and random numbers of all steps go to the device first. A step then copies nothing from the
+        host but images that the device does not hold, and waits only for the loss scaling of float16.
         """
         epoch, seed, began = len(self.curve), self._settings["seed"], time.monotonic()
         rows = epoch_rows(len(self._targets), self._settings["batch_size"], seed, epoch)
@@ -119,7 +120,7 @@ class Trainer:
         if per_rank < 2:
             raise InputError(f"A batch of {rows.shape[1]} images is too small for {self._ranks} processes.")
         rows = rows[:, self._rank * per_rank : (self._rank + 1) * per_rank]
-        workers = min(8, torch.get_num_threads()) if self._device.type == "cuda" else 0
+        workers = min(8, usable_cores()) if self._device.type == "cuda" else 0
         totals = torch.zeros(2, device=self._device)
         labels = self._targets[rows.ravel()].view(rows.shape).to(self._device)
         first = epoch * len(rows)

@@ -144,9 +144,8 @@ def _measure_name(metric: str, dataset: str, info: DatasetInfo) -> str:
         return "energy AUROC"
     if metric == "smooth_ece":
         return f"smooth ECE, {VAL if dataset == VAL else 'shifted'}"
-    origin = " (farfield's corruptions)" if info.derived else ""
     severity = f", severity {info.severity}" if info.severity else ""
-    return f"accuracy, {info.family or VAL}{origin}{severity}"
+    return f"accuracy, {info.family_title or VAL}{severity}"
 
 
 def _measures(view: View, table: pd.DataFrame, metrics: pd.DataFrame) -> Iterator[tuple[str, str, float]]:

@@ -35,16 +35,14 @@ def accuracy_by_severity(results: Results) -> Figure:
     """
     table, order = _by_configuration(results, results.accuracy())
     infos = pd.DataFrame(
-        [{"dataset": name, **vars(info)} for name, info in results.view.summary.datasets.items()]
+        {"dataset": name, "family": info.family_title, "severity": info.severity}
+        for name, info in results.view.summary.datasets.items()
     )
     table = table.merge(infos)
     families = nonempty(table.dropna(subset="severity"), "shifted sets with severities").groupby(
         "family", sort=False
     )
-    titles = [
-        f"{name} (farfield's own corruptions)" if rows["derived"].any() else str(name)
-        for name, rows in families
-    ]
+    titles = [str(name) for name, _ in families]
     figure, grid = panels(titles, "severity", "accuracy", share_y=True, columns=2)
     for axes, (_, rows) in zip(grid, families, strict=True):
         curves(

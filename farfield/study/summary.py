@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
 from farfield._utils.hashing import Json, JsonObject
-from farfield._utils.names import TRIMMED, beta_name
+from farfield._utils.names import CIFAR_STRENGTHS, TRIMMED, beta_name
 from farfield.errors import pluralise
 from farfield.features.data.listing import ReadReport
 
@@ -74,6 +74,15 @@ class DatasetInfo:
     derived: bool | None = None
     """Whether farfield made the corruption itself."""
     pixel_range: Sequence[float] | None = None
+
+    @property
+    def family_title(self) -> str | None:
+        """Name the family, and for derived corruptions say whose strengths they have."""
+        if not self.derived:
+            return self.family
+        is_published = (self.corruption or "").startswith(CIFAR_STRENGTHS)
+        origin = "strengths of CIFAR-10-C" if is_published else "farfield's corruptions"
+        return f"{self.family} ({origin})"
 
     def to_json(self) -> dict[str, Json]:
         fields = {name: value for name, value in vars(self).items() if value is not None}

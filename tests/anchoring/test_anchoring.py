@@ -227,6 +227,8 @@ def open_unless_forked(log, rows):
     assert "FARFIELD_USED_S3" not in vars(os), "a forked worker"
     with log.open("a") as file:
         file.write(f"{os.getpid()}\n")
+    if 8 in rows:
+        raise InputError("8.png is cut short.")
     return [draw(row, 0) for row in rows]
 
 
@@ -240,6 +242,19 @@ def test_loader_workers_are_not_forked_and_serve_every_epoch(tmp_path, monkeypat
     monkeypatch.setattr(os, "FARFIELD_USED_S3", True, raising=False)
     torch.testing.assert_close([list(data.batches(*epoch, workers=1)) for epoch in epochs], expected)
     assert len(set((tmp_path / "log").read_text().split())) == 2
+    with pytest.raises(InputError, match=r"^8\.png is cut short\.$"):
+        list(data.batches(np.array([[7, 8]]), (2,), workers=1))
+
+
+def test_the_trainer_masks_every_fifth_batch_and_anchors_on_other_images():
+    training, seen = trainer(), []
+    training._model.network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].split(3, 1)))
+    while not training.finished:
+        training.run_epoch()
+    assert len(seen) == 9 and [step for step, (shown, _) in enumerate(seen) if not shown.any()] == [4]
+    for shown, residuals in seen[:4] + seen[5:]:
+        gaps = torch.cdist(shown.flatten(1), (shown + residuals).flatten(1))
+        assert (gaps.amin(1) < 1e-3).all() and (gaps.diagonal() > 1).all()
 
 
 def test_divergence_stops_clearly():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from farfield import report
 from farfield._utils.names import CORRUPTIONS
 from farfield.errors import RunFailedError
 from farfield.features.data.cifar_corruptions import _trail, corrupt_as_cifar
@@ -72,3 +73,8 @@ def test_a_study_embeds_these_apart_from_its_own_and_refuses_other_sizes(images)
     assert images.run()["images_embedded"] == 3 * 12
     own, published = (images.results().features("tiny", f"{name}/fog/5") for name in ("own", "published"))
     assert not np.allclose(own.embedding, published.embedding)
+    titles = ["own (farfield's corruptions)", "published (strengths of CIFAR-10-C)"]
+    measures = set(images.results().safety_summary()["measure"])
+    assert {f"accuracy, {title}, severity 5" for title in titles} <= measures
+    figure = report.accuracy_by_severity(images.results())
+    assert [" ".join(axes.get_title().split()) for axes in figure.axes] == titles
