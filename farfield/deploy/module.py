@@ -1,6 +1,5 @@
 """An exported detector as a torch module."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -11,13 +10,14 @@ from farfield.detectors.fusion import Fusion
 from farfield.detectors.gaussians import Gaussians
 from farfield.detectors.outlier_probe import GAIN, ONSET, SHARPNESS, OutlierProbe
 from farfield.errors import InputError
-from farfield.features.extraction.devices import computing_in
+from farfield.features.extraction.devices import autocast_in, computing_in
 
 
 class DetectorModule(nn.Module):
     """Gives one score for each input. Those below `threshold` are out of distribution.
 
-    The network runs in the study's `precision`, whatever torch's flags and autocast say outside it.
+    The network runs in the study's `precision`, whatever torch's flags and autocast say outside it. Once it
+    is compiled or exported, the flags for TF32 do apply.
     """
 
     threshold: Tensor
@@ -49,8 +49,8 @@ class DetectorModule(nn.Module):
         layers = (inputs, *inner)
         if self.embedder:
             # A compiled graph can set no flag, and cannot take the lock that keeps other threads' hooks out.
-            compiling = torch.compiler.is_compiling()
-            with contextlib.nullcontext() if compiling else computing_in(self._precision, inputs.device):
+            context = autocast_in if torch.compiler.is_compiling() else computing_in
+            with context(self._precision, inputs.device):
                 layers = self.embedder(inputs)
         scores: Tensor = self.scorer(*layers)
         return scores

@@ -21,7 +21,7 @@ import farfield
 from farfield.deploy.detector import Detector, Verdict
 from farfield.deploy.journal import open_journal
 from farfield.features.extraction.extractor import Extractor
-from support import cli, draw, write_images
+from support import TINY, cli, draw, image_study, write_images
 
 COLUMNS = ["path", "score", "p_value", "is_ood", "nearest_class", "error"]
 READERS = {
@@ -225,3 +225,16 @@ def test_the_module_runs_its_network_in_the_studys_precision(exported):
     with torch.autocast("cpu"):
         torch.testing.assert_close(module(images), expected, atol=0, rtol=0)
     assert seen == [False] and torch.backends.cudnn.allow_tf32
+
+
+def test_the_module_of_a_bfloat16_study_keeps_its_precision_when_compiled_or_exported(tmp_path):
+    study = image_study(tmp_path, train=8, val=14).edit(models=[TINY | {"precision": "bfloat16"}])
+    study.run()
+    detector = farfield.export(study.file, tmp_path / "detector", detector="md", beta=1)
+    pictures = [draw(seed, 0) for seed in (900, 901)]
+    module, images = detector.module(), torch.stack([detector.transform(image) for image in pictures])
+    expected = module(images)
+    exact = module.scorer(*module.embedder(images))
+    assert not torch.allclose(expected, exact, rtol=1e-4)
+    torch.testing.assert_close(torch.compile(module, backend="eager")(images), expected)
+    torch.testing.assert_close(torch.export.export(module, (images,)).module()(images), expected)

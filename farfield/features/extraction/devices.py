@@ -76,10 +76,14 @@ def computing_in(precision: str, device: torch.device) -> Iterator[None]:
     By default cuDNN rounds float32 to TF32, and `set_float32_matmul_precision` does the like to matrix
     products, even on a CPU. Either moves embeddings by about 1e-3, so only `tf32` allows it.
     """
-    kind = "cpu" if device.type == "meta" else device.type  # which holds shapes alone, and has no autocast
-    autocast = torch.autocast(kind, _HALF_TYPES.get(precision), enabled=precision in _HALF_TYPES)
-    with TORCH_LOCK, autocast, _allowing_tf32(precision == "tf32"):
+    with TORCH_LOCK, autocast_in(precision, device), _allowing_tf32(precision == "tf32"):
         yield
+
+
+def autocast_in(precision: str, device: torch.device) -> torch.autocast:
+    """Make the autocast of a study's `precision`, which is off unless that is a 16-bit type."""
+    kind = "cpu" if device.type == "meta" else device.type  # which holds shapes alone, and has no autocast
+    return torch.autocast(kind, _HALF_TYPES.get(precision), enabled=precision in _HALF_TYPES)
 
 
 @contextlib.contextmanager
