@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 
 from farfield._utils.names import FUSED, TRAIN, VAL
 from farfield._utils.plugins import source_file
-from farfield.deploy.choosing import HALF_OF_VAL, Calibration, choose_and_calibrate, origin_of
+from farfield.deploy.choosing import HALF_OF_VAL, Calibration, choose_and_calibrate
 from farfield.deploy.contents import detector_contents
 from farfield.deploy.detector import Detector
 from farfield.deploy.folder import ONNX, Card, checksum_of, for_card, remember_paths, write_folder
@@ -29,7 +29,7 @@ from farfield.features.probes import measure_probes
 from farfield.query import Results, open_store
 from farfield.query.detection import detector_scores
 from farfield.query.networks import backbone_of
-from farfield.query.recommendation import has_recommendation
+from farfield.query.recommendation import deployed_choice, describe_choice, has_recommendation
 from farfield.query.results import output_destination
 from farfield.query.same_study import InputDigests
 from farfield.query.view import View
@@ -106,11 +106,11 @@ def export(
             *(100 * accept, 100 * threshold.accept),
         )
     if not (model or detector or onnx or beta is not None) and has_recommendation(results.view):
-        advised = results.recommendation()
-        is_trimmed = origin_of(results.view, chosen) != chosen  # as the recommendation itself says
-        if not is_trimmed and chosen != (advised.model, advised.detector, advised.beta):
+        advised = deployed_choice(results.view)
+        if chosen != advised:
             log.info(
-                "All of val recommends %s. This choice saw only half of it, and differs.", advised.choice
+                "All of val recommends %s. This choice saw only half of it, and differs.",
+                describe_choice(*advised),
             )
 
     fields, arrays = detector_contents(results.view, chosen)
@@ -123,6 +123,10 @@ def export(
                 local = _with_checked_probes(results, local)
             if weights or local.read_weights or not (local.source.pretrained or local.source.checkpoint):
                 local = pack_weights(local, staged)
+            if weights and isinstance(local.source, FactorySource) and not local.source.checkpoint:
+                log.warning(
+                    "The factory's network lists no weights, so any file that it reads is needed too."
+                )
             project = Path(results.definition.folder).resolve() if results.definition else None
             backbone = local.replace(source=for_card(local.source, staged, destination.target, project))
             embedding = results.view.embedding(chosen.model, calibration.dataset)
@@ -158,7 +162,7 @@ def export(
 def _log_detection_rate(
     results: Results, chosen: Candidate, threshold: Threshold, *, is_default: bool
 ) -> None:
-    """Say what the export catches of the OOD sets, and warn if that is far less than the tables say."""
+    """Say what the export catches of the OOD sets, and warn if that is far less than the report says."""
     metrics = results.metrics()
     is_own = (metrics["model"] == chosen.model) & (metrics["detector"] == chosen.detector)
     if not len(sets := metrics.loc[is_own, "dataset"].unique()):
@@ -167,16 +171,16 @@ def _log_detection_rate(
         detector_scores(results.view, chosen.model, name, chosen.detector, chosen.beta or 0)
         for name in (VAL, *sets)
     )
-    caught, in_tables = (
+    caught, reported = (
         np.mean([np.mean(scores < limit) for scores in outliers])
         for limit in (threshold.value, accepting_threshold(val))
     )
     log.info("At its threshold it catches %.0f%% of the OOD images, as a mean over the sets.", 100 * caught)
-    if is_default and caught < in_tables - _NOTABLE_LOSS:
+    if is_default and caught < reported - _NOTABLE_LOSS:
         log.warning(
-            "That is less than the %.0f%% in the tables, since a few low scores among its %s calibration "
-            "images set the threshold. Look for junk or wrong labels in the report, or add images to val.",
-            *(100 * in_tables, f"{len(threshold.scores):,}"),
+            "A threshold from all of val catches %.0f%%, but more of its %s calibration images score low. "
+            "They may be too few, include junk, or differ from the rest.",
+            *(100 * reported, f"{len(threshold.scores):,}"),
         )
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import tarfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -134,6 +135,17 @@ def test_a_file_that_differs_on_a_worker_gets_no_verdict(new, change):
     file.write_bytes(content)
     with pytest.raises(InputError, match=r"does not see the same .*00\.png"):
         block.check(outcomes)
+
+
+def test_a_worker_that_sees_other_files_stops_the_batch_despite_skip(exported, new, cluster, monkeypatch):
+    scored_by = SentBlock.scored_by
+    monkeypatch.setattr(
+        SentBlock, "scored_by", lambda self, score: scored_by(replace(self, sizes=[0, 0]), score)
+    )
+    status, _, err = cli(
+        "score", exported, "new", "--on-error", "skip", "--scheduler", cluster.scheduler_address
+    )
+    assert status == 2 and "does not see the same" in err
 
 
 def test_an_unfit_cluster_is_refused(exported, new, cluster, monkeypatch):

@@ -196,7 +196,7 @@ def test_it_says_what_it_catches_and_warns_of_a_threshold_that_one_odd_image_has
     caught = sum(
         verdict.is_ood for verdict in farfield.load_detector(tmp_path / "detector").score_embeddings(outliers)
     )
-    assert status == 0 and f"catches {caught}% of the OOD" in err and "among its 30 calibration images" in err
+    assert status == 0 and f"catches {caught}% of the OOD" in err and "of its 30 calibration images" in err
     assert "val has only 60 rows" in cli("results", study.file)[1]
 
 
@@ -206,3 +206,21 @@ def test_the_neighbours_of_an_image(study):
         status == 0 and json.loads(out)[0]["path"] == "dog/0003.png" and json.loads(out)[0]["distance"] < 1e-4
     )
     assert "cat/" in cli("neighbours", study.file, "cat/5001.png", "--dataset", "val", "-k", "1")[1]
+
+
+WEIGHTLESS = """
+import torch
+from torchvision.transforms import ToTensor
+
+def build():
+    return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten()), ToTensor()
+"""
+
+
+def test_it_says_when_a_factory_has_no_weights_to_include(tmp_path):
+    study = image_study(tmp_path, train=8, val=14)
+    (study.folder / "weightless.py").write_text(WEIGHTLESS)
+    study.edit(models=[{"name": "own", "factory": "weightless:build"}]).run()
+    command = "export", study.file, "-o", tmp_path / "detector", "--detector", "md", "--beta", "1"
+    assert "lists no weights" in cli(*command, "--weights")[2]
+    assert "lists no weights" not in cli(*command)[2]

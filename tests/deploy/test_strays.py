@@ -4,14 +4,17 @@ import numpy as np
 import pytest
 
 import farfield
+from farfield import report
+from farfield.deploy import exporting
 from farfield.detectors import Mahalanobis
 from farfield.detectors.rivals.neighbours import KNN
 from farfield.errors import NotComputedError
 from farfield.evaluation import Threshold
+from farfield.steps import trimmed
 from farfield.steps.fits import Fit
 from farfield.steps.strays import FindStrays
 from farfield.steps.trimmed import Favourite, FitTrimmed, Shortlist
-from support import TINY, Study, clustered_rows, junk_rows, messy_images
+from support import TINY, Study, cli, clustered_rows, junk_rows, messy_images
 
 JUNK = junk_rows(60)
 
@@ -129,6 +132,29 @@ def test_a_failed_search_for_strays_does_not_give_a_blind_default(messy, monkeyp
     assert messy.run(may_fail=True)["failed"]
     with pytest.raises(NotComputedError, match="did not finish"):
         farfield.export(messy.file, messy.folder / "detector")
+
+
+def test_the_report_of_an_unfinished_trimmed_fit_says_to_run_again(messy, monkeypatch):
+    save = trimmed.save_scores
+    monkeypatch.setattr(
+        trimmed, "save_scores", lambda job, *given: 1 / 0 if job.dataset == "near" else save(job, *given)
+    )
+    np.save(messy.folder / "near.npy", clustered_rows(100, seed=3, spread=1.2)[0])
+    (model,) = messy.fields["models"]
+    model["embeddings"] |= {"ood": {"far": "far.npy", "near": "near.npy"}}
+    assert messy.edit(models=[model]).run(may_fail=True)["failed"]
+    report.write_report(messy.results(), messy.folder / "report.html")
+    page = (messy.folder / "report.html").read_text()
+    assert 'id="misses"' not in page and "brings this up to date" in page and "thinning" not in page
+
+
+@pytest.mark.parametrize("advised", [("m", "md_trimmed", None), ("m", "max_logit", None)])
+def test_a_trimmed_export_says_if_the_report_shows_another_detector(messy, advised, monkeypatch):
+    messy.run()
+    monkeypatch.setattr(exporting, "deployed_choice", lambda _: advised)
+    status, out, err = cli("export", messy.file, "-o", messy.folder / "detector")
+    assert status == 0 and "md_trimmed" in out + err
+    assert (f"All of val recommends {advised[1]}" in err) == (advised[1] != "md_trimmed")
 
 
 def test_both_layers_of_a_fused_network_are_trimmed(tmp_path):

@@ -150,7 +150,7 @@ def test_a_thinned_run_still_has_its_tables(arrays, tmp_path):
     arrays.run()
     report.write_report(arrays.results(run=first), tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()
-    assert 'id="leaderboard"' in page and 'id="misses"' not in page
+    assert 'id="leaderboard"' in page and 'id="misses"' not in page and "as after thinning" in page
 
 
 def test_a_report_needs_neither_images_nor_ood_sets(images):
