@@ -169,7 +169,7 @@ def test_precomputed_rows_are_named_by_number(compared, tmp_path):
     results = compared.results()
     report.write_report(results, tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()
-    assert page.count("<br>row ") >= 3 and "<br>nan" not in page
+    assert page.count("<br>row ") == page.count('class="tile ') == 10 and "<br>nan" not in page
 
 
 def test_long_names_that_differ_in_the_middle_keep_their_own_legend_entries(arrays):

@@ -55,7 +55,8 @@ def test_a_pixel_range_is_keyed_and_exported(images):
         images.run()
     images.edit(pixel_range=[0, 65535]).run()
     record = images.edit(pixel_range=[0, 4095]).run()
-    assert record["images_embedded"] == 42 and not any("pixel_range" in note for note in record["notes"])
+    assert record["images_embedded"] == 42
+    assert [note.partition(",")[0] for note in record["notes"]] == ["train has 1 stray row"]
     results = images.results()
     detector = farfield.export(results, images.folder / "detector", detector="md", beta=0, accept=0.5)
     scores = [verdict.score for verdict in detector.score(sorted(images.folder.glob("data/val/*/*.png")))]
