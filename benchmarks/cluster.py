@@ -164,7 +164,7 @@ class Costs:
         run_on(client, study, {"fit": PHASES["fit"], "knn": rivals.FitRival})
         with open_study(study, Compute()) as opened:
             self._ctx, self._graph = RunContext(opened.run.store), opened.run.plan().graph
-        self._workload, self._seconds = workload, {}
+        self._workload = workload
         self._fits = [job.step for job in self._graph.jobs_of(fits.Fit)]
         self._scores = [job.step for job in self._graph.jobs_of(scores.Score) if job.dataset == "val"]
         self.summing, self.scoring, self.searching = map(

@@ -19,7 +19,12 @@ def spans(total: int, size: int) -> Iterator[slice]:
 
 def even_spans(total: int, max_size: int) -> list[slice]:
     """Split `range(total)` into the fewest slices of about equal size, none above `max(max_size, 1)`."""
-    count = -(-total // max(max_size, 1))
+    return equal_spans(total, -(-total // max(max_size, 1)))
+
+
+def equal_spans(total: int, count: int) -> list[slice]:
+    """Split `range(total)` into `count` slices of about equal size, or fewer if some would be empty."""
+    count = min(max(count, 1), total)
     return [slice(total * part // count, total * (part + 1) // count) for part in range(count)]
 
 

@@ -100,9 +100,8 @@ def main() -> None:
             and error.code == monitor_commands.ALARM_STATUS
             and _is_the_program()
         ):
-            os._exit(
-                error.code
-            )  # the alarm counts as reported, so a kill during Python's shutdown would lose it
+            # The alarm counts as reported, so a kill during Python's shutdown would lose it.
+            os._exit(error.code)
         if not isinstance(error, FarfieldError | OSError):
             raise
         of_a_file = (

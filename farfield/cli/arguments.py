@@ -30,6 +30,14 @@ SweepDevice = Annotated[
     Option(metavar="cuda|numpy|cpu", help="Where the analysis runs. By default, on a GPU with fast float64."),
 ]
 Compile = Annotated[bool, Option("--compile", help="Run the networks under torch.compile.")]
+Timezone = Annotated[str, Option(metavar="ZONE", help="The schedule's time zone.")]
+Port = Annotated[
+    int, Option(min=1, max=65535, help="The port of Prefect's UI, if farfield starts the server.")
+]
+ExportFolder = Annotated[
+    Path, Argument(metavar="DIR", help="What `farfield export` wrote.", show_default=False)
+]
+Checkpoint = Annotated[Path | None, Option(metavar="FILE", help="Where the backbone's checkpoint now lies.")]
 TrustCode = Annotated[
     bool,
     Option("--trust-code", help="Run the Python code that the export holds or names, as a factory's does."),

@@ -10,7 +10,9 @@ from typer import Argument, Option
 
 from farfield.cli.arguments import (
     AsJson,
+    Checkpoint,
     Device,
+    ExportFolder,
     RunId,
     StudyName,
     StudyOrStore,
@@ -64,9 +66,7 @@ _VERDICTS: dict["Cell", str] = {True: "OOD", False: "in", None: "error"}
 
 
 def score(
-    detector: Annotated[
-        Path, Argument(metavar="DIR", help="What `farfield export` wrote.", show_default=False)
-    ],
+    detector: ExportFolder,
     images: Annotated[
         list[str],
         Argument(
@@ -75,9 +75,7 @@ def score(
             show_default=False,
         ),
     ],
-    checkpoint: Annotated[
-        Path | None, Option(metavar="FILE", help="Where the backbone's checkpoint now lies.")
-    ] = None,
+    checkpoint: Checkpoint = None,
     device: Device = "auto",
     as_json: AsJson = False,
     output: Annotated[

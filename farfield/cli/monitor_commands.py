@@ -8,7 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from farfield.cli.arguments import AsJson, Device, NoPictures, Scheduler, TrustCode, Verbose, WorkerCount
+from farfield.cli.arguments import (
+    AsJson,
+    Checkpoint,
+    Device,
+    ExportFolder,
+    NoPictures,
+    Port,
+    Scheduler,
+    Timezone,
+    TrustCode,
+    Verbose,
+    WorkerCount,
+)
 from farfield.cli.printing import print_json, print_rows, say
 from farfield.errors import FarfieldError, InputError, pluralise
 
@@ -21,9 +33,6 @@ log = logging.getLogger(__name__)
 ALARM_STATUS = 3
 _LATEST = 20  # batches in the printed table, besides the new ones
 
-ExportFolder = Annotated[
-    Path, Argument(metavar="DIR", help="What `farfield export` wrote.", show_default=False)
-]
 WatchedFolder = Annotated[
     Path,
     Argument(metavar="FOLDER", help="It has a subfolder or an archive for each batch.", show_default=False),
@@ -59,13 +68,9 @@ def monitor(
     cron: Annotated[
         str | None, Option(metavar="'M H D M W'", help="Run on this schedule, as a Prefect flow.")
     ] = None,
-    timezone: Annotated[str, Option(metavar="ZONE", help="The schedule's time zone.")] = "UTC",
-    port: Annotated[
-        int, Option(min=1, max=65535, help="The port of Prefect's UI, if farfield starts the server.")
-    ] = 4200,
-    checkpoint: Annotated[
-        Path | None, Option(metavar="FILE", help="Where the backbone's checkpoint now lies.")
-    ] = None,
+    timezone: Timezone = "UTC",
+    port: Port = 4200,
+    checkpoint: Checkpoint = None,
     trust_code: TrustCode = False,
     no_pictures: NoPictures = False,
     scheduler: Scheduler = None,

@@ -12,9 +12,11 @@ from farfield.cli.arguments import (
     Compile,
     Device,
     Models,
+    Port,
     Scheduler,
     StudyFile,
     SweepDevice,
+    Timezone,
     Verbose,
     WorkerCount,
 )
@@ -132,10 +134,8 @@ def serve(
     cron: Annotated[
         str, Option(metavar="'M H D M W'", help="When to run, such as '0 2 * * *'.", show_default=False)
     ],
-    timezone: Annotated[str, Option(metavar="ZONE", help="The schedule's time zone.")] = "UTC",
-    port: Annotated[
-        int, Option(min=1, max=65535, help="The port of Prefect's UI, if farfield starts the server.")
-    ] = 4200,
+    timezone: Timezone = "UTC",
+    port: Port = 4200,
     model: Models = None,
     scheduler: Scheduler = None,
     workers: WorkerCount = None,

@@ -19,14 +19,13 @@ from farfield.features.data.listing import Listing, ReadReport
 from farfield.features.data.names import is_clutter, is_image, natural_order, valid_text
 from farfield.features.data.options import Dataset, Decoding
 from farfield.features.data.reader import EmptyDatasetError, read_dataset
-from farfield.features.data.trees import scan_folder
+from farfield.features.data.trees import NO_IMAGE_SUFFIX, scan_folder
 from farfield.monitoring.dates import names_a_day, names_a_year_or_month
 from farfield.steps.monitoring import ImageBatch
 
 _ARCHIVES = (".zip", *TAR_SUFFIXES)
 _COARSEST_CLOCK = 2 * 10**9  # nanoseconds, as on FAT
 _MAX_DEPTH = 4  # as in CAMERA/YEAR/MONTH/DAY
-_NO_IMAGE_SUFFIX = "without an image suffix"
 
 
 @dataclass(frozen=True)
@@ -197,7 +196,7 @@ def _read_parts(path: str) -> tuple[list[Listing], dict[str, str]]:
         unopened = {valid_text(name): reason for name in listing.paths[~readable]}
         listing = listing.take(readable)
         listing = listing.replace(digests=file_digests(list(listing.files), path))
-    if not (Path(path).is_dir() and any(item.reason == _NO_IMAGE_SUFFIX for item in listing.report.left_out)):
+    if not (Path(path).is_dir() and any(item.reason == NO_IMAGE_SUFFIX for item in listing.report.left_out)):
         return [listing], unopened
     read = set(listing.files)
     archives = sorted(
@@ -222,7 +221,7 @@ def _without_note_of(archives: list[str], listing: Listing) -> Listing:
             count=item.count - len(archives),
             examples=tuple(name for name in item.examples if not _is_archive(name)),
         )
-        if item.reason == _NO_IMAGE_SUFFIX and archives
+        if item.reason == NO_IMAGE_SUFFIX and archives
         else item
         for item in listing.report.left_out
     ]

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from farfield.errors import pluralise
+from farfield.features.data.fingerprints import as_bytes
 from farfield.features.data.listing import Listing
 from farfield.features.data.names import valid_text
 from farfield.monitoring.batches import ScannedFolder
 from farfield.monitoring.history import has_rows
-from farfield.steps.monitoring import BatchVerdicts, BatchVersion, ImageBatch, as_bytes, identify
+from farfield.steps.monitoring import BatchVerdicts, BatchVersion, ImageBatch, identify
 
 
 @dataclass(frozen=True)

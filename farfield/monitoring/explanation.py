@@ -199,9 +199,8 @@ def _find_groups(
         if len(own):
             tables.append(distinct.iloc[own][["digest"]].merge(images, on="digest").assign(group=number))
             summary.append(_describe(number, tables[-1], group, recent))
-    return pd.concat(tables, ignore_index=True)[_COLUMNS] if tables else pd.DataFrame(
-        columns=_COLUMNS
-    ), summary
+    table = pd.concat(tables, ignore_index=True)[_COLUMNS] if tables else pd.DataFrame(columns=_COLUMNS)
+    return table, summary
 
 
 def _class_distances(sample: Sample) -> Array:

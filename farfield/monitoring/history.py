@@ -8,17 +8,13 @@ monitors/NAME/reported/ID.json      some alarms, which count as reported once ID
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
-import pandas as pd
-
-from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_json
 from farfield.errors import DamagedArtifactError, NotComputedError
-from farfield.monitoring.dates import date_batches
 from farfield.steps.monitoring import BatchVerdicts
 from farfield.storage.pins import MONITOR, Pin, list_pins, pin_paths
 from farfield.storage.records import seal, unseal
@@ -137,19 +133,3 @@ def latest_versions(histories: Iterable[History]) -> dict[str, BatchVerdicts]:
 def has_rows(verdicts: BatchVerdicts) -> bool:
     """Tell whether a batch's rows are stored. Only a repair removes them."""
     return all(verdicts.artifact.store.has(layer.key) for layer in verdicts.layers)
-
-
-def cached_rows(history: History) -> Iterator[tuple[str, pd.DataFrame, list[Array]]]:
-    """Yield each batch's name, images and cached rows, in order. Batches that were cleared are included.
-
-    The table has each image's `path` within the batch, its `digest` and its verdict. The list has an array
-    (N, width) for each of the detector's layers, as `Detector.verdicts` takes them.
-    """
-    stored, _ = history.read()
-    for name in date_batches(stored):
-        if stored[name].images and has_rows(stored[name]):
-            yield (
-                name,
-                stored[name].verdicts,
-                [layer.load(history.store).values[:] for layer in stored[name].layers],
-            )

@@ -87,8 +87,8 @@ class TestedBatch:
         return " ".join([f"{self.batch}:", *counts, *self.reasons])
 
 
-def p_text(p_value: float, equals: str = "") -> str:
-    return "< 1e-12" if p_value < 1e-12 else f"{equals}{p_value:.2g}"
+def _p_text(p_value: float) -> str:
+    return "< 1e-12" if p_value < 1e-12 else f"{p_value:.2g}"
 
 
 def _cautions(stored: BatchVerdicts, flagged: int, alarm_from: int | None) -> list[str]:
@@ -268,7 +268,7 @@ class Monitoring:
                 f"{batch.images:,}",
                 f"{batch.flagged:,}",
                 f"{batch.flagged / batch.images:.1%}" if batch.images else "",
-                "" if batch.too_small else p_text(batch.p_value),
+                "" if batch.too_small else _p_text(batch.p_value),
                 "" if batch.too_small else f"{batch.ood_share_at_least:.1%}",
                 f"{len(batch.unreadable):,}" if batch.unreadable else "",
             )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -32,7 +32,7 @@ class Sampler:
         classes = self.number_classes(item.nearest_class for item in self.detector.verdicts([rows, *inner]))
         return Sample.of(rows, scores, classes, np.random.default_rng(0).random(len(rows)))
 
-    @property
+    @functools.cached_property
     def reference_digest(self) -> str:
         stored = self.detector.reference
         return digest_bytes(stored[0].tobytes()).hex() if stored else ""
@@ -51,7 +51,7 @@ class Sampler:
         if len(distinct) == len(sample):
             return sample
         whole = distinct["score"].to_numpy(), self.number_classes(distinct["nearest_class"])
-        return Sample(sample.rows, sample.scores, sample.classes, sample.lots, whole)
+        return replace(sample, whole=whole)
 
     def of_rows(self, stored: BatchVerdicts, verdicts: pd.DataFrame) -> Sample:
         """Take some rows of a batch's table of verdicts."""

@@ -291,7 +291,7 @@ class Watch:
             )
         if is_empty:
             yield f"{valid_text(str(self.options.folder))} has no subfolders yet, and so no batches."
-        elif self.detector.reference is None:
+        elif not self._sampler.reference_digest:
             yield _NO_REFERENCE
 
     def _inherit(self, stored: Mapping[str, BatchVerdicts]) -> dict[str, BatchVerdicts]:

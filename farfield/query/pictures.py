@@ -10,10 +10,10 @@ import pandas as pd
 from farfield._utils.arrays import Array
 from farfield._utils.names import TRAIN, VAL
 from farfield.errors import FarfieldError
-from farfield.features.data.fingerprints import as_digests, find_rows
+from farfield.features.data.fingerprints import as_bytes, as_digests, find_rows
 from farfield.features.data.listing import Listing
 from farfield.features.data.reader import read_dataset
-from farfield.features.data.thumbnails import TILE_SIDE, thumbnails_of
+from farfield.features.data.thumbnails import thumbnails_of
 from farfield.query.arrays import labels_and_paths
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ def listing_at_hand(results: "Results", dataset: str) -> Listing | None:
         return None
 
 
-def thumbnails(listing: Listing | None, digests: Sequence[bytes], side: int = TILE_SIDE) -> list[str | None]:
-    """Encode images as JPEG data URLs of at most `side` pixels, with None for each that cannot be read.
+def thumbnails(listing: Listing | None, digests: Sequence[bytes]) -> list[str | None]:
+    """Encode images as JPEG data URLs, with None for each that cannot be read.
 
     Images are found by their digests, so a file that has changed is never shown in place of another.
     """
@@ -47,7 +47,7 @@ def thumbnails(listing: Listing | None, digests: Sequence[bytes], side: int = TI
         for place, row in enumerate(find_rows(as_digests(list(digests)), listing.digests)):
             if row >= 0 and listing.files[row]:  # an image that joined train by a review has no file
                 with contextlib.suppress(FarfieldError):
-                    (urls[place],) = thumbnails_of(listing.take(np.array([row])), side)
+                    (urls[place],) = thumbnails_of(listing.take(np.array([row])))
     return urls
 
 
@@ -67,5 +67,5 @@ class Album:
         if len(rows) and self._pictures and (digests := view.embedding(self._model, dataset).digests):
             if dataset not in self._listings:
                 self._listings[dataset] = listing_at_hand(self._results, dataset)
-            sources = thumbnails(self._listings[dataset], [digest.tobytes() for digest in digests.take(rows)])
+            sources = thumbnails(self._listings[dataset], as_bytes(digests.take(rows)))
         return pd.DataFrame({"label": list(table["label"]), "name": names, "source": sources}, dtype=object)

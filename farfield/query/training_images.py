@@ -9,6 +9,7 @@ from farfield._utils.arrays import Array
 from farfield._utils.names import TRAIN
 from farfield.errors import FarfieldError
 from farfield.features.backbone import Backbone
+from farfield.features.data.fingerprints import as_bytes
 from farfield.geometry.neighbours import nearest_in_blocks
 from farfield.geometry.radial import radial_map
 from farfield.query import arrays
@@ -34,7 +35,7 @@ class TrainImages:
         blocks = (radial_map(block, 1.0) for _, block in train.blocks())
         nearest = nearest_in_blocks(radial_map(rows, 1.0), blocks, 1)[1][:, 0]
         distinct, places = np.unique(nearest, return_inverse=True)
-        digests = [digest.tobytes() for digest in train.digests.take(distinct)[places]]
+        digests = as_bytes(train.digests.take(distinct)[places])
         return arrays.labels_and_paths(view, self.model, TRAIN).take(nearest).assign(digest=digests)
 
 

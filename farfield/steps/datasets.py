@@ -12,7 +12,7 @@ from farfield._utils.arrays import Array, spans
 from farfield._utils.hashing import DIGEST_BYTES, digest_json
 from farfield._utils.progress import tracking
 from farfield.errors import DamagedArtifactError, InputError, JobsFailedError, NotComputedError, pluralise
-from farfield.features.data.fingerprints import as_digests, as_items, find_rows
+from farfield.features.data.fingerprints import as_bytes, as_digests, as_items, find_rows
 from farfield.features.data.labels import Labels
 from farfield.features.data.listing import Listing
 from farfield.features.data.names import valid_text
@@ -249,7 +249,7 @@ class IndexImages(Index):
         samples = {
             "path": list(map(valid_text, listing.paths)),
             "label": pd.array(listing.labels, "string"),
-            "digest": [row.tobytes() for row in listing.digests],
+            "digest": as_bytes(listing.digests),
         }
         skipped = [(valid_text(path), reason) for path, reason in self.left_out]
         return RowIndex(

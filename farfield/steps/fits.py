@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -326,8 +326,10 @@ class Fits:
     whitening: Ref[StoredFit] | None
 
 
-def fit_step(kind: type[Fit], model: ModelGraph, beta: float, whitening: Ref[StoredFit] | None) -> Fit:
-    """Make the step that fits a model's train rows at one beta."""
+def fit_step(
+    kind: type[Fit], model: ModelGraph, beta: float, whitening: Ref[StoredFit] | None, **own_fields: Any
+) -> Fit:
+    """Make the step that fits a model's train rows at one beta. `own_fields` are those that `kind` adds."""
     study, train = model.inputs.study, model.train
     labels, rows, index = train.labels.digest, train.rows, train.index
     moments = SumMoments(beta=beta, labels=labels, rows=rows, whitening=whitening, index=index, after=None)
@@ -340,6 +342,7 @@ def fit_step(kind: type[Fit], model: ModelGraph, beta: float, whitening: Ref[Sto
         moments=moments.ref,
         whitening=whitening,
         index=index,
+        **own_fields,
     )
 
 

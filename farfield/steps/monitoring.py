@@ -11,7 +11,7 @@ import numpy as np
 from farfield._utils.arrays import Array
 from farfield._utils.hashing import digest_bytes, digest_json
 from farfield.features.backbone import Backbone
-from farfield.features.data.fingerprints import as_digests
+from farfield.features.data.fingerprints import as_bytes, as_digests
 from farfield.features.data.listing import Listing, ReadReport
 from farfield.features.data.names import valid_text
 from farfield.features.data.options import Decoding
@@ -260,8 +260,3 @@ def add_batch(
         judge=judge,
     )
     graph.add(score, dataset=name, part=name)
-
-
-def as_bytes(digests: Array) -> list[bytes]:
-    """Split digests (N, 16) into a list of N."""
-    return [row.tobytes() for row in digests]

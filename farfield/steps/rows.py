@@ -19,7 +19,6 @@ from farfield.study.inputs import StudyInputs
 from farfield.study.summary import DatasetInfo, Role
 
 if TYPE_CHECKING:
-    from farfield.detectors.gaussians import Gaussians
     from farfield.storage.zarrs import StoredArray
 
 BLOCK_BYTES = 32 << 20
@@ -64,18 +63,14 @@ class Embedding(Output):
     def _array(self, name: str) -> "StoredArray":
         return self._stored.array(name)
 
-    def blocks(
-        self, whitening: "Gaussians | None" = None, part: slice = slice(0, None), size: int = BLOCK_BYTES
-    ) -> Iterator[tuple[slice, Array]]:
+    def blocks(self, size: int = BLOCK_BYTES) -> Iterator[tuple[slice, Array]]:
         """Yield row numbers and rows, in blocks of whole chunks of about `size` bytes."""
-        start, stop, _ = part.indices(self.rows)
         chunk = self.values.layout.chunk_rows
-        max_chunks = max(1, size // (chunk * self.width * (16 if whitening else 4)))
-        chunks = max(1, math.ceil((stop - start) / chunk))
+        max_chunks = max(1, size // (chunk * self.width * 4))
+        chunks = max(1, math.ceil(self.rows / chunk))
         blocks = math.ceil(chunks / max_chunks)
-        for span in spans(stop - start, math.ceil(chunks / blocks) * chunk):  # so that all are about equal
-            where = slice(start + span.start, start + span.stop)
-            yield where, whitening.whiten(self.values[where]) if whitening else self.values[where]
+        for span in spans(self.rows, math.ceil(chunks / blocks) * chunk):  # so that all are about equal
+            yield span, self.values[span]
 
 
 @dataclass(frozen=True)

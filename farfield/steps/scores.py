@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from farfield._utils.arrays import Array, even_spans
+from farfield._utils.arrays import Array, equal_spans, even_spans
 from farfield._utils.names import VARIANTS
 from farfield._utils.progress import tracking
 from farfield.geometry.devices import NUMPY, Device, fetch, in_threads
@@ -15,7 +15,7 @@ from farfield.steps.core.base import Job, Ref, RunContext, Step, label, unkeyed
 from farfield.steps.core.outputs import Output, array
 from farfield.steps.fits import Fits, StoredFit, load_whitening, warn_of_zero_rows
 from farfield.steps.rows import Embedding, ModelGraph
-from farfield.steps.spreading import cluster_size, end_to_end, equal_spans, overlaps, row_blocks, task
+from farfield.steps.spreading import cluster_size, end_to_end, overlaps, row_blocks, task
 
 # The costs that decide how scoring is cut up, in units of scoring one row at one beta.
 _PREPARING_COST = 5  # of reading and preparing one fit, for each column

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from farfield._utils.arrays import even_spans
+from farfield._utils.arrays import equal_spans, even_spans
 from farfield.steps.core.base import RunContext
 from farfield.steps.core.workers import Task
 
@@ -19,12 +19,6 @@ def cluster_size(ctx: RunContext) -> int:
     """Count the workers that an analysis can spread over. It is 0 without a scheduler, or on torch."""
     in_numpy = ctx.compute.sweep_device in (None, "numpy")
     return ctx.workers.count if ctx.compute.scheduler and in_numpy else 0
-
-
-def equal_spans(total: int, count: int) -> list[slice]:
-    """Split `range(total)` into `count` slices of about equal size, or fewer if some would be empty."""
-    count = min(max(count, 1), total)
-    return [slice(total * part // count, total * (part + 1) // count) for part in range(count)]
 
 
 def row_blocks(rows: int, workers: int, min_rows: int, max_rows: int) -> list[slice]:

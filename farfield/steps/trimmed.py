@@ -273,10 +273,10 @@ def _add_variant(
 ) -> ScoresBySet:
     """Add the fit and the scores of `md`, `rmd` or `mmd` at one beta. `model` is `whole` without strays."""
 
-    def fit_at(beta: float, whitening: Ref[StoredFit] | None) -> FitTrimmed:
-        plain = fit_step(Fit, model, beta, whitening)
-        fields = {item.name: getattr(plain, item.name) for item in dataclasses.fields(plain)}
-        return FitTrimmed(**fields, whole=fit_step(Fit, whole, beta, None), strays=strays)
+    def fit_at(beta: float, whitening: Ref[StoredFit] | None) -> Fit:
+        return fit_step(
+            FitTrimmed, model, beta, whitening, whole=fit_step(Fit, whole, beta, None), strays=strays
+        )
 
     assert origin.beta is not None
     name, whitening = origin.trimmed_name, None

@@ -12,7 +12,6 @@ from PIL import Image, ImageEnhance, ImageFilter
 import farfield
 from farfield.errors import InputError
 from farfield.evaluation.sequence import Assessment, SequenceTest
-from farfield.monitoring.history import cached_rows
 from farfield.monitoring.result import Monitoring
 from farfield.storage.local import LocalBackend
 from farfield.storage.store import Store
@@ -87,9 +86,10 @@ def test_a_new_export_takes_over_the_batches_without_embedding_or_alarming_again
     assert [(batch.images, batch.alarm) for batch in second.batches] == [(15, False), (16, True)]
     assert len(second.stored["b"].appearance) == 16
 
-    batches = list(cached_rows(first.history))
-    assert [name for name, _, _ in batches] == ["a", "b"]
-    for name, images, layers in batches:
+    stored, _ = first.history.read()
+    assert sorted(stored) == ["a", "b"]
+    for name, batch in stored.items():
+        images, layers = batch.verdicts, [layer.load(first.history.store).values[:] for layer in batch.layers]
         scores = [verdict.score for verdict in farfield.Detector("detector").verdicts(layers)]
         expected = second.verdicts(name).set_index("path")["score"][images["path"]]
         np.testing.assert_allclose(scores, expected, rtol=1e-4)

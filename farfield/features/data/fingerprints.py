@@ -133,6 +133,11 @@ def as_digests(digests: Sequence[bytes]) -> Array:
     return np.frombuffer(b"".join(digests), np.uint8).reshape(len(digests), DIGEST_BYTES)
 
 
+def as_bytes(digests: Array) -> list[bytes]:
+    """Split digests (N, 16) into a list of N."""
+    return [row.tobytes() for row in digests]
+
+
 def as_items(rows: Array) -> Array:
     """View each row of an array (N, k) as one item, so that rows can be sorted and compared."""
     return np.ascontiguousarray(rows).view(f"S{rows.shape[1] * rows.itemsize}").ravel()

@@ -17,6 +17,7 @@ from farfield.features.data.files import explaining, opened, require_image_size
 from farfield.features.data.listing import ReadReport
 from farfield.features.data.names import is_clutter, is_image, split_in, suggests_labels
 
+NO_IMAGE_SUFFIX = "without an image suffix"
 _UNDECODED_SUFFIXES = (
     *(".dcm", ".dicom", ".nii", ".nii.gz", ".svs", ".svg", ".jxl", ".exr", ".hdr", ".psd", ".tga", ".ico"),
     *(".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2", ".fits"),
@@ -240,7 +241,7 @@ def report_unused(
             unknown.append(path)
     report = (
         report.with_left_out("file", undecoded, "in a format that farfield cannot decode", warn=True)
-        .with_left_out("file", unknown, "without an image suffix", warn=True)
+        .with_left_out("file", unknown, NO_IMAGE_SUFFIX, warn=True)
         .with_left_out("file", harmless + possible_labels, "not an image")
         .with_left_out("file", sorted(tree.hidden), "hidden")
         .with_left_out("link", sorted(tree.broken), "leading to no file or folder", warn=True)
